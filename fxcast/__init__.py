@@ -1,0 +1,1 @@
+"""Mixed precision for torch.compile and FX."""

@@ -1,0 +1,10 @@
+"""The `torch.ops.fxcast` operators. Nothing here knows of graphs or policies.
+
+An op that multiplies by a weight takes it twice: `rounded` is the value that it reads, and
+`weight` is where the gradient goes. So one half copy can serve many calls while its gradients
+are computed and summed in float32.
+"""
+
+from fxcast.kernels import linear, recurrent, sru
+
+__all__ = ["linear", "recurrent", "sru"]

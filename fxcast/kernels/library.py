@@ -1,0 +1,79 @@
+"""Registration with torch.library, which is the same for every op."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxcast import compat
+
+Op = Callable[..., Any]
+
+_LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
+
+
+def _define(schema: str) -> tuple[str, Op]:
+    # Every kernel accepts any strides, so Inductor need not convert layouts for us.
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+    return name, getattr(torch.ops.fxcast, name).default
+
+
+def composite(schema: str, body: Op) -> Op:
+    """An op made of other ops: one node to Dynamo and export, opened up by AOTAutograd."""
+    name, op = _define(schema)
+    _LIBRARY.impl(name, body, "CompositeImplicitAutograd")
+    _LIBRARY.impl(name, body, "FuncTorchBatchedDecomposition")
+    return op
+
+
+def primitive(schema: str, run: Op, fake: Op) -> Op:
+    """An op that no compiler looks into. `run` takes the type of device before the arguments."""
+    name, op = _define(schema)
+    for key, device in (("CPU", "cpu"), ("CUDA", "cuda"), ("CompositeExplicitAutograd", "other")):
+        _LIBRARY.impl(name, functools.partial(run, device), key)
+    torch.library.register_fake(f"fxcast::{name}", fake, lib=_LIBRARY)
+
+    def outside_autocast(*args: Any) -> Any:
+        with compat.without_autocast():
+            return op(*args)
+
+    _LIBRARY.impl(name, outside_autocast, "AutocastCPU")
+    _LIBRARY.impl(name, outside_autocast, "AutocastCUDA")
+    return op
+
+
+def differentiate(op: Any, record: Op, reference: Op) -> None:
+    """Give a primitive its derivatives.
+
+    `record` runs it under ordinary autograd. `torch.func` and forward mode get `reference`, which
+    is plain torch and so right under all of them.
+    """
+
+    def with_autograd(*args: Any) -> Any:
+        if compat.in_function_transform():
+            return reference(*args)
+        if torch.is_grad_enabled() and compat.any_requires_grad(*args):
+            return record(*args)
+        with compat.below_autograd():
+            return op(*args)
+
+    _LIBRARY.impl(op, with_autograd, "Autograd")
+    _LIBRARY.impl(op, reference, "FuncTorchBatched")
+
+
+def differentiable_gradients(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    grads: Sequence[Tensor],
+) -> list[Tensor | None]:
+    """The gradients of `function(*inputs)` as a graph, for a backward with `create_graph=True`."""
+    # A tensor that is passed twice must get each place's own gradient, not their sum twice.
+    inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    pairs = [pair for pair in zip(function(*inputs), grads, strict=True) if pair[0].requires_grad]
+    outputs, grads = zip(*pairs, strict=True)
+    found = torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True)
+    by_input = dict(zip(wanted, found, strict=True))
+    return [None if tensor is None else by_input.get(tensor) for tensor in inputs]

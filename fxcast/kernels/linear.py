@@ -1,0 +1,100 @@
+"""`fxcast::linear`: half weights at full speed on a CPU that has no half arithmetic."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxcast import compat
+from fxcast.kernels import dispatch, library
+from fxcast.kernels.checks import check_operands, check_shape
+from fxcast.kernels.reference import linear as reference
+from fxcast.kernels.reference import rounded_value, wide_dtype, widen
+
+
+def _allocate(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if left.dim() == 0 or right.dim() != 2 or left.shape[-1] != right.shape[0]:
+        raise RuntimeError(
+            f"linear: shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied"
+        )
+    check_shape("linear", "bias", bias, right.shape[1:])
+    result = left.new_empty((*left.shape[:-1], right.shape[1]), dtype=dtype)
+    check_operands("linear", left, right, bias, result)
+    return result
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
+
+
+def _matmul(
+    device: str, left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    result = _allocate(left, right, bias, dtype)
+    dispatch.run("linear", "matmul", device, dtype, _rows(left), right, bias, _rows(result))
+    return result
+
+
+matmul = library.primitive(
+    "matmul(Tensor left, Tensor right, Tensor? bias, ScalarType dtype) -> Tensor",
+    _matmul,
+    _allocate,
+)
+
+
+def _run(
+    device: str, input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor
+) -> Tensor:
+    check_shape("linear", "rounded weight", rounded, weight.shape)
+    return _matmul(device, input, rounded.t(), bias, input.dtype)
+
+
+def _fake(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
+    return _allocate(input, rounded.t(), bias, input.dtype)
+
+
+def _reference(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
+    return reference.product(input, rounded_value(weight, rounded).t(), bias).to(input.dtype)
+
+
+linear = library.primitive(
+    "linear(Tensor input, Tensor weight, Tensor? bias, Tensor rounded) -> Tensor", _run, _fake
+)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor
+    ) -> Tensor:
+        needs_input, needs_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(
+            input if needs_weight else None,
+            *((weight, rounded) if needs_input else (None, None)),
+        )
+        ctx.weight_dtype = weight.dtype
+        ctx.is_transposed = weight.stride(0) == 1 and weight.stride(1) != 1
+        with compat.below_autograd():
+            return linear(input, weight, bias, rounded)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, rounded = ctx.saved_tensors
+        needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        grad_input = grad_weight = grad_bias = None
+        if needs_input:
+            grad_input = linear(grad, weight.t(), None, rounded.t())
+        if needs_weight and torch.is_grad_enabled():
+            grad_weight = F.linear(widen(_rows(grad)).t(), widen(_rows(input)).t())
+        elif needs_weight and ctx.is_transposed:
+            # In the weight's own layout, the gradient is accumulated without a copy.
+            grad_weight = matmul(_rows(input).t(), _rows(grad), None, ctx.weight_dtype).t()
+        elif needs_weight:
+            grad_weight = matmul(_rows(grad).t(), _rows(input), None, ctx.weight_dtype)
+        if needs_bias:
+            grad_bias = _rows(grad).sum(0, dtype=wide_dtype(grad))
+        return grad_input, grad_weight, grad_bias, None
+
+
+library.differentiate(linear, _Linear.apply, _reference)

@@ -1,0 +1,140 @@
+"""Cells and whole sequences, named as torch names them and built on `rnn_layer`.
+
+`state` is empty for zeros. Results have the state's dtype, whatever that of `input` and `rounded`.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxcast.kernels import library
+from fxcast.kernels.reference.rnn import GATES
+from fxcast.kernels.rnn import rnn_layer
+
+Tensors = Sequence[Tensor]
+
+
+def _zero_state(kind: str, weights: Tensors, *shape: int) -> list[Tensor]:
+    gates, output_size = weights[1].shape
+    sizes = (output_size, gates // 4) if kind == "lstm" else (output_size,)
+    return [weights[1].new_zeros(*shape, size) for size in sizes]
+
+
+def _follow_autocast(rounded: Tensors) -> Tensors:
+    device = rounded[0].device.type
+    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        return [x.detach().to(dtype) if x.dtype == torch.float32 else x for x in rounded]
+    return rounded
+
+
+def _cell(
+    kind: str, input: Tensor, state: Tensors, weights: Tensors, biases: Tensors, rounded: Tensors
+) -> Tensor | tuple[Tensor, ...]:
+    for tensor in (input, *state):
+        if tensor.dim() not in (1, 2) or tensor.dim() != input.dim():
+            raise ValueError(
+                f"{kind}_cell: expected input and state to be all 1-D or all 2-D, got "
+                f"{[x.dim() for x in (input, *state)]} dimensions"
+            )
+    leading = (None,) * (3 - input.dim())
+    state = state or _zero_state(kind, weights, *input.shape[:-1])
+    state, rounded = [part[leading] for part in state], _follow_autocast(rounded)
+    _, *state, _ = rnn_layer(kind, input[leading], None, state, weights, biases, rounded, False)
+    state = [part[(0,) * len(leading)] for part in state]
+    return tuple(state) if kind == "lstm" else state[0]
+
+
+def _check_state(kind: str, state: Tensors, expected: Tensors) -> None:
+    for index, (given, wanted) in enumerate(zip(state, expected, strict=False)):
+        if given.shape != wanted.shape:
+            name = f"hidden[{index}]" if kind == "lstm" else "hidden"
+            raise RuntimeError(
+                f"Expected {name} size {tuple(wanted.shape)}, got {list(given.shape)}"
+            )
+
+
+def _sequence(
+    kind: str,
+    input: Tensor,
+    batch_sizes: Tensor | None,
+    state: Tensors,
+    weights: Tensors,
+    biases: Tensors,
+    rounded: Tensors,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    if input.dim() not in (2, 3):
+        raise ValueError(f"{kind}: Expected input to be 2D or 3D, got {input.dim()}D instead")
+    directions, rounded = 1 + bidirectional, _follow_autocast(rounded)
+    unbatched = batch_sizes is None and input.dim() == 2
+    transposed = batch_first and input.dim() == 3
+    if unbatched:
+        input, state = input.unsqueeze(1), [part.unsqueeze(1) for part in state]
+    elif transposed:
+        input = input.transpose(0, 1)
+    if batch_sizes is None:
+        batch = input.shape[1]
+    else:
+        batch = state[0].shape[1] if state else int(batch_sizes[0])
+    zeros = _zero_state(kind, weights, layers * directions, batch)
+    _check_state(kind, state, zeros)
+
+    last = []
+    for layer in range(layers):
+        if layer and train and dropout:
+            input = F.dropout(input, dropout)
+        first = [part[layer * directions : (layer + 1) * directions] for part in state or zeros]
+        own = (
+            tensors[layer * len(tensors) // layers : (layer + 1) * len(tensors) // layers]
+            for tensors in (weights, biases, rounded)
+        )
+        input, *layer_state, _ = rnn_layer(kind, input, batch_sizes, first, *own, False)
+        last.append(layer_state)
+    state = last[0] if layers == 1 else [torch.cat(parts) for parts in zip(*last, strict=True)]
+    if unbatched:
+        return tuple(result.squeeze(1) for result in (input, *state))
+    return (input.transpose(0, 1) if transposed else input, *state)
+
+
+_PARAMETERS = "Tensor[] state, Tensor[] weights, Tensor[] biases, Tensor[] rounded"
+
+CELLS = {
+    kind: library.composite(
+        f"{kind}_cell(Tensor input, {_PARAMETERS}) -> "
+        + ("(Tensor, Tensor)" if kind == "lstm" else "Tensor"),
+        functools.partial(_cell, kind),
+    )
+    for kind in GATES
+}
+
+SEQUENCES = {
+    kind: library.composite(
+        f"{kind}(Tensor input, Tensor? batch_sizes, {_PARAMETERS}, int layers, float dropout, "
+        "bool train, bool bidirectional, bool batch_first) -> "
+        + ("(Tensor, Tensor, Tensor)" if kind == "lstm" else "(Tensor, Tensor)"),
+        functools.partial(_sequence, kind),
+    )
+    for kind in GATES
+}
+
+
+def split_parameters(
+    parameters: Tensors, has_biases: bool, layers: int, bidirectional: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The weights and the biases in the flat list that `torch.lstm` and its kin take."""
+    group = len(parameters) // (layers * (2 if bidirectional else 1))
+    weights, biases = [], []
+    for index, parameter in enumerate(parameters):
+        if has_biases and index % group in (2, 3):
+            biases.append(parameter)
+        else:
+            weights.append(parameter)
+    return weights, biases

@@ -1,0 +1,18 @@
+"""A matrix product of any mix of half and float32, summed in float32."""
+
+from torch import Tensor
+
+from fxcast.kernels.reference import widen
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    result = widen(left) @ widen(right)
+    return result if bias is None else result + widen(bias)
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> None:
+    """`result[rows, columns] = left[rows, depth] @ right[depth, columns] + bias[columns]`.
+
+    The operands have any strides; `result` is contiguous.
+    """
+    result.copy_(product(left, right, bias))
