@@ -1,0 +1,267 @@
+"""One half copy of each parameter, shared by all graphs and calls until its value changes.
+
+`_version` alone would miss fused optimizers and writes through `.data` or NumPy, so optimizer
+steps are hooked and a sample of each weight is compared with what it was at the cast. In training
+a copy is held weakly: it lives as long as a pending backward needs it, and no longer.
+
+Marking storage copy-on-write would see every write, but it alters the user's tensors and fails
+on mapped files.
+"""
+
+import math
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.utils.hooks import RemovableHandle
+
+from fxcast import compat
+
+_SAMPLE_SIZE = 64
+_GOLDEN_SECTION = 0.382
+
+
+class Statistics(NamedTuple):
+    """Lookups since the cache was last cleared, and the copies that are alive now."""
+
+    hits: int
+    misses: int
+    weights: int
+    bytes: int
+
+
+@dataclass(slots=True)
+class _Copy:
+    version: int
+    sample: Tensor | None
+    # Backward may save a view and drop the tensor, so it is the storage that is watched.
+    storage: "weakref.ref[torch.UntypedStorage]"
+    held: Tensor | None
+
+
+class _Entry:
+    """The copies of one parameter, for as long as it stays in the same memory."""
+
+    __slots__ = ("copies", "device", "has_version", "layout", "obstacle", "probe", "watchers")
+
+    def __init__(self, weight: Tensor, owner: dict[int, "_Entry"]) -> None:
+        key = id(weight)
+        self.watchers = [
+            weakref.ref(watched, lambda _: owner.pop(key, None))
+            for watched in (weight, weight.untyped_storage())
+        ]
+        self.layout = _layout(weight)
+        self.device = weight.device
+        self.has_version = not weight.is_inference()
+        self.obstacle = why_not_cached(weight)
+        self.copies: dict[Hashable, _Copy] = {}
+        if self.obstacle is None:
+            self.probe = _probe(weight)
+
+
+def _layout(weight: Tensor) -> tuple[object, ...]:
+    return weight.data_ptr(), weight.shape, weight.stride()
+
+
+def _probe(weight: Tensor) -> Tensor:
+    """A view of the bits of about `_SAMPLE_SIZE` values, spread over rows and columns.
+
+    It does not own its memory, or `model.cpu()` would free nothing. Read it only after checking
+    the weight's layout.
+    """
+    count = weight.numel()
+    step = 1
+    if count > 2 * _SAMPLE_SIZE:
+        strides = zip(weight.stride(), weight.shape, strict=True)
+        columns = max(stride for stride, size in strides if size > 1)
+        rows = count // columns
+        sideways = min(_GOLDEN_SECTION * columns, count / (_SAMPLE_SIZE - 1.5))
+        step = rows // _SAMPLE_SIZE * columns + int(sideways)
+        while math.gcd(step, count) != 1:
+            step += 1
+    bits = torch.empty(0, dtype=torch.int32, device=weight.device)
+    return bits.set_(compat.borrow_memory(weight), 0, (-(-count // step),), (step,))
+
+
+def _fresh(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.detach().to(dtype) if weight.dtype == torch.float32 else weight.detach()
+
+
+class _Cache:
+    def __init__(self) -> None:
+        self.entries: dict[int, _Entry] = {}
+        self.hits = self.misses = 0
+        self.lock = threading.RLock()
+        self.optimizer_hook: RemovableHandle | None = None
+
+    def fetch(
+        self, weights: Sequence[Tensor], dtype: torch.dtype, sampled: bool, key: Hashable
+    ) -> list[Tensor]:
+        recording = torch.is_grad_enabled()
+        results: list[Tensor] = []
+        unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
+        hits = 0
+        for index, weight in enumerate(weights):
+            entry = self._entry(weight)
+            if entry is None or entry.obstacle:
+                results.append(_fresh(weight, dtype))
+                continue
+            training = recording and weight.requires_grad
+            copy = entry.copies.get(key)
+            tensor = None
+            if copy and copy.version == (weight._version if entry.has_version else 0):
+                tensor = _revive(copy, weight, dtype) if copy.held is None else copy.held
+            if copy and tensor is not None and sampled:
+                if copy.sample is not None:
+                    unchecked.setdefault(entry.device, []).append((index, entry.probe, copy.sample))
+                elif copy.held is not None or _needs_sample(weight, training):
+                    tensor = None
+            if copy and tensor is not None:
+                hits += 1
+                copy.held = None if training else tensor
+            else:
+                tensor = self._cast(weight, dtype, sampled, key)
+            results.append(tensor)
+
+        for group in unchecked.values():
+            for index in _changed(group):
+                hits -= 1
+                results[index] = self._cast(weights[index], dtype, sampled, key)
+        self.hits += hits
+        return results
+
+    def _entry(self, weight: Tensor) -> _Entry | None:
+        if type(weight) is not Parameter or weight.dtype is not torch.float32:
+            return None
+        entry = self.entries.get(id(weight))
+        if entry is None or entry.layout != _layout(weight):
+            if weight.layout != torch.strided or weight.is_nested:
+                return None
+            entry = self.entries[id(weight)] = _Entry(weight, self.entries)
+        return entry
+
+    def _cast(self, weight: Tensor, dtype: torch.dtype, sampled: bool, key: Hashable) -> Tensor:
+        if self.optimizer_hook is None:
+            self.optimizer_hook = register_optimizer_step_post_hook(self._after_step)
+        self.misses += 1
+        entry = self.entries[id(weight)]
+        entry.copies.pop(key, None)
+        training = torch.is_grad_enabled() and weight.requires_grad
+        # Read before the cast, so that a write from another thread makes the copy stale.
+        version = weight._version if entry.has_version else 0
+        sample = entry.probe.clone() if sampled and _needs_sample(weight, training) else None
+        # Always a new tensor, which autograd may save: an earlier backward may need the old one.
+        with torch.inference_mode(False):
+            tensor = _fresh(weight, dtype)
+        storage = weakref.ref(tensor.untyped_storage())
+        entry.copies[key] = _Copy(version, sample, storage, None if training else tensor)
+        return tensor
+
+    def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if torch.compiler.is_compiling():
+            return  # A compiled step bumps `_version`.
+        with self.lock:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    entry = self.entries.get(id(parameter))
+                    if entry and (parameter.requires_grad or parameter.grad is not None):
+                        entry.copies.clear()
+
+
+def _needs_sample(weight: Tensor, training: bool) -> bool:
+    # Comparing a sample waits for the device, which a training step should never do.
+    return weight.is_cpu or not training
+
+
+def _revive(copy: _Copy, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    storage = copy.storage()
+    if storage is None:
+        return None
+    with torch.inference_mode(False):
+        tensor = torch.empty(0, dtype=dtype, device=weight.device)
+        return tensor.set_(storage, 0, weight.shape, weight.stride())
+
+
+def _changed(group: list[tuple[int, Tensor, Tensor]]) -> list[int]:
+    """The indices whose probe differs from its sample. If none does, this waits only once."""
+    _, probes, samples = zip(*group, strict=True)
+    if torch.equal(torch.cat(probes), torch.cat(samples)):
+        return []
+    return [index for index, probe, sample in group if not torch.equal(probe, sample)]
+
+
+_cache = _Cache()
+
+
+def half_copies(weights: Sequence[Tensor], dtype: torch.dtype, mode: str) -> list[Tensor]:
+    """Each float32 weight in `dtype`, detached, with its own strides. Never write to the result.
+
+    `mode` is "auto" or "frozen". A weight that cannot be cached is cast afresh, and one that is
+    not float32 keeps its dtype.
+    """
+    if compat.is_recording_ops():
+        return [_fresh(weight, dtype) for weight in weights]
+    key: Hashable = dtype
+    if weights and weights[0].is_cuda:
+        if torch.cuda.is_current_stream_capturing():
+            return [_fresh(weight, dtype) for weight in weights]
+        # Another stream could read a copy before it is written, or after it is freed.
+        key = dtype, torch.cuda.current_stream(weights[0].device)
+    with _cache.lock:
+        return _cache.fetch(weights, dtype, mode == "auto", key)
+
+
+def why_not_cached(weight: Tensor) -> str | None:
+    """Why a weight is cast on every call, or None if its copy is kept."""
+    if compat.is_fsdp_parameter(weight):
+        return "FSDP refills it"
+    if not isinstance(weight, Parameter):
+        return "not a parameter"
+    if type(weight) is not Parameter:
+        return f"a tensor subclass ({type(weight).__name__})"
+    if weight.dtype != torch.float32:
+        return "not float32"
+    if not (weight.is_cpu or weight.is_cuda):
+        return f"on the {weight.device.type} device"
+    if weight.layout != torch.strided or weight.is_nested or not _is_dense(weight):
+        return "not dense in memory"
+    return None
+
+
+def _is_dense(weight: Tensor) -> bool:
+    order = sorted(range(weight.dim()), key=weight.stride, reverse=True)
+    return weight.detach().permute(order).is_contiguous()
+
+
+def statistics() -> Statistics:
+    with _cache.lock:
+        sizes = [
+            sum(storage.nbytes() for copy in entry.copies.values() if (storage := copy.storage()))
+            for entry in list(_cache.entries.values())
+        ]
+        return Statistics(_cache.hits, _cache.misses, sum(map(bool, sizes)), sum(sizes))
+
+
+def clear_cache() -> None:
+    """Drop every half copy of a weight, and reset the counts of hits and misses.
+
+    Call it after changing a few elements of a weight through `.data` or NumPy.
+    """
+    with _cache.lock:
+        _cache.entries.clear()
+        _cache.hits = _cache.misses = 0
+
+
+def shut_down() -> None:
+    """Clear the cache and remove its optimizer hook, until it is next used."""
+    with _cache.lock:
+        clear_cache()
+        if _cache.optimizer_hook is not None:
+            _cache.optimizer_hook.remove()
+            _cache.optimizer_hook = None
