@@ -1,6 +1,8 @@
 """The private torch APIs that fxcast uses outside `capture`."""
 
 import contextlib
+import copy
+import inspect
 import sys
 from collections.abc import Iterator
 
@@ -67,3 +69,117 @@ def is_fsdp_parameter(parameter: torch.Tensor) -> bool:
         or [getattr(state, "_fsdp_param_group", None)]
         for managed in getattr(group, "fsdp_params", ())
     )
+
+
+def is_symbolic_tracing() -> bool:
+    return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def graph_being_traced() -> torch.fx.Graph | None:
+    """The graph that `symbolic_trace` or `torch.export` is recording on this thread."""
+    tracing = is_symbolic_tracing() or torch.compiler.is_exporting()
+    frame = inspect.currentframe() if tracing else None
+    while frame and frame.f_code is not inspect.unwrap(torch.fx.Tracer.trace).__code__:
+        frame = frame.f_back
+    return frame.f_locals["self"].graph if frame else None
+
+
+def in_inductor_cuda_graph(device: torch.device) -> bool:
+    """Whether Inductor is warming up or recording a CUDA graph, where only outputs may live on."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if trees is None or device.type != "cuda":
+        return False
+    try:
+        manager = trees.get_manager(device.index, create_if_none_exists=False)
+    except (AssertionError, AttributeError):  # A thread that Inductor has no state in.
+        return False
+    return manager is not None and manager.stream == torch.cuda.current_stream(device)
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether torch hands CPU products of a half dtype to oneDNN on this machine."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+torch_functions = torch._C._VariableFunctions
+
+
+def aten_names() -> set[str]:
+    names = torch._C._dispatch_get_all_op_names()
+    return {name[6:].partition(".")[0] for name in names if name.startswith("aten::")}
+
+
+def operator_name(target: object) -> str | None:
+    """`namespace::name` of anything under `torch.ops`, or made by `torch.library.custom_op`."""
+    target = getattr(target, "_opoverload", target)
+    if isinstance(target, torch._ops.OpOverload):
+        return target._schema.name
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return target._qualified_op_name
+    return None
+
+
+def operator_schema(target: object) -> torch.FunctionSchema | None:
+    """The schema of an op under `torch.ops`, if it has just one."""
+    if isinstance(target, torch._ops.OpOverloadPacket) and target.overloads() == ["default"]:
+        target = target.default
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def has_hooks(module: torch.nn.Module, ignoring: type | tuple[()] = ()) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or any(not isinstance(hook, ignoring) for hook in pre_hooks(module))
+    )
+
+
+def pre_hooks(module: torch.nn.Module) -> list[object]:
+    return list(module._forward_pre_hooks.values())
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    """Equal for tensors that share memory, real or fake."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """A size as it was traced, with no guard on it. One that depends on data counts as 1."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def fake_mode_of(value: object) -> torch._subclasses.FakeTensorMode | None:
+    return getattr(value, "fake_mode", None)
+
+
+def new_fake_mode() -> torch._subclasses.FakeTensorMode:
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def dynamo_source(node: torch.fx.Node) -> str:
+    """The expression that Dynamo read a placeholder from, such as `L['self']._buffers['mask']`."""
+    name = getattr(getattr(node, "_dynamo_source", None), "name", "")
+    return name() if callable(name) else name
+
+
+def copy_graph_module(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
+    """A module with its own graph and attribute tables, and the same parameters and children."""
+    result = torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph(), type(module).__name__)
+    for name, value in vars(module).items():
+        if name not in ("_graph", "_code", "_lineno_map", "_prologue_start", "forward"):
+            vars(result)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
+    graph = copy.deepcopy(module.graph)
+    for old, new in zip(module.graph.nodes, graph.nodes, strict=True):
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source
+    # The `graph` setter would generate code for a graph that is about to change.
+    result._graph, graph.owning_module = graph, result
+    return result

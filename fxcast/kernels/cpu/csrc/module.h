@@ -1,0 +1,120 @@
+// The Python module. It is built once for each instruction set, as a library of its own, so that
+// the linker cannot hand one build's inline functions to the other.
+#pragma once
+
+// Python.h must come before any standard header.
+#include "arguments.h"
+
+#include <pthread.h>
+
+#include "matmul.h"
+#include "rnn_backward.h"
+#include "rnn_forward.h"
+#include "sru.h"
+
+namespace fxcast {
+
+template <class Body>
+void without_gil(Body body) {
+  const Index threads = torch_threads();
+  std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> state(PyEval_SaveThread(),
+                                                                 PyEval_RestoreThread);
+  body(threads);
+}
+
+template <class Body>
+void with_cell(const std::string& kind, Body body) {
+  if (kind == "lstm") return body(Lstm{});
+  if (kind == "gru") return body(Gru{});
+  if (kind == "rnn_tanh") return body(Plain<false>{});
+  if (kind == "rnn_relu") return body(Plain<true>{});
+  raise_type_error("a kernel got an unknown kind of layer");
+}
+
+// Braces evaluate from left to right, so each list below is also the order of the arguments.
+
+inline void call_matmul(Arguments args) {
+  Product product{args.view<2>(), args.view<2>(), args.view<1>(), args.result<2>()};
+  without_gil([&](Index threads) { matmul(threads, product); });
+}
+
+inline Layer read_layer(Arguments& args, const View<3>& sequence) {
+  Line batch_sizes = args.view<1>();
+  return {Steps(sequence.size[0], sequence.size[1], batch_sizes), bool(batch_sizes),
+          args.view<3>(), args.view<3>(), args.views<2>()};
+}
+
+inline void call_rnn_forward(Arguments args) {
+  with_cell(args.text(), [&](auto cell) {
+    LayerForward io{args.view<3>(),   args.views<1>(),  args.result<3>(),
+                    args.result<3>(), args.result<3>(), args.result<3>()};
+    Layer layer = read_layer(args, io.input);
+    without_gil([&](Index threads) { rnn_forward<decltype(cell)>(threads, layer, io); });
+  });
+}
+
+inline void call_rnn_backward(Arguments args) {
+  with_cell(args.text(), [&](auto cell) {
+    LayerBackward io{args.view<3>(),   args.view<3>(),   args.result<3>(), args.result<3>(),
+                     args.result<3>(), args.result<3>(), args.result<3>()};
+    Layer layer = read_layer(args, io.grad_output);
+    without_gil([&](Index threads) { rnn_backward<decltype(cell)>(threads, layer, io); });
+  });
+}
+
+inline Scan read_scan(Arguments& args) {
+  return {args.view<5>(), args.view<4>(), args.view<3>(), args.view<3>(), args.view<5>(),
+          args.view<3>(), args.view<3>(), args.view<1>(), args.view<2>(), args.flag()};
+}
+
+inline void call_sru_forward(Arguments args) {
+  Scan scan = read_scan(args);
+  ScanForward io{args.result<4>(), args.result<3>(), args.result<4>()};
+  without_gil([&](Index threads) { sru_forward(threads, scan, io); });
+}
+
+inline void call_sru_backward(Arguments args) {
+  Scan scan = read_scan(args);
+  ScanBackward io{args.view<4>(),   args.view<4>(),   args.view<3>(),   args.result<5>(),
+                  args.result<4>(), args.result<5>(), args.result<3>(), args.result<4>()};
+  without_gil([&](Index threads) { sru_backward(threads, scan, io); });
+}
+
+template <void (*Call)(Arguments)>
+PyMethodDef method(const char* name) {
+  auto* function = +[](PyObject*, PyObject* const* items, Py_ssize_t count) -> PyObject* {
+    try {
+      Call(Arguments(items, count));
+      return Py_BuildValue("");
+    } catch (const PythonError&) {
+      return nullptr;
+    } catch (const std::bad_alloc&) {
+      return PyErr_NoMemory();
+    }
+  };
+  return {name, (PyCFunction)(void (*)())function, METH_FASTCALL, nullptr};
+}
+
+inline PyObject* create_module(const char* name) {
+  static PyMethodDef methods[] = {
+      method<call_matmul>("matmul"),
+      method<call_rnn_forward>("rnn_forward"),
+      method<call_rnn_backward>("rnn_backward"),
+      method<call_sru_forward>("sru_forward"),
+      method<call_sru_backward>("sru_backward"),
+      {"uses_openmp", [](PyObject*, PyObject*) { return PyBool_FromLong(has_pool); }, METH_NOARGS,
+       nullptr},
+      {},
+  };
+  static PyModuleDef definition = {
+      PyModuleDef_HEAD_INIT, name, nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
+  try {
+    torch.load();
+  } catch (const PythonError&) {
+    return nullptr;
+  }
+  pthread_atfork(nullptr, nullptr, [] { has_pool = false; });
+  return PyModule_Create(&definition);
+}
+
+}  // namespace fxcast

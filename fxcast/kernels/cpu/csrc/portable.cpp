@@ -1,0 +1,3 @@
+#include "module.h"
+
+PyMODINIT_FUNC PyInit__portable() { return fxcast::create_module("_portable"); }

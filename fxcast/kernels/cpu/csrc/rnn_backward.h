@@ -1,0 +1,110 @@
+// The sequential part of a recurrent layer's backward pass: the gradients of each step's products.
+// Those of the input and the parameters follow from them, each as one product over all steps.
+#pragma once
+
+#include "cells.h"
+#include "layer.h"
+
+namespace fxcast {
+
+// The layer's `hidden` and `cell` are here the gradients of its last state.
+struct LayerBackward {
+  View<3> saved, grad_output;
+  View<3> grad_hidden, grad_cell;  // Of the first state.
+  // Float32 `[rows, directions, size]`. The first two are one tensor unless the cell is a GRU.
+  View<3> grad_from_input, grad_from_hidden, grad_projected;
+};
+
+template <class Cell>
+class BackwardShare {
+ public:
+  BackwardShare(const Layer& layer, const LayerBackward& io, const Share& share)
+      : layer_(layer), io_(io), share_(share) {
+    const Matrix* weights = layer.weights_of(share.direction);
+    to_hidden_ = Factor(weights[1].slice(1, share.outputs), share.all_rows(), scratch_);
+    hidden_ = unprojected_ = scratch_.rows(share.batch(), share.outputs.size);
+    carried_ = scratch_.rows(share.batch(), share.units.size);
+    if (layer.projects()) {
+      to_unprojected_ = Factor(weights[2].slice(1, share.units), share.all_rows(), scratch_);
+      unprojected_ = scratch_.rows(share.batch(), share.units.size);
+    }
+  }
+
+  void run() {
+    for (Index row = 0; row < share_.batch(); ++row) {
+      widen(share_.state(layer_.hidden, row, share_.outputs), hidden_[row]);
+      if (Cell::kHasCell)
+        widen(share_.state(layer_.cell, row, share_.units), carried_[row]);
+      else
+        std::fill_n(carried_[row], share_.units.size, 0.f);
+    }
+    for (Index turn = layer_.steps.count(); turn--;) step(turn);
+    for (Index row = 0; row < share_.batch(); ++row) {
+      float *hidden = hidden_[row], *carried = carried_[row];
+      if (Cell::kHasCell)
+        narrow(carried, share_.state(io_.grad_cell, row, share_.units));
+      else
+        for (Index unit = 0; unit < share_.units.size; ++unit) hidden[unit] += carried[unit];
+      narrow(hidden, share_.state(io_.grad_hidden, row, share_.outputs));
+    }
+  }
+
+ private:
+  Rows step_rows(const View<3>& grads, Index turn) const {
+    return share_.step_rows(rows_of(grads.select(1, share_.direction)), turn);
+  }
+
+  void step(Index turn) {
+    const Index rows = share_.rows(turn), first = share_.units.start;
+    for (Index row = 0; row < rows; ++row)
+      accumulate(slice(share_.line(io_.grad_output, turn, row), share_.sequence_outputs()),
+                 hidden_[row]);
+    if (layer_.projects()) {
+      Rows projected = step_rows(io_.grad_projected, turn);
+      for (Index row = 0; row < rows; ++row)
+        std::copy_n(hidden_[row], share_.outputs.size, projected[row] + share_.outputs.start);
+      share_.meet();
+      to_unprojected_.multiply(projected, rows, {unprojected_, {}});
+    }
+    Rows saved = share_.step_rows(rows_of(io_.saved[share_.direction]), turn);
+    Rows from_input = step_rows(io_.grad_from_input, turn);
+    Rows from_hidden = step_rows(io_.grad_from_hidden, turn);
+    for (Index row = 0; row < rows; ++row)
+      differentiate(saved[row] + layer_.output_size() + first, unprojected_[row], carried_[row],
+                    from_input[row] + first, from_hidden[row] + first);
+    share_.meet();
+    to_hidden_.multiply(from_hidden, rows, {hidden_, {}}, turn % 2);
+  }
+
+  void differentiate(const float* saved, const float* grad, float* carried, float* from_input,
+                     float* from_hidden) const {
+    const Index hidden_size = layer_.hidden_size();
+    for_vectors(share_.units.size, [=](Lanes at) {
+      Vector kept[Cell::kSaved], sums[Cell::kSums], past = at.load(carried);
+      FXCAST_UNROLL for (Index i = 0; i < Cell::kSaved; ++i)
+        kept[i] = at.load(saved + i * hidden_size);
+      Cell::backward(kept, at.load(grad), past, sums);
+      at.store(carried, past);
+      FXCAST_UNROLL for (Index gate = 0; gate < Cell::kGates; ++gate) {
+        at.store(from_input + gate * hidden_size, sums[gate]);
+        if (Cell::kSums > Cell::kGates)
+          at.store(from_hidden + gate * hidden_size, sums[Cell::hidden_sum(gate)]);
+      }
+    });
+  }
+
+  const Layer& layer_;
+  const LayerBackward& io_;
+  const Share& share_;
+  Scratch scratch_;
+  Factor to_hidden_, to_unprojected_;
+  Rows hidden_, unprojected_, carried_;  // The gradients of these, for its own columns.
+};
+
+template <class Cell>
+void rnn_backward(Index threads, const Layer& layer, const LayerBackward& io) {
+  if (layer.batch() == 0) return;
+  for_shares(threads, layer, [&](const Share& share) { BackwardShare<Cell>(layer, io, share).run(); });
+}
+
+}  // namespace fxcast

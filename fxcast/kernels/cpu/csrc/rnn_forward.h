@@ -1,0 +1,161 @@
+// A recurrent layer's forward pass.
+#pragma once
+
+#include "cells.h"
+#include "layer.h"
+
+namespace fxcast {
+
+struct LayerForward {
+  View<3> input;
+  std::vector<Line> biases;  // For each direction, input and hidden; or none.
+  View<3> output, last_hidden, last_cell;
+  // [directions, rows, ...] in training: the hidden state that the step started from, then
+  // `kSaved` values for each unit, then with a projection its input.
+  View<3> saved;
+};
+
+template <class Cell>
+class ForwardShare {
+ public:
+  // What the members of a team write for each other, by row of the batch. Steps alternate between
+  // the two hidden states, so that one member may write while another still reads.
+  struct Shared {
+    Rows hidden[2], unprojected;
+  };
+
+  ForwardShare(const Layer& layer, const LayerForward& io, const Share& share, const Shared& shared)
+      : layer_(layer), io_(io), share_(share), padded_(round_up(share.units.size, kPanel)) {
+    for (int i : {0, 1}) hidden_[i] = share.own_rows(shared.hidden[i]);
+    unprojected_ = share.own_rows(shared.unprojected);
+    chunk_rows_ = std::max(share.batch(), std::min(kChunkRows, layer.steps.rows()));
+    inputs_ = scratch_.rows(chunk_rows_, io.input.size[2]);
+    sums_ = scratch_.rows(chunk_rows_, Cell::kSums * padded_);
+    carried_ = scratch_.rows(share.batch(), padded_);
+    prepare_parameters();
+  }
+
+  void run() {
+    for (Index row = 0; row < share_.batch(); ++row) {
+      for (Rows hidden : hidden_)
+        widen(share_.state(layer_.hidden, row, share_.outputs), hidden[row] + share_.outputs.start);
+      widen(share_.state(Cell::kHasCell ? layer_.cell : layer_.hidden, row, share_.units),
+            carried_[row]);
+    }
+    for (Index turn = 0; turn < layer_.steps.count();) {
+      const Index end = multiply_inputs(turn);
+      for (Index row = 0; turn < end; row += share_.rows(turn++)) step(turn, sums_.from(row));
+    }
+    for (Index row = 0; Cell::kHasCell && row < share_.batch(); ++row)
+      narrow(carried_[row], share_.state(io_.last_cell, row, share_.units));
+  }
+
+ private:
+  // Enough rows to multiply at full speed, and few enough that their sums stay in cache.
+  static constexpr Index kChunkRows = 16 * kTileRows;
+
+  void prepare_parameters() {
+    const Matrix* weights = layer_.weights_of(share_.direction);
+    auto factor = [&](const Matrix& weight, Range part) {
+      return Factor(transposed(weight.slice(0, part)), share_.all_rows(), scratch_);
+    };
+    bias_ = {scratch_.zeros(Cell::kSums * padded_), 0};
+    for (Index gate = 0; gate < Cell::kGates; ++gate) {
+      Range part{gate * layer_.hidden_size() + share_.units.start, share_.units.size};
+      from_input_[gate] = factor(weights[0], part);
+      from_hidden_[gate] = factor(weights[1], part);
+      if (io_.biases.empty()) continue;
+      const Line* biases = &io_.biases[2 * share_.direction];
+      accumulate(slice(biases[0], part), bias_[0] + gate * padded_);
+      accumulate(slice(biases[1], part), bias_[0] + Cell::hidden_sum(gate) * padded_);
+    }
+    if (layer_.projects()) projection_ = factor(weights[2], share_.outputs);
+  }
+
+  // Starts the sums of as many steps as fit a chunk, and returns the first that did not.
+  Index multiply_inputs(Index turn) {
+    Index rows = 0;
+    for (; turn < layer_.steps.count() && rows + share_.rows(turn) <= chunk_rows_; ++turn)
+      for (Index row = 0; row < share_.rows(turn); ++row)
+        widen(share_.line(io_.input, turn, row), inputs_[rows++]);
+    for (Index gate = 0; gate < Cell::kGates; ++gate)
+      from_input_[gate].multiply(inputs_, rows, Sum{sums_, bias_}.from(0, gate * padded_));
+    return turn;
+  }
+
+  void step(Index turn, Rows sums) {
+    const Index rows = share_.rows(turn), continuing = share_.rows(turn + 1);
+    const Rows hidden = hidden_[turn % 2], next = hidden_[1 - turn % 2];
+    const bool backwards = turn % 2;
+    const Range outputs = share_.outputs;
+    share_.meet();
+    for (Index i = 0; i < Cell::kGates; ++i) {
+      Index gate = backwards ? Cell::kGates - 1 - i : i, sum = Cell::hidden_sum(gate);
+      Sum target{sums, sum < Cell::kGates ? sums : bias_};
+      from_hidden_[gate].multiply(hidden, rows, target.from(0, sum * padded_), backwards);
+    }
+    for (Index row = 0; row < rows; ++row) {
+      float* result = (layer_.projects() ? unprojected_ : next)[row] + share_.units.start;
+      if (!io_.saved) {
+        activate<false>(sums[row], carried_[row], result, nullptr);
+        continue;
+      }
+      float* saved = rows_of(io_.saved[share_.direction])[share_.flat_row(turn, row)];
+      std::copy_n(hidden[row] + outputs.start, outputs.size, saved + outputs.start);
+      saved += layer_.output_size() + share_.units.start;
+      activate<true>(sums[row], carried_[row], result, saved);
+      if (layer_.projects())
+        std::copy_n(result, share_.units.size, saved + Cell::kSaved * layer_.hidden_size());
+    }
+    if (layer_.projects()) {
+      share_.meet();
+      projection_.multiply(unprojected_, rows, {next.from(0, outputs.start), {}});
+    }
+    for (Index row = 0; row < rows; ++row) {
+      const float* result = next[row] + outputs.start;
+      narrow(result, slice(share_.line(io_.output, turn, row), share_.sequence_outputs()));
+      if (row >= continuing) narrow(result, share_.state(io_.last_hidden, row, outputs));
+    }
+  }
+
+  template <bool Saves>
+  void activate(const float* sums, float* carried, float* result, float* saved) const {
+    const Index padded = padded_, hidden_size = layer_.hidden_size();
+    for_vectors(share_.units.size, [=](Lanes at) {
+      Vector values[Cell::kSums], kept[Cell::kSaved], past = at.load(carried);
+      FXCAST_UNROLL for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums + i * padded);
+      at.store(result, Cell::forward(values, past, kept));
+      at.store(carried, past);
+      if constexpr (Saves) {
+        FXCAST_UNROLL for (Index i = 0; i < Cell::kSaved; ++i)
+          at.store(saved + i * hidden_size, kept[i]);
+      }
+    });
+  }
+
+  const Layer& layer_;
+  const LayerForward& io_;
+  const Share& share_;
+  const Index padded_;  // Its units, in whole panels.
+  Index chunk_rows_;
+  Scratch scratch_;
+  Factor from_input_[Cell::kGates], from_hidden_[Cell::kGates], projection_;
+  Rows bias_, inputs_, sums_, carried_, hidden_[2], unprojected_;
+};
+
+template <class Cell>
+void rnn_forward(Index threads, const Layer& layer, const LayerForward& io) {
+  if (layer.batch() == 0) return;
+  Scratch scratch;
+  typename ForwardShare<Cell>::Shared shared[2];
+  for (Index direction = 0; direction < layer.directions(); ++direction) {
+    for (Rows& hidden : shared[direction].hidden)
+      hidden = scratch.rows(layer.batch(), layer.output_size());
+    shared[direction].unprojected = scratch.rows(layer.batch() * layer.projects(), layer.hidden_size());
+  }
+  for_shares(threads, layer, [&](const Share& share) {
+    ForwardShare<Cell>(layer, io, share, shared[share.direction]).run();
+  });
+}
+
+}  // namespace fxcast

@@ -1,0 +1,79 @@
+"""What this CPU can do, and which build of the C++ library runs on it."""
+
+import functools
+import importlib
+import os
+from types import ModuleType
+
+import torch
+
+from fxcast import compat
+from fxcast.errors import unknown, warn
+
+_BUILDS = {"avx2": ("avx2", "fma3", "f16c"), "portable": ()}
+"""The CPU features that each build needs, fastest first."""
+
+_HALF_FEATURES = {
+    torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith"),
+    torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
+}
+
+
+def _has(feature: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(feature))
+
+
+@functools.cache
+def _forced_build() -> str | None:
+    name = os.environ.get("FXCAST_CPU")
+    if name and name not in _BUILDS:
+        warn(f"{unknown('FXCAST_CPU', name, _BUILDS)} It is ignored.")
+    return name if name in _BUILDS else None
+
+
+@functools.cache
+def has_half_arithmetic(dtype: torch.dtype) -> bool:
+    """Whether torch's own kernels multiply `dtype` with instructions made for it."""
+    return (
+        _forced_build() is None
+        and any(map(_has, _HALF_FEATURES.get(dtype, ())))
+        and compat.onednn_supports(dtype)
+    )
+
+
+@functools.cache
+def _load() -> tuple[ModuleType | None, str]:
+    """The fastest build that runs here, and its name; or None, and why there is none."""
+    forced = _forced_build()
+    problem = f"this CPU cannot run FXCAST_CPU={forced}"
+    for name, features in _BUILDS.items():
+        if forced in (None, name) and all(map(_has, features)):
+            try:
+                return importlib.import_module(f"fxcast.kernels.cpu._{name}"), name
+            except ImportError as error:
+                problem = (
+                    f"{error}. Install g++ or clang++ and Python's headers, then reinstall "
+                    "fxcast; `pip install -v` shows the compiler's output"
+                )
+    return None, f"the C++ kernels did not load: {problem}"
+
+
+def library() -> ModuleType:
+    module, detail = _load()
+    if module is None:
+        raise RuntimeError(detail)
+    return module
+
+
+def describe(*operands: object) -> str:
+    module, detail = _load()
+    return "reference" if module is None else f"C++ {detail}"
+
+
+def summary() -> str:
+    """The instruction set and the threads in use, or why the library is missing."""
+    module, detail = _load()
+    if module is None:
+        return detail
+    threading = "OpenMP" if module.uses_openmp() else "started per call"
+    return f"{describe()}, threads: {torch.get_num_threads()} ({threading})"

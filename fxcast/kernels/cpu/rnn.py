@@ -1,0 +1,91 @@
+"""A recurrent layer in C++. Backward is one sweep over the steps, then one product a gradient."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fxcast.kernels.cpu.linear import matmul
+from fxcast.kernels.cpu.native import describe, library
+from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
+
+__all__ = ["backward", "describe", "forward", "new_saved"]
+
+_SAVED = {"lstm": 5, "gru": 5, "rnn_tanh": 1, "rnn_relu": 1}
+"""The values that a step keeps for each unit: `kSaved` in cells.h."""
+
+
+def _saved_shape(layer: Layer) -> tuple[int, int, int]:
+    """Each row holds the previous hidden state, the cell's values, and a projection's input."""
+    width = layer.output_size + (_SAVED[layer.kind] + layer.projects) * layer.hidden_size
+    return layer.directions, math.prod(layer.input.shape[:-1]), width
+
+
+def new_saved(layer: Layer) -> Tensor:
+    return layer.input.new_empty(_saved_shape(layer), dtype=torch.float32)
+
+
+def _hidden_and_cell(state: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    return state[0], state[1] if len(state) == 2 else None
+
+
+def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> None:
+    library().rnn_forward(
+        layer.kind,
+        layer.input,
+        layer.biases,
+        results[0],
+        *_hidden_and_cell(results[1:]),
+        saved,
+        layer.batch_sizes,
+        *_hidden_and_cell(layer.state),
+        layer.weights,
+    )
+
+
+def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:
+    directions, rows, _ = shape = _saved_shape(layer)
+    if saved.shape != shape or saved.dtype != torch.float32 or not saved.is_contiguous():
+        # This library's forward did not make it, so it cannot be read.
+        saved = new_saved(layer)
+        forward(layer, [saved.new_empty(grad.shape) for grad in grads], saved)
+
+    # The gradients of the results of each weight's products.
+    from_input = saved.new_empty(rows, directions, GATES[layer.kind] * layer.hidden_size)
+    from_hidden = torch.empty_like(from_input) if layer.kind == "gru" else from_input
+    projected = saved.new_empty(rows, directions, layer.output_size) if layer.projects else None
+    library().rnn_backward(
+        layer.kind,
+        saved,
+        grads[0],
+        *_hidden_and_cell(into.state),
+        from_input,
+        from_hidden,
+        projected,
+        layer.batch_sizes,
+        *_hidden_and_cell(grads[1:]),
+        layer.weights,
+    )
+
+    count = 2 + layer.projects
+    if into.input is not None:
+        weight = layer.weights[0] if directions == 1 else torch.cat(list(layer.weights[::count]))
+        matmul(from_input.flatten(1), weight, None, into.input.flatten(0, -2))
+    if not into.weights:
+        return
+    input = layer.input.flatten(0, -2)
+    for direction, kept in enumerate(saved):
+        weights = into.weights[count * direction :]
+        matmul(from_input[:, direction].t(), input, None, weights[0])
+        matmul(from_hidden[:, direction].t(), kept[:, : layer.output_size], None, weights[1])
+        if projected is not None:
+            unprojected = kept[:, kept.shape[1] - layer.hidden_size :]
+            matmul(projected[:, direction].t(), unprojected, None, weights[2])
+        if into.biases:
+            bias_ih, bias_hh = into.biases[2 * direction : 2 * direction + 2]
+            torch.sum(from_input[:, direction], 0, out=bias_ih)
+            if from_hidden is from_input:
+                bias_hh.copy_(bias_ih)
+            else:
+                torch.sum(from_hidden[:, direction], 0, out=bias_hh)

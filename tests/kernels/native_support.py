@@ -1,0 +1,67 @@
+"""What the tests of the CPU kernels share."""
+
+import contextlib
+
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from fxcast.kernels import dispatch
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+LAYOUTS = ("contiguous", "transposed", "padded", "strided")
+
+dtypes = st.sampled_from(DTYPES)
+layouts = st.sampled_from(LAYOUTS)
+thread_counts = st.sampled_from((1, 2, 3, 4, 7))
+
+
+@pytest.fixture(autouse=True)
+def no_fallback():
+    """A kernel that fell back would be compared with the reference that replaced it."""
+    yield
+    assert not {key: cause for key, cause in dispatch.failures.items() if key[1] == "cpu"}
+
+
+@contextlib.contextmanager
+def kernel_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def laid_out(tensor, layout):
+    """The same values with other strides. Any gaps hold NaN, which a stray read would spread."""
+    if layout == "contiguous":
+        return tensor.contiguous()
+    if layout == "transposed":
+        order = list(reversed(range(tensor.dim())))
+        return tensor.permute(order).contiguous().permute(order)
+    *leading, size = tensor.shape
+    part = slice(1, 1 + size) if layout == "padded" else slice(1, 1 + 2 * size, 2)
+    return tensor.new_full((*leading, part.stop + 2), torch.nan)[..., part].copy_(tensor)
+
+
+def random_tensor(data, shape, dtype=None, scale=1.0):
+    tensor = (torch.randn(shape) * scale).to(dtype or data.draw(dtypes))
+    return laid_out(tensor, data.draw(layouts))
+
+
+def as_double(tensor):
+    return None if tensor is None else tensor.detach().double().requires_grad_()
+
+
+def assert_accurate(actual, expected):
+    """`actual` is float64's `expected` but for float32 arithmetic and one rounding to its dtype."""
+    assert actual.shape == expected.shape
+    if not expected.numel():
+        return
+    info, expected = torch.finfo(actual.dtype), expected.detach()
+    error = (actual.detach().double() - expected).abs()
+    beyond_rounding = (error - info.eps / 2 * expected.abs().clamp(min=info.tiny)).clamp(min=0)
+    scale = max(expected.square().mean().sqrt().item(), 1.0)
+    assert beyond_rounding.max() <= 2e-5 * scale
+    assert beyond_rounding.square().mean().sqrt() <= 2e-6 * scale

@@ -1,0 +1,154 @@
+import multiprocessing
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from fxcast import compat
+from fxcast.kernels import cpu, dispatch
+from fxcast.kernels.cpu import native
+from fxcast.kernels.linear import matmul
+from fxcast.kernels.sru import sru_scan
+from tests.kernels.native_support import kernel_threads, no_fallback  # noqa: F401
+from tests.kernels.test_rnn import run_fxcast
+from tests.kernels.test_sru import plain_scan
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_python(*args, **environment):
+    done = subprocess.run(
+        [sys.executable, *args],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def all_kernels():
+    """A function that runs each kernel on enough work to be shared between threads."""
+    module, scan = nn.LSTM(64, 128).requires_grad_(False), plain_scan(20, 4, 64)
+    input, weight = torch.randn(20, 3, 64), torch.randn(64, 200).half()
+    return lambda *_: [
+        matmul(input, weight, None, torch.float32),
+        run_fxcast(module, input, None, [])[0],
+        sru_scan(*scan, False, False)[0],
+    ]
+
+
+def test_native_library_is_loaded():
+    capabilities = torch.cpu.get_capabilities()
+    has_avx2 = all(capabilities.get(feature) for feature in ("avx2", "fma3", "f16c"))
+    build = os.environ.get("FXCAST_CPU") or ("avx2" if has_avx2 else "portable")
+    assert cpu.summary().startswith(f"C++ {build}, threads"), cpu.summary()
+    for op in dispatch.DEVICES:
+        assert dispatch.describe(op, "cpu", torch.float16) == f"C++ {build}"
+
+
+def test_portable_build_passes_the_numeric_tests():
+    files = [f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "sru", "native")]
+    numeric = "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded"
+    options = ("-q", "-x", "-p", "no:cacheprovider", "-k", numeric)
+    run_python("-m", "pytest", *options, *files, FXCAST_CPU="portable")
+
+
+def test_missing_library_warns_once_and_falls_back_to_the_reference():
+    script = """
+        import sys, warnings
+
+        for build in ("avx2", "portable"):
+            sys.modules[f"fxcast.kernels.cpu._{build}"] = None
+        import torch
+        from fxcast.kernels import cpu, dispatch
+        from tests.kernels import test_native, test_rnn
+
+        assert dispatch.describe("rnn", "cpu", torch.float16) == "reference"
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            module, input = torch.nn.GRU(3, 4), torch.randn(5, 2, 3)
+            test_rnn.check_against_float64(module, input, None, [], torch.float16)
+            test_native.all_kernels()()
+        [warning] = caught
+        assert "reinstall fxcast" in cpu.summary() and cpu.summary() in str(warning.message)
+        assert len(dispatch.failures) == 3
+    """
+    run_python("-c", textwrap.dedent(script))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_kernels_can_be_called_from_several_python_threads(threads):
+    workloads = [all_kernels() for _ in range(3)] * 4
+    expected = [run() for run in workloads]
+    with kernel_threads(threads), ThreadPoolExecutor(3) as pool:
+        torch.testing.assert_close(list(pool.map(lambda run: run(), workloads)), expected)
+
+
+needs_fork = pytest.mark.skipif(
+    "fork" not in multiprocessing.get_all_start_methods(), reason="this platform cannot fork"
+)
+
+
+@needs_fork
+def test_kernels_run_in_forked_data_loader_workers():
+    run = all_kernels()
+    with kernel_threads(2):
+        expected = run()
+        loader = DataLoader(
+            range(2), num_workers=1, collate_fn=run, multiprocessing_context="fork", timeout=60
+        )
+        torch.testing.assert_close(list(loader), [expected] * 2)
+
+
+@needs_fork
+def test_forked_child_starts_threads_of_its_own():
+    module, input = nn.GRU(64, 128).requires_grad_(False), torch.randn(200, 1, 64)
+    with kernel_threads(3):
+        expected = run_fxcast(module, input, None, [])[0].numpy()
+
+        def check():
+            assert cpu.summary().endswith("threads: 3 (started per call)")
+            assert abs(run_fxcast(module, input, None, [])[0].numpy() - expected).max() < 1e-6
+
+        child = multiprocessing.get_context("fork").Process(target=check, daemon=True)
+        child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize(
+    ("features", "forced", "onednn", "expected"),
+    [
+        ((), None, True, (False, False)),
+        (("avx512_f", "avx512_bw"), None, True, (False, False)),
+        (("avx512_bf16",), None, True, (False, True)),
+        (("amx_bf16", "avx512_fp16"), None, True, (True, True)),
+        (("fp16_arith",), None, True, (True, False)),
+        (("amx_bf16", "avx512_fp16"), "portable", True, (False, False)),
+        (("amx_bf16", "avx512_fp16"), None, False, (False, False)),
+    ],
+)
+def test_half_arithmetic_needs_both_the_instructions_and_torch_kernels(
+    monkeypatch, features, forced, onednn, expected
+):
+    monkeypatch.setattr(native, "_has", features.__contains__)
+    monkeypatch.setattr(native, "_forced_build", lambda: forced)
+    monkeypatch.setattr(compat, "onednn_supports", lambda dtype: onednn)
+    uncached = cpu.has_half_arithmetic.__wrapped__
+    assert (uncached(torch.float16), uncached(torch.bfloat16)) == expected
+
+
+def test_unknown_build_is_ignored_with_a_warning(monkeypatch):
+    monkeypatch.setenv("FXCAST_CPU", "portible")
+    with pytest.warns(UserWarning, match="Did you mean 'portable'"):
+        assert native._forced_build.__wrapped__() is None
