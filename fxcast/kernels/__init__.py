@@ -5,6 +5,6 @@ An op that multiplies by a weight takes it twice: `rounded` is the value that it
 are computed and summed in float32.
 """
 
-from fxcast.kernels import linear, recurrent, sru
+from fxcast.kernels import linear, packing, recurrent, sru
 
-__all__ = ["linear", "recurrent", "sru"]
+__all__ = ["linear", "packing", "recurrent", "sru"]

@@ -1,0 +1,146 @@
+"""What Dynamo traces in place of `nn.LSTM`, `nn.GRU`, `nn.RNN` and the functions behind them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.nn.utils.rnn import PackedSequence
+
+from fxcast.kernels import packing
+from fxcast.kernels.recurrent import split_parameters
+
+
+def _run_padded(
+    kind: str,
+    input: Tensor,
+    hx: Any,
+    params: Sequence[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+    batch_sizes: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    weights, biases = split_parameters(params, has_biases, num_layers, bidirectional)
+    return getattr(torch.ops.fxcast, kind).default(
+        input,
+        batch_sizes,
+        [hx] if isinstance(hx, Tensor) else list(hx),
+        weights,
+        biases,
+        weights,
+        guard_scalar(num_layers),
+        float(guard_scalar(dropout)),
+        bool(train),
+        bool(bidirectional),
+        bool(batch_first),
+    )
+
+
+def _run_packed(
+    kind: str, data: Tensor, batch_sizes: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Tensor, ...]:
+    return _run_padded(kind, data, *args, **kwargs, batch_first=False, batch_sizes=batch_sizes)  # type: ignore[misc]
+
+
+def _run(kind: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """`torch.lstm` and its kin, which have an overload for packed input."""
+    is_packed = "batch_sizes" in kwargs or (
+        len(args) > 1 and isinstance(args[1], Tensor) and args[1].dtype == torch.int64
+    )
+    return (_run_packed if is_packed else _run_padded)(kind, *args, **kwargs)  # type: ignore[operator]
+
+
+def _current_weights(module: nn.RNNBase) -> list[Any]:
+    """What `_flat_weights` would hold once refreshed. Checkpoint refuses the write itself."""
+    named = [getattr(module, name, None) for name in module._flat_weights_names]
+    for weight, seen in zip(named, module._flat_weight_refs, strict=True):
+        if weight is not None and seen is not None and seen() is not weight:
+            return named
+    return module._flat_weights
+
+
+def _update_flat_weights(self: nn.RNNBase) -> None:
+    weights = _current_weights(self)
+    if weights is not self._flat_weights:
+        self._flat_weights = weights
+
+
+def _flatten_parameters(self: nn.RNNBase) -> None:
+    """The ops take weights wherever they lie."""
+
+
+def _as_parts(module: nn.RNNBase, hx: Any) -> list[Tensor]:
+    return [hx[0], hx[1]] if module.mode == "LSTM" else [hx]
+
+
+def _as_state(module: nn.RNNBase, parts: Sequence[Tensor]) -> Any:
+    return (parts[0], parts[1]) if module.mode == "LSTM" else parts[0]
+
+
+def _zeros(module: nn.RNNBase, like: Tensor, batch: int) -> list[Tensor]:
+    layers, size = module.num_layers * (2 if module.bidirectional else 1), module.hidden_size
+    sizes = [module.proj_size or size, size] if module.mode == "LSTM" else [size]
+    return [like.new_zeros(layers, batch, size) for size in sizes]
+
+
+def _check_arguments(module: nn.RNNBase, input: Tensor, hx: Any) -> None:
+    """Raise what the module's own forward raises for an input that is not packed."""
+    rank = input.dim()
+    if rank not in (2, 3):
+        name = "RNN" if isinstance(module, nn.RNN) else module.mode
+        got = f"{rank}D tensor" if name == "RNN" else f"{rank}D"
+        raise ValueError(f"{name}: Expected input to be 2D or 3D, got {got} instead")
+    parts = [] if hx is None else _as_parts(module, hx)
+    if any(part.dim() != rank for part in parts):
+        found = ", ".join([f"{part.dim()}-D" for part in parts])
+        names, got = ("hx", f"{found} tensor")
+        if module.mode == "LSTM":
+            names, got = ("hx and cx", f"({found}) tensors")
+        raise RuntimeError(
+            f"For {'batched' if rank == 3 else 'unbatched'} {rank}-D input, {names} should also "
+            f"be {rank}-D but got {got}"
+        )
+    if rank == 2:
+        input = input.unsqueeze(0 if module.batch_first else 1)
+        parts = [part.unsqueeze(1) for part in parts]
+    if hx is None:
+        module.check_input(input, None)
+    else:
+        module.check_forward_args(input, _as_state(module, parts), None)
+
+
+def _forward(self: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+    kind, weights = self.mode.lower(), _current_weights(self)
+    options = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
+    if not isinstance(input, PackedSequence):
+        _check_arguments(self, input, hx)
+        first = [] if hx is None else _as_parts(self, hx)
+        output, *last = _run_padded(kind, input, first, weights, *options, self.batch_first)
+        return output, _as_state(self, last)
+
+    self.check_input(input.data, input.batch_sizes)
+    if hx is None:
+        first = _zeros(self, weights[1], packing.batch_of(input))
+    else:
+        first = _as_parts(self, self.permute_hidden(hx, input.sorted_indices))
+    output, *last = _run_packed(kind, input.data, input.batch_sizes, first, weights, *options)
+    state = self.permute_hidden(_as_state(self, last), input.unsorted_indices)
+    return packing.with_data(input, output), state
+
+
+REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    nn.LSTM.forward: _forward,
+    nn.GRU.forward: _forward,
+    nn.RNN.forward: _forward,
+    nn.RNNBase.flatten_parameters: _flatten_parameters,
+    nn.RNNBase._update_flat_weights: _update_flat_weights,
+    torch.lstm: lambda *args, **kwargs: _run("lstm", *args, **kwargs),
+    torch.gru: lambda *args, **kwargs: _run("gru", *args, **kwargs),
+    torch.rnn_tanh: lambda *args, **kwargs: _run("rnn_tanh", *args, **kwargs),
+    torch.rnn_relu: lambda *args, **kwargs: _run("rnn_relu", *args, **kwargs),
+}
