@@ -1,1 +1,12 @@
-"""Mixed precision for torch.compile and FX."""
+"""Mixed precision for torch.compile and FX.
+
+`torch.compile(model, backend="fxcast")` needs no import. `transform` does the same for a graph.
+"""
+
+from fxcast import amp, nn
+from fxcast.cache import clear_cache
+from fxcast.pipeline import transform
+from fxcast.policy import Policy
+from fxcast.reporting import report
+
+__all__ = ["Policy", "amp", "clear_cache", "nn", "report", "transform"]

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet
@@ -176,10 +177,30 @@ def copy_graph_module(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     for name, value in vars(module).items():
         if name not in ("_graph", "_code", "_lineno_map", "_prologue_start", "forward"):
             vars(result)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value
-    graph = copy.deepcopy(module.graph)
-    for old, new in zip(module.graph.nodes, graph.nodes, strict=True):
-        if hasattr(old, "_dynamo_source"):
-            new._dynamo_source = old._dynamo_source
+    graph = torch.fx.Graph(tracer_cls=module.graph._tracer_cls)
+    graph._codegen = module.graph._codegen
+    copies: dict[torch.fx.Node, torch.fx.Node] = {}
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if hasattr(node, "_dynamo_source"):
+            copies[node]._dynamo_source = node._dynamo_source  # type: ignore[attr-defined]
     # The `graph` setter would generate code for a graph that is about to change.
     result._graph, graph.owning_module = graph, result
     return result
+
+
+def lookup_backend(name: str) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(name)
+
+
+def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """Inductor as `torch.compile` sets it up, which also checks the mode and the options."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def cacheable(functions: dict[str, str]) -> contextlib.AbstractContextManager[object]:
+    """Let Inductor cache graphs that call these functions, under the key given for each."""
+    from torch._inductor import config
+
+    known = config.unsafe_marked_cacheable_functions
+    return config.patch(unsafe_marked_cacheable_functions={**known, **functions})

@@ -14,9 +14,10 @@ Op = Callable[..., Any]
 _LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
 
 
-def _define(schema: str) -> tuple[str, Op]:
-    # Every kernel accepts any strides, so Inductor need not convert layouts for us.
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout))
+def _define(schema: str, any_strides: bool = True) -> tuple[str, Op]:
+    # Where the results' strides do not follow the operands', Inductor need not convert layouts.
+    layout = torch.Tag.flexible_layout if any_strides else torch.Tag.needs_exact_strides
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, layout))
     return name, getattr(torch.ops.fxcast, name).default
 
 
@@ -28,9 +29,9 @@ def composite(schema: str, body: Op) -> Op:
     return op
 
 
-def primitive(schema: str, run: Op, fake: Op) -> Op:
+def primitive(schema: str, run: Op, fake: Op, any_strides: bool = True) -> Op:
     """An op that no compiler looks into. `run` takes the type of device before the arguments."""
-    name, op = _define(schema)
+    name, op = _define(schema, any_strides)
     for key, device in (("CPU", "cpu"), ("CUDA", "cuda"), ("CompositeExplicitAutograd", "other")):
         _LIBRARY.impl(name, functools.partial(run, device), key)
     torch.library.register_fake(f"fxcast::{name}", fake, lib=_LIBRARY)

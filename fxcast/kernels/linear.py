@@ -98,3 +98,10 @@ class _Linear(torch.autograd.Function):
 
 
 library.differentiate(linear, _Linear.apply, _reference)
+
+accumulate = library.primitive(
+    "accumulate(Tensor total, Tensor gradient) -> Tensor",
+    lambda device, total, gradient: total + gradient,
+    torch.add,
+    any_strides=False,
+)

@@ -17,10 +17,10 @@ from fxcast.kernels.rnn import rnn_layer
 Tensors = Sequence[Tensor]
 
 
-def _zero_state(kind: str, weights: Tensors, *shape: int) -> list[Tensor]:
-    gates, output_size = weights[1].shape
+def zero_state(kind: str, weight_hh: Tensor, *shape: int) -> list[Tensor]:
+    gates, output_size = weight_hh.shape
     sizes = (output_size, gates // 4) if kind == "lstm" else (output_size,)
-    return [weights[1].new_zeros(*shape, size) for size in sizes]
+    return [weight_hh.new_zeros(*shape, size) for size in sizes]
 
 
 def _follow_autocast(rounded: Tensors) -> Tensors:
@@ -41,7 +41,7 @@ def _cell(
                 f"{[x.dim() for x in (input, *state)]} dimensions"
             )
     leading = (None,) * (3 - input.dim())
-    state = state or _zero_state(kind, weights, *input.shape[:-1])
+    state = state or zero_state(kind, weights[1], *input.shape[:-1])
     state, rounded = [part[leading] for part in state], _follow_autocast(rounded)
     _, *state, _ = rnn_layer(kind, input[leading], None, state, weights, biases, rounded, False)
     state = [part[(0,) * len(leading)] for part in state]
@@ -84,7 +84,7 @@ def _sequence(
         batch = input.shape[1]
     else:
         batch = state[0].shape[1] if state else int(batch_sizes[0])
-    zeros = _zero_state(kind, weights, layers * directions, batch)
+    zeros = zero_state(kind, weights[1], layers * directions, batch)
     _check_state(kind, state, zeros)
 
     last = []

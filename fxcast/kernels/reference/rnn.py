@@ -67,17 +67,23 @@ class Gradients(NamedTuple):
     biases: Sequence[Tensor]
 
 
+def _parts(gates: Tensor, count: int) -> list[Tensor]:
+    # By index, because FX traces `step` too and cannot iterate over a proxy.
+    parts = gates.chunk(count, -1)
+    return [parts[index] for index in range(count)]
+
+
 def step(
     kind: str, from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]
 ) -> list[Tensor]:
     """The next state, given the two products that feed the gates."""
     if kind == "lstm":
-        admit, forget, candidate, emit = (from_input + from_hidden).chunk(4, -1)
+        admit, forget, candidate, emit = _parts(from_input + from_hidden, 4)
         cell = forget.sigmoid() * state[1] + admit.sigmoid() * candidate.tanh()
         return [emit.sigmoid() * cell.tanh(), cell]
     if kind == "gru":
-        input_reset, input_keep, input_candidate = from_input.chunk(3, -1)
-        hidden_reset, hidden_keep, hidden_candidate = from_hidden.chunk(3, -1)
+        input_reset, input_keep, input_candidate = _parts(from_input, 3)
+        hidden_reset, hidden_keep, hidden_candidate = _parts(from_hidden, 3)
         reset = (input_reset + hidden_reset).sigmoid()
         candidate = (input_candidate + reset * hidden_candidate).tanh()
         return [candidate + (input_keep + hidden_keep).sigmoid() * (state[0] - candidate)]

@@ -1,0 +1,98 @@
+"""The torch.compile backend: options to a policy, the passes, then the compiler."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fxcast import capture, compat, pipeline, reporting
+from fxcast.capture.frames import running_modules
+from fxcast.casts import HALF_DTYPES
+from fxcast.errors import unknown
+from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.passes.context import Region, Target
+from fxcast.passes.scopes import Scopes
+from fxcast.policy import FIELDS, resolve
+
+_OWN_OPTIONS = ("compiler", "inductor", "mode", "policy", "verbose")
+
+
+def fxcast(
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="fxcast")` calls for each graph."""
+    options = options or {}
+    for name in options:
+        if name not in (*_OWN_OPTIONS, *FIELDS):
+            raise unknown("option", name, (*_OWN_OPTIONS, *FIELDS))
+    policy = resolve(options.get("policy"), {k: v for k, v in options.items() if k in FIELDS})
+    compiler = options.get("compiler", "inductor")
+    compile_graph = _compiler(compiler, options.get("mode", mode), options.get("inductor"))
+    target = Target.INDUCTOR if compiler == "inductor" else Target.COMPILER
+
+    scopes = Scopes(*running_modules())
+    module = pipeline.rewrite(gm, example_inputs, policy, target, scopes, _callers_autocast())
+    record = module.meta["fxcast_record"]
+    compiled = compile_graph(module, example_inputs)
+    reporting.compiled_graphs.append(record)
+    if options.get("verbose"):
+        print(reporting.Report([record]), end="\n\n")
+    return compiled
+
+
+def _callers_autocast() -> Region | None:
+    enabled = [device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)]
+    return Region(enabled[0], enabled=True) if enabled else None
+
+
+def _compiler(
+    compiler: Any, mode: str | None, inductor: dict[str, Any] | None
+) -> Callable[..., Any]:
+    if compiler == "inductor":
+        return functools.partial(_inductor, compat.inductor_backend(mode, inductor))
+    if inductor or mode not in (None, "default"):
+        raise ValueError(
+            f'"mode" and "inductor" are options of Inductor, but the compiler is {compiler!r}. '
+            'Remove them, or the "compiler" option'
+        )
+    if callable(compiler):
+        return compiler
+    names = set(torch.compiler.list_backends(exclude_tags=())) - {"fxcast"}
+    if compiler not in names:
+        raise unknown("compiler", compiler, names)
+    return compat.lookup_backend(compiler)
+
+
+@functools.cache
+def _source_hash() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _inductor(
+    inductor: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    # Inductor's disk cache skips a graph that calls an unknown function, and keys a known one by
+    # name. The hash ends its entries when our code changes, and the CPU decides what that code does.
+    key = f"{_source_hash()} {[has_half_arithmetic(dtype) for dtype in HALF_DTYPES]}"
+    functions = {
+        f"{node.target.__module__}.{node.target.__name__}"
+        for graph_module in module.modules()
+        if isinstance(graph_module, GraphModule)
+        for node in graph_module.graph.nodes
+        if (getattr(node.target, "__module__", None) or "").startswith("fxcast.")
+    }
+    with compat.cacheable(dict.fromkeys(("fxcast", *sorted(functions)), key)):
+        return inductor(module, example_inputs)
+
+
+fxcast.reset = reporting.compiled_graphs.clear  # type: ignore[attr-defined]
+capture.install(fxcast)

@@ -1,0 +1,117 @@
+"""Add nodes that carry the origin and the traced value that later passes and compilers read."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, Proxy
+from torch.fx.node import map_aggregate, map_arg
+from torch.fx.proxy import GraphAppendingTracer
+
+from fxcast import compat
+from fxcast.passes.nodes import substitute, tensors_in, value
+
+_ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom")
+
+
+def set_value(node: Node, traced: Any, like: Node) -> None:
+    if traced is not None:
+        node.meta["example_value" if "example_value" in like.meta else "val"] = traced
+
+
+def call(origin: Node, function: Callable[..., Any], *args: Any, traced: Any = None) -> Node:
+    """A new call at the graph's insertion point, which stands for part of `origin`."""
+    node = origin.graph.call_function(function, args)
+    node.meta.update({key: origin.meta[key] for key in _ORIGIN if key in origin.meta})
+    set_value(node, traced, origin)
+    return node
+
+
+def replace(old: Node, new: Node) -> None:
+    old.replace_all_uses_with(new)
+    old.graph.erase_node(old)
+
+
+class Retyper:
+    """Fake values in another dtype. Each takes about 100 us to make, so equal ones are shared."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._made: dict[str, Tensor] = {}
+
+    def __call__(self, traced: Any) -> Any:
+        return map_aggregate(traced, self._retype)
+
+    def _retype(self, x: Any) -> Any:
+        if not isinstance(x, Tensor) or x.dtype != torch.float32 or not compat.fake_mode_of(x):
+            return x
+        key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}"
+        if key not in self._made:
+            self._made[key] = x.to(self.dtype)
+        return self._made[key]
+
+
+class Splicer(GraphAppendingTracer):
+    """Traces Python code on proxies into the graph, in the place of `origin`."""
+
+    def __init__(self, origin: Node) -> None:
+        super().__init__(origin.graph)
+        self.origin = origin
+        self.result: Any = origin
+        self.created: list[Node] = []
+        self.meta = {key: origin.meta[key] for key in _ORIGIN if key in origin.meta}
+
+    def proxies(self, argument: Any) -> Any:
+        """`argument` with one proxy for each node, so that `is` still compares them."""
+        made: dict[Node, Proxy] = {}
+        return map_arg(argument, lambda node: made.setdefault(node, Proxy(node, self)))
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self.create_proxy("call_function", function, args, kwargs)
+
+    def create_node(self, kind: str, target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.create_node(kind, target, *args, **kwargs)
+        node.meta.update(self.meta)
+        self.created.append(node)
+        mode = next(map(compat.fake_mode_of, tensors_in(value(self.origin))), None)
+        if mode and kind in ("call_function", "call_method"):
+            with mode:
+                set_value(node, evaluate(node), self.origin)
+        return node
+
+    def finish(self, result: Any) -> None:
+        """Have `result` replace `origin`. A tuple goes straight to the users that index it."""
+        self.result = self.create_arg(result)
+
+
+def evaluate(node: Node) -> Any:
+    """Call a function or method on the traced values of its operands."""
+    args, kwargs = map_arg((node.args, node.kwargs), value)
+    return call_target(node, args, kwargs)
+
+
+def call_target(node: Node, args: Any, kwargs: Any) -> Any:
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+def _replace_items(old: Node, new: Any) -> None:
+    for user in list(old.users):
+        is_item = user.target is operator.getitem and isinstance(user.args[1], int)
+        if isinstance(new, tuple) and is_item:
+            _replace_items(user, new[user.args[1]])
+        else:
+            substitute(user, old, new)
+    old.graph.erase_node(old)
+
+
+@contextlib.contextmanager
+def splicing(origin: Node) -> Iterator[Splicer]:
+    splicer = Splicer(origin)
+    with origin.graph.inserting_before(origin):
+        yield splicer
+    _replace_items(origin, splicer.result)

@@ -1,0 +1,169 @@
+"""Which values may share memory, which are written, and which are seen outside the graph.
+
+Traced storages and schemas give the facts where there are any. A call that nothing is known
+about may write, alias and keep each of its operands.
+"""
+
+import functools
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fxcast import compat, lists, names
+from fxcast.passes import nodes
+from fxcast.passes.nodes import nodes_in, op_name, value
+
+ARGUMENTS = "the caller's tensors"
+"""Any two of them may overlap in some call, so a write to one counts for all."""
+
+_IN_PLACE_OPERATORS = frozenset(
+    ["delitem", "iadd", "iand", "ifloordiv", "ilshift", "imatmul", "imod", "imul", "ior", "ipow", "irshift", "isub", "itruediv", "ixor", "setitem"]
+)
+_NORMS_WITH_STATISTICS = frozenset(
+    ["batch_norm", "cudnn_batch_norm", "instance_norm", "native_batch_norm"]
+)
+# These reach a tensor's identity, autograd history or memory, which a cast copy does not share.
+_INSPECTORS = frozenset(
+    ["_base", "as_strided", "backward", "data_ptr", "grad", "grad_fn", "is", "is_not", "is_contiguous", "is_set_to", "numpy", "register_hook", "retain_grad", "storage_offset", "stride", "sym_stride", "untyped_storage"]
+)
+_FRESH = (lists.LISTED - lists.VIEWS - lists.DROPOUTS - {"einsum"}) | lists.QUERIES
+GRAD_SWITCH = "_set_grad_enabled"
+_SWITCHES = ("_enter_", "_exit_", "_set_", "set_stream", "wait_", "record_")
+
+
+def switches_mode(node: Node) -> bool:
+    """Whether a node changes how later ones run: grad mode, autocast, `torch.func`, a stream."""
+    name = op_name(node)
+    return name.startswith(_SWITCHES) or name.endswith("_nesting")
+
+
+def is_in_place(node: Node) -> bool:
+    name = nodes.spelling(node)
+    return (
+        (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_", "is_"))
+        or name.strip("_") in _IN_PLACE_OPERATORS
+        or bool(nodes.option(node, "inplace"))
+    )
+
+
+def is_opaque(node: Node) -> bool:
+    if compat.operator_schema(node.target) or compat.is_higher_order(node.target):
+        return False
+    module = getattr(node.target, "__module__", None) or ""
+    return op_name(node) not in names.known() and not module.startswith("fxcast.")
+
+
+def written_operands(node: Node) -> list[Node]:
+    if is_opaque(node):
+        return node.all_input_nodes
+    if compat.is_higher_order(node.target):
+        graphs = [nodes.attribute(body).graph for body in nodes.bodies(node)]
+        return node.all_input_nodes if not graphs or any(map(_writes_inputs, graphs)) else []
+    name, written = op_name(node), nodes_in(node.kwargs.get("out"))
+    if schema := compat.operator_schema(node.target):
+        for position, parameter in enumerate(schema.arguments):
+            if parameter.alias_info and parameter.alias_info.is_write:
+                written += nodes_in(nodes.argument(node, position, parameter.name))
+    elif is_in_place(node):
+        written += nodes_in(node.args[0]) if node.args else node.all_input_nodes[:1]
+    if name in _NORMS_WITH_STATISTICS or (
+        name.startswith("embedding") and nodes.option(node, "max_norm") is not None
+    ):
+        written += node.all_input_nodes[1:]
+    return written
+
+
+def _writes_inputs(graph: Graph) -> bool:
+    effects = Effects(graph, {})
+    return effects.is_written_memory(ARGUMENTS)
+
+
+@functools.cache
+def _is_pointwise(name: str) -> bool:
+    op = getattr(getattr(torch.ops.aten, name, None), "default", None)
+    return op is not None and torch.Tag.pointwise in op.tags and not op.is_view
+
+
+def aliased_operands(node: Node) -> list[Node]:
+    """The operands whose memory the result may share, beyond what traced storages show."""
+    name = op_name(node)
+    if "out" in node.kwargs:
+        return nodes_in(node.kwargs["out"])
+    if name in lists.VIEWS or name in lists.DROPOUTS or is_in_place(node):
+        return node.all_input_nodes[:1]
+    is_traced = value(node) is not None and not is_opaque(node)
+    if is_traced or name in _FRESH or name == "dtype" or name.startswith("new_"):
+        return []
+    return [] if name.endswith("_like") or _is_pointwise(name) else node.all_input_nodes
+
+
+def exposes_operands(node: Node) -> bool:
+    return op_name(node) in _INSPECTORS or is_opaque(node)
+
+
+class Effects:
+    def __init__(self, graph: Graph, tensors: dict[Node, Tensor]) -> None:
+        self._parent: dict[Hashable, Hashable] = {}
+        self._tensors = tensors
+        self._writes: dict[Node, list[Hashable]] = {}
+        exposed, arguments = [], []
+        for node in graph.nodes:
+            self.add(node)
+            if node.op == "output" or (nodes.is_call(node) and exposes_operands(node)):
+                exposed += node.all_input_nodes
+            elif not nodes.is_call(node) and not nodes.is_parameter(node, tensors):
+                arguments.append(node)
+        self._arguments = set(map(self.group, arguments))
+        self._exposed = set(map(self.group, exposed))
+        self._written = {memory for node in self._writes for memory in self.writes(node)}
+
+    def add(self, node: Node) -> None:
+        """Learn of a node. One that is added later may alias, but not write."""
+        for tensor in nodes.tensors_in([value(node), self._tensors.get(node)]):
+            if (storage := compat.storage_id(tensor)) is not None:
+                self.join(node, storage)
+        if not nodes.is_call(node):
+            return
+        for operand in aliased_operands(node):
+            self.join(node, operand)
+        written: list[Hashable] = list(written_operands(node))
+        if node.op == "call_module" and (is_opaque(node) or nodes.option(node, "max_norm")):
+            written += map(compat.storage_id, nodes.attribute(node).parameters())
+        if written:
+            self._writes[node] = written
+
+    def join(self, new: Hashable, old: Hashable) -> None:
+        new, old = self.group(new), self.group(old)
+        if new != old:
+            self._parent[new] = old
+
+    def group(self, item: Hashable) -> Hashable:
+        """The same for all values that are, or may be, views of one another."""
+        path = []
+        while item in self._parent:
+            path.append(item)
+            item = self._parent[item]
+        self._parent.update(dict.fromkeys(path, item))
+        return item
+
+    def memory(self, item: Hashable) -> Hashable:
+        """The same for all values that one write may change."""
+        group = self.group(item)
+        return ARGUMENTS if group in self._arguments else group
+
+    def written_by(self, node: Node) -> list[Hashable]:
+        return self._writes.get(node, [])
+
+    def writes(self, node: Node) -> list[Hashable]:
+        return [self.memory(item) for item in self.written_by(node)]
+
+    def is_written_memory(self, memory: Hashable) -> bool:
+        return memory in self._written
+
+    def is_written(self, node: Node) -> bool:
+        return self.memory(node) in self._written
+
+    def is_exposed(self, node: Node) -> bool:
+        return self.group(node) in self._exposed

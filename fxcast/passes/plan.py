@@ -1,0 +1,240 @@
+"""Decide each node's precision, with a reason. The graph is not changed.
+
+Lists and rules first say which nodes are half, which are float32, and which could go either way.
+The last kind are half only between a half producer and a half consumer. That needs no search:
+start with all of them half, and drop those that fail until none does.
+"""
+
+import torch
+from torch.fx import Graph, Node
+
+from fxcast import lists
+from fxcast.passes import nodes, operands, ranges
+from fxcast.passes.context import Context, Decision, Region, Target
+from fxcast.passes.effects import Effects
+from fxcast.passes.legalize import lacks_kernel
+from fxcast.passes.nodes import op_name, value
+from fxcast.passes.operands import Role
+
+# Autograd adds a half value's gradients in half, which is exact enough for a few terms only.
+_MOST_HALF_CONSUMERS = 8
+
+_FOLLOWS = Decision(True, "follows its input")
+_FORCEABLE = lists.LISTED - lists.VIEWS
+_TUPLES = frozenset({"chunk", "split", "split_with_sizes", "tensor_split", "unbind"})
+
+
+def _find_regions(graph: Graph, context: Context) -> None:
+    stack = [context.regions.get(None)]
+    for node in graph.nodes:
+        if op_name(node) == "_enter_autocast":
+            enabled = nodes.argument(node, 2, "enabled", True)
+            stack.append(Region(nodes.argument(node, 0, "device_type"), enabled))
+        elif op_name(node) == "_exit_autocast" and len(stack) > 1:
+            stack.pop()
+        elif nodes.is_call(node):
+            device = nodes.device_of(node) if len(stack) > 1 or stack[0] else None
+            for region in filter(None, stack):
+                if not region.enabled or device is None or device.type == region.device:
+                    context.regions[node] = region
+
+
+def _label(rule: type | str) -> str:
+    return rule if isinstance(rule, str) else rule.__name__
+
+
+class _Planner:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.context, self.policy, self.effects = context, context.policy, context.effects
+        self.out_of_range = ranges.out_of_range(graph, context)
+
+    def user_rule(self, node: Node) -> Decision | None:
+        context, policy, name = self.context, self.policy, op_name(node)
+        mark = node.meta.get("custom", {}).get("fxcast")
+        if region := context.regions.get(node):
+            return Decision(False, "left to autocast" if region.enabled else "autocast is disabled")
+        if mark in ("float", "off"):
+            return Decision(False, "amp: float" if mark == "float" else "amp: casts disabled")
+        if name in policy.blacklist:
+            return Decision(False, "policy blacklist")
+        if policy.float_modules or policy.half_modules or policy.pins:
+            scopes = context.scopes_of(node)
+            if rule := context.scopes.matching(scopes, policy.float_modules, every=False):
+                return Decision(False, f"float module {_label(rule)}")
+            for pin in policy.pins:
+                is_here = pin.op == name and any(scope.name == pin.module for scope in scopes)
+                if is_here and pin.code in ("", nodes.source(node)[1]):
+                    return Decision(False, f"pinned: {pin.reason}" if pin.reason else "pinned")
+            rule = context.scopes.matching(scopes, policy.half_modules, every=True)
+            if rule and name in _FORCEABLE:
+                return Decision(True, f"half module {_label(rule)}")
+        if mark == "half" and (name in _FORCEABLE or operands.is_library_kernel(node)):
+            return Decision(True, "amp: half")
+        return Decision(True, "policy whitelist") if name in policy.whitelist else None
+
+    def obstacle(self, node: Node) -> str:
+        """Why a node cannot run in half, whoever asks for it."""
+        name, data = op_name(node), operands.with_role(node, Role.HALF, Role.ROUNDED)
+        examples = [value(node), *map(value, data), *map(self.context.tensors.get, data)]
+        for tensor in nodes.tensors_in(examples):
+            if tensor.is_complex() or (
+                tensor.is_floating_point() and tensor.dtype != torch.float32
+            ):
+                return "not float32"
+            if tensor.layout != torch.strided or tensor.is_nested:
+                return "not a dense tensor"
+        if not nodes.may_be_floating(node) or not (data or name == "sru"):
+            return "not float32"
+        if node.op == "call_module" and name not in lists.STRUCTURAL:
+            if name in lists.WHITELIST or list(nodes.attribute(node).state_dict()):
+                return "the module could not be opened"
+        if name in lists.RECURRENT and not nodes.is_fxcast_op(node):
+            return "torch's op would hold its state in half"
+        written = self.effects.written_by(node)
+        if written and (name != "batch_norm" or data[0] in written):
+            return "writes in place"
+        constants = nodes.constants_in(list(nodes.arguments(node).values()))
+        if node.kwargs.get("dtype") or any(isinstance(x, torch.dtype) for x in constants):
+            return "explicit dtype"
+        is_elementwise = name not in lists.STRUCTURAL and name not in lists.PRODUCTS
+        if is_elementwise and ranges.has_unfit_constant(node, self.policy.dtype):
+            return "constant outside half's range"
+        return ""
+
+    def product(self, node: Node) -> Decision:
+        name, data = op_name(node), operands.with_role(node, Role.HALF)
+        if node in self.context.fixed:
+            return Decision(False, "depends on no parameter or float input")
+        if not self.out_of_range.isdisjoint(data):
+            return Decision(False, "constant outside half's range")
+        if name == "einsum" and len(data) < 2:
+            return Decision(False, "not a product")
+        has_weight = any(nodes.is_parameter(x, self.context.tensors) for x in data)
+        if name in lists.MATMULS and not has_weight:
+            if ranges.feeds(node, ("cos", "polar", "sin")):
+                return Decision(False, "gives an angle")
+            adds = name in ("addmm", "baddbmm") and node.kwargs.get("beta") != 0
+            if adds and ranges.feeds(node, ("softmax",)):
+                return Decision(False, "may add a mask")
+        return Decision(True, "whitelist")
+
+    def follower(self, node: Node) -> Decision:
+        name = op_name(node)
+        if self.effects.is_written(node):
+            return Decision(False, "written in place")
+        if self.effects.is_exposed(node):
+            return Decision(False, "seen by the caller")
+        if name == "getitem" and not _is_basic_index(node):
+            return Decision(False, "indexed by a tensor")
+        if name == "add" and len(operands.with_role(node, Role.HALF)) < 2:
+            return Decision(False, "arithmetic")
+        if name == "index_put" and nodes.argument(node, 3, "accumulate"):
+            return Decision(False, "accumulates")
+        return _FOLLOWS
+
+    def decide(self, node: Node) -> Decision:
+        name, decision = op_name(node), self.user_rule(node)
+        if decision is None:
+            if name in lists.BLACKLIST:
+                return Decision(False, "blacklist")
+            if name not in lists.LISTED:
+                return Decision(False, "has hooks" if name.endswith("(hooked)") else "on no list")
+        elif not decision.half:
+            return decision
+        if obstacle := self.obstacle(node):
+            return Decision(False, obstacle)
+        if decision is None:
+            decision = self.product(node) if name in lists.WHITELIST else self.follower(node)
+        elif name in lists.VIEWS or name in lists.DROPOUTS:
+            decision = self.follower(node)
+        if decision is _FOLLOWS or not decision.half:
+            return decision
+        if self.context.target is Target.INDUCTOR and lacks_kernel(node, self.policy):
+            return Decision(False, "no half kernel on this CPU", planned_half=True)
+        return decision._replace(
+            held=self.effects.is_written(node) or self.effects.is_exposed(node)
+        )
+
+
+def _is_basic_index(node: Node) -> bool:
+    key = node.args[1]
+    return not any(
+        isinstance(item, list | tuple)
+        or (isinstance(item, Node) and not isinstance(value(item), int | torch.SymInt))
+        for item in (key if isinstance(key, tuple) else (key,))
+    )
+
+
+def gives_half(node: Node, plan: dict[Node, Decision]) -> bool:
+    """Whether a node's own result is half. Recurrent ops are half, but their state is not."""
+    if node not in plan or not plan[node].half:
+        return False
+    if op_name(node) == "sru":
+        gates = node.args[0]
+        assert isinstance(gates, Node)
+        return node.args[-1] is True and is_half_value(gates, plan)
+    return op_name(node) not in lists.RECURRENT
+
+
+def is_half_value(node: Node, plan: dict[Node, Decision]) -> bool:
+    """Whether consumers can take a node's result in half, with no cast."""
+    return gives_half(node, plan) and not plan[node].held
+
+
+def _settle_followers(plan: dict[Node, Decision]) -> None:
+    inputs = {
+        node: operands.with_role(node, Role.HALF, Role.EITHER)
+        for node, decision in plan.items()
+        if decision.half
+    }
+    followers = [node for node in inputs if plan[node] is _FOLLOWS]
+
+    def takes_half(user: Node, node: Node) -> bool:
+        return user in inputs and plan[user].half and node in inputs[user]
+
+    def drop_those_without_half_inputs() -> None:
+        for node in followers:
+            is_state = op_name(inputs[node][0]) == "sru" and node.args[1:] != (0,)
+            if is_state or not all(is_half_value(x, plan) for x in inputs[node]):
+                plan[node] = Decision(False, "float32 input")
+
+    def drop_those_not_wanted() -> None:
+        only_half_follows = set()
+        for node in reversed(followers):
+            if not plan[node].half:
+                continue
+            users = [user for user in node.users if op_name(user) not in lists.QUERIES]
+            wants = [user for user in users if takes_half(user, node)]
+            if len(wants) == len(users) and all(
+                plan[user] is not _FOLLOWS or user in only_half_follows for user in wants
+            ):
+                only_half_follows.add(node)
+            if not wants:
+                plan[node] = Decision(False, "no consumer wants half")
+            elif op_name(node) in lists.SATURATING and node not in only_half_follows:
+                plan[node] = Decision(False, "would saturate")
+
+    def settle() -> None:
+        count = None
+        while count != (count := len(followers)):
+            drop_those_without_half_inputs()
+            drop_those_not_wanted()
+            followers[:] = [node for node in followers if plan[node].half]
+
+    settle()
+    for node in inputs:
+        if gives_half(node, plan) and op_name(node) not in _TUPLES:
+            if sum(takes_half(user, node) for user in node.users) > _MOST_HALF_CONSUMERS:
+                plan[node] = plan[node]._replace(held=True)
+    followers[:] = [node for node in followers if plan[node] is _FOLLOWS]
+    settle()
+
+
+def plan(graph: Graph, context: Context) -> None:
+    context.effects = Effects(graph, context.tensors)
+    _find_regions(graph, context)
+    ranges.find_fixed(graph, context)
+    planner = _Planner(graph, context)
+    for node in context.walk(filter(nodes.is_call, graph.nodes)):
+        context.plan[node] = planner.decide(node)
+    _settle_followers(context.plan)

@@ -1,0 +1,93 @@
+"""Write down what the passes did to a graph, for the report."""
+
+import torch
+from torch.fx import Node
+
+from fxcast import casts, lists
+from fxcast.kernels import dispatch, recurrent
+from fxcast.kernels.reference.rnn import Layer
+from fxcast.passes import nodes
+from fxcast.passes.context import Context
+from fxcast.passes.flops import count_flops
+from fxcast.passes.legalize import is_slow_in_half
+from fxcast.passes.nodes import op_name, value
+from fxcast.reporting import GraphRecord, Row
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _traced_dtype(node: Node, context: Context) -> torch.dtype | None:
+    """None for a node that is known to give no tensor."""
+    traced = value(node)
+    if traced is not None or context.exact:
+        return next((tensor.dtype for tensor in nodes.tensors_in(traced)), None)
+    if op_name(node) in lists.QUERIES:
+        return None
+    weights = [context.tensors[x] for x in node.all_input_nodes if x in context.tensors]
+    return weights[0].dtype if weights else torch.float32
+
+
+def describe_plan(context: Context) -> dict[Node, Row]:
+    """A row for each planned node, taken before the casts hide its operands."""
+    rows = {}
+    for node, decision in context.plan.items():
+        if (dtype := _traced_dtype(node, context)) is not None:
+            rows[node] = Row(
+                name=node.name,
+                module=context.scopes_of(node)[0].name,
+                op=op_name(node),
+                dtype=_name(context.policy.dtype if decision.half else dtype),
+                reason=decision.reason,
+                source=nodes.source(node)[0],
+                flops=count_flops(node),
+                planned_half=decision.half or decision.planned_half or dtype in casts.HALF_DTYPES,
+            )
+    return rows
+
+
+def _first_layer(node: Node) -> list[Layer]:
+    """What a recurrent node gives `rnn_layer`, as far as the choice of a route depends on it."""
+    traced = torch.fx.node.map_arg(node.args, value)
+    input, kind = traced[0], op_name(node).removesuffix("_cell")
+    if not isinstance(input, torch.Tensor):
+        return []
+    if op_name(node).endswith("_cell"):
+        (biases, weights), sizes, layers, directions = traced[3:5], None, 1, 1
+        input = input[(None,) * (3 - input.dim())]
+    else:
+        sizes, (biases, weights, layers) = traced[1], traced[4:7]
+        directions = 1 + traced[9]
+        input = input.unsqueeze(1) if sizes is None and input.dim() == 2 else input
+        input = input.transpose(0, 1) if traced[10] and input.dim() == 3 else input
+    state = recurrent.zero_state(
+        kind, weights[1], directions, input.shape[1] if sizes is None else 1
+    )
+    own = [tensors[: len(tensors) // layers] for tensors in (weights, biases)]
+    return [Layer(kind, input, sizes, state, *own)]
+
+
+def _kernel(node: Node, row: Row, context: Context, home: torch.device) -> Row:
+    family, device = context.kernels[node], nodes.device_of(node) or home
+    dtype = getattr(torch, row.dtype)
+    if family in ("linear", "emulated") and not is_slow_in_half(device, dtype):
+        return row
+    if family == "emulated":
+        return row._replace(kernel="torch float32, rounded")
+    layer = _first_layer(node) if family == "rnn" and device.type == "cuda" else []
+    kernel = dispatch.describe(family, device.type, dtype, *layer)
+    return row._replace(kernel=f"fxcast {kernel}", family=family, device=device.type)
+
+
+def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
+    home = next((tensor.device for tensor in context.tensors.values()), torch.device("cpu"))
+    for node, row in rows.items():
+        row = row._replace(shared=context.shared.get(node, 0))
+        rows[node] = _kernel(node, row, context, home) if node in context.kernels else row
+    inserted = (casts.narrow, casts.narrow_mask, casts.widen)
+    return GraphRecord(
+        rows=list(rows.values()),
+        casts_inserted=sum(node.target in inserted for node in context.module.graph.nodes),
+        notes=context.notes,
+    )

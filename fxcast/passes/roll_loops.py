@@ -1,0 +1,250 @@
+"""Roll a chain of cell calls back into one sequence op.
+
+The op needs every step's input before it gives any output. So it takes the place of the last cell,
+and whatever waited for an earlier one moves after it, in order. If a later step's input is among
+those, the chain has feedback, and is cut there.
+"""
+
+import collections
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from fxcast import lists
+from fxcast.kernels import recurrent
+from fxcast.passes import nodes
+from fxcast.passes.builder import Splicer, replace
+from fxcast.passes.context import Context, Target
+from fxcast.passes.effects import Effects, switches_mode
+from fxcast.passes.lower import CELL_KINDS
+from fxcast.passes.nodes import op_name
+from fxcast.runtime import modules
+
+_RANDOM = "the random number generator"
+
+
+def _is_cell(node: Any) -> bool:
+    return isinstance(node, Node) and op_name(node) in CELL_KINDS and nodes.is_fxcast_op(node)
+
+
+def _identity(node: Node) -> Hashable:
+    return node.target if node.op == "get_attr" else node
+
+
+def _parameters(cell: Node) -> list[Hashable]:
+    return [cell.target, *map(_identity, nodes.nodes_in(cell.args[2:4]))]
+
+
+def _is_call(node: Any, name: str, *args: Any) -> bool:
+    return isinstance(node, Node) and op_name(node) == name and node.args[1:] == args
+
+
+def _state_path(part: Any, index: int, is_lstm: bool) -> list[Node]:
+    """The nodes from one part of a cell's state back to the cell that made it; or none."""
+    path = [part]
+    if _is_call(part, "unsqueeze", 0) and _is_call(part.args[0], "squeeze", 0):
+        path += [part.args[0], part.args[0].args[0]]
+    if is_lstm and not _is_call(path[-1], "getitem", index):
+        return []
+    path += [path[-1].args[0]] if is_lstm else []
+    return path if _is_cell(path[-1]) else []
+
+
+def _state_paths(cell: Node) -> list[list[Node]]:
+    state = cell.args[1] if isinstance(cell.args[1], list) else []
+    return [_state_path(part, index, len(state) == 2) for index, part in enumerate(state)]
+
+
+def _previous(cell: Node) -> Node | None:
+    makers = {path[-1] if path else None for path in _state_paths(cell)}
+    maker = makers.pop() if len(makers) == 1 else None
+    return maker if maker and _parameters(maker) == _parameters(cell) else None
+
+
+def _chains(graph: Graph) -> list[list[Node]]:
+    chains: list[list[Node]] = []
+    ending_in: dict[Node | None, list[Node]] = {}
+    for cell in filter(_is_cell, graph.nodes):
+        chain = ending_in.pop(_previous(cell), None)
+        if chain is None:
+            chains.append(chain := [])
+        chain.append(cell)
+        ending_in[cell] = chain
+    return [chain for chain in chains if len(chain) > 1]
+
+
+def _leaks_cell_state(cell: Node, following: Node) -> bool:
+    if op_name(cell) != "lstm_cell":
+        return False
+    path = [following, *_state_paths(following)[1]]
+    used = [user for user in cell.users if not _is_call(user, "getitem", 0) and user.users]
+    return used != [path[-2]] or any(len(node.users) > 1 for node in path[1:-1])
+
+
+class _Run:
+    """The longest start of a chain that one op can replace, and the nodes that must wait for it."""
+
+    def __init__(self, chain: list[Node], start: int, effects: Effects, context: Context) -> None:
+        self._effects = effects
+        # Inductor draws its own random numbers, so their order is not ours to keep.
+        self._keeps_draws = context.target is not Target.INDUCTOR
+        self.cells, self.waiting = [chain[start]], []
+        self._late, self._read, self._written = set[Node](), set[Hashable](), set[Hashable]()
+        self._delay(chain[start])
+        self.obstacle = ""
+        for index in range(start + 1, len(chain)):
+            self.obstacle = self._extend(chain[index])
+            if self.obstacle:
+                break
+
+    def _writes(self, node: Node) -> list[Hashable]:
+        name = op_name(node)
+        draws = name in lists.DROPOUTS or name.startswith(("rand", "bernoulli", "multinomial"))
+        return self._effects.writes(node) + [_RANDOM] * (draws and self._keeps_draws)
+
+    def _delay(self, node: Node) -> None:
+        self._late.add(node)
+        self._read.update(map(self._effects.memory, node.all_input_nodes))
+        self._written.update(self._writes(node))
+
+    def _sees_late_write(self, node: Node) -> bool:
+        return any(self._effects.memory(x) in self._written for x in node.all_input_nodes)
+
+    def _extend(self, cell: Node) -> str:
+        node, waiting = self.cells[-1].next, []
+        while node is not cell:
+            if switches_mode(node):
+                return "the grad mode or autocast changes between steps"
+            if (
+                not self._late.isdisjoint(node.all_input_nodes)
+                or self._sees_late_write(node)
+                or any(x in self._read or x in self._written for x in self._writes(node))
+            ):
+                self._delay(node)
+                waiting.append(node)
+            node = node.next
+        if self._sees_late_write(cell):
+            return "an operand is written between steps"
+        if cell.args[0] in self._late:
+            return "a step's input depends on an earlier step"
+        if _leaks_cell_state(self.cells[-1], cell):
+            return "the cell state of an inner step is used"
+        self._delay(cell)
+        self.cells.append(cell)
+        self.waiting += waiting
+        return ""
+
+
+def _step_of(node: Any) -> tuple[Node, int, int] | None:
+    """`(tensor, dim, index)` if a node is `tensor.select(dim, index)` in any spelling."""
+    if not isinstance(node, Node) or node.kwargs or op_name(node) not in ("select", "getitem"):
+        return None
+    source, *where = node.args
+    assert isinstance(source, Node)
+    if op_name(source) in ("unbind", "unbind_copy"):
+        source, where = source.args[0], [nodes.argument(source, 1, "dim", 0), *where]
+    elif not isinstance(nodes.value(source), torch.Tensor):
+        return None
+    elif op_name(node) == "getitem":
+        key = where[0] if isinstance(where[0], tuple) else (where[0],)
+        picked = [(dim, index) for dim, index in enumerate(key) if index != slice(None)]
+        where = list(picked[0]) if len(picked) == 1 else [None, None]
+    dim, index = where
+    return (source, dim, index) if type(dim) is type(index) is int and index >= 0 else None  # type: ignore[return-value]
+
+
+def _stacked(inputs: list[Any], splicer: Splicer) -> Any:
+    """`torch.stack(inputs)`, without the copy when they are consecutive steps of one tensor."""
+    steps = [_step_of(input) for input in inputs]
+    if steps[0]:
+        source, dim, first = steps[0]
+        for stride in (1, -1):
+            indices = range(first, first + stride * len(inputs), stride)
+            if steps == [(source, dim, index) for index in indices]:
+                run = splicer.proxies(source).narrow(dim, min(indices), len(inputs)).movedim(dim, 0)
+                return run if stride == 1 else run.flip(0)
+    return torch.stack(splicer.proxies(inputs))
+
+
+def _sequence_for(cells: list[Node], splicer: Splicer) -> tuple[Any, list[Any], list[Any]]:
+    """The sequence op's output, each step's hidden state, and the last state."""
+    state, *parameters = splicer.proxies(cells[0].args[1:])
+    if isinstance(state, list):
+        state = [part.unsqueeze(0) for part in state]
+    else:
+        state = modules.layer_state(state)
+    input = _stacked([cell.args[0] for cell in cells], splicer)
+    kind = CELL_KINDS[op_name(cells[0])]
+    options = (1, 0.0, False, False, False)
+    results = splicer.call(recurrent.SEQUENCES[kind], input, None, state, *parameters, *options)
+    output = results[0]
+    # Copies, because the cells' results were separate tensors that may be written or returned.
+    steps = torch.unbind_copy(output)
+    last = [results[1 + index].squeeze(0) for index in range(2 if kind == "lstm" else 1)]
+    return output.node, [steps[index].node for index in range(len(cells))], [x.node for x in last]
+
+
+def _erase_unused(node: Node) -> None:
+    """Erase a node, and the views after it, if nothing else uses them."""
+    for user in list(node.users):
+        if op_name(user) in ("getitem", "squeeze", "unsqueeze"):
+            _erase_unused(user)
+    if not node.users:
+        node.graph.erase_node(node)
+
+
+def _roll(run: _Run, effects: Effects) -> list[Node]:
+    graph, last = run.cells[0].graph, run.cells[-1]
+    splicer = Splicer(last)
+    with graph.inserting_before(last):
+        output, steps, state = _sequence_for(run.cells, splicer)
+    for node in run.waiting:
+        last.prepend(node)
+    for node in splicer.created:
+        effects.add(node)
+    for cell, hidden in reversed(list(zip(run.cells, steps, strict=True))):
+        if len(state) == 1:
+            effects.join(hidden, cell)
+            replace(cell, hidden)
+            continue
+        for user in list(cell.users):
+            if _is_call(user, "getitem", 0) or (_is_call(user, "getitem", 1) and cell is last):
+                new = state[1] if user.args[1] else hidden
+                effects.join(new, user)
+                replace(user, new)
+            elif op_name(user) != "getitem" and cell is last:
+                nodes.substitute(user, cell, (hidden, state[1]))
+        _erase_unused(cell)
+    for user in list(steps[0].users):
+        is_restacked = op_name(user) == "stack" and list(user.args[0]) == steps  # type: ignore[arg-type]
+        if is_restacked and user.args[1:] in ((), (0,)) and not user.kwargs:
+            if not any(map(effects.is_written, [user, *steps])) and len(output.users) == 1:
+                replace(user, output)
+    return splicer.created
+
+
+def roll_loops(graph: Graph, context: Context) -> None:
+    if not (chains := _chains(graph)):
+        return
+    effects, leftovers = Effects(graph, context.tensors), []
+    for chain in chains:
+        context.current, name = chain[0], op_name(chain[0])
+        where = context.scopes.of(chain[0])[0].name or "the model"
+        start, obstacles = 0, collections.Counter[str]()
+        while start < len(chain):
+            run = _Run(chain, start, effects, context)
+            start += len(run.cells)
+            obstacles[run.obstacle] += 1
+            if len(run.cells) > 1:
+                leftovers += [cell.args[0] for cell in run.cells] + _roll(run, effects)
+                context.notes.append(f"Rolled up {len(run.cells)} calls of {name} in {where}.")
+        context.notes += [
+            f"A chain of {len(chain)} calls of {name} in {where} is not rolled up whole: {obstacle}."
+            for obstacle in filter(None, obstacles)
+        ]
+    unused = {x for x in leftovers if op_name(x) in ("getitem", "select", "squeeze", "unbind_copy")}
+    for node in reversed(graph.nodes):
+        if node in unused and not node.users:
+            graph.erase_node(node)

@@ -1,0 +1,172 @@
+"""The passes, in order."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from fxcast import compat, rules
+from fxcast.errors import warn
+from fxcast.passes import nodes
+from fxcast.passes.chain_gradients import chain_gradients
+from fxcast.passes.context import Context, Region, Target
+from fxcast.passes.infer_values import infer_values
+from fxcast.passes.insert_casts import insert_casts
+from fxcast.passes.legalize import legalize
+from fxcast.passes.lower import lower
+from fxcast.passes.open_attention import open_attention
+from fxcast.passes.open_modules import open_modules
+from fxcast.passes.out_of_place import out_of_place
+from fxcast.passes.plan import plan
+from fxcast.passes.record import describe_plan, record
+from fxcast.passes.roll_loops import roll_loops
+from fxcast.passes.scopes import Scopes
+from fxcast.passes.share_casts import share_casts
+from fxcast.policy import Policy, resolve
+from fxcast.reporting import GraphRecord
+
+Pass = Callable[[Graph, Context], None]
+
+PLANNING: list[Pass] = [
+    open_modules,
+    open_attention,
+    lower,
+    roll_loops,
+    infer_values,
+    out_of_place,
+    plan,
+]
+REWRITING: list[Pass] = [insert_casts, share_casts, legalize, chain_gradients]
+
+# A custom autograd function is absent on purpose: its backward was written for the traced dtypes.
+_PLANNED_BODIES = frozenset(
+    ["cond", "invoke_subgraph", "map_impl", "scan", "tag_activation_checkpoint", "while_loop", "wrap", "wrap_activation_checkpoint", "wrap_with_autocast", "wrap_with_set_grad_enabled"]
+)
+
+
+def transform(
+    gm: GraphModule,
+    example_inputs: Sequence[Any] | None = None,
+    *,
+    policy: Policy | None = None,
+    **fields: Any,
+) -> GraphModule:
+    """A mixed-precision version of `gm` that shares its parameters. `gm` is left as it is.
+
+    Args:
+        gm: a module from `torch.fx.symbolic_trace`, Dynamo or `torch.export(...).module()`.
+        example_inputs: optional. They give a symbolic trace's report its shapes and dtypes.
+        policy, fields: a `Policy`, and fields that override it.
+    """
+    if not isinstance(gm, GraphModule):
+        raise TypeError(
+            f"transform takes a GraphModule, got {type(gm).__name__}. Use "
+            "torch.fx.symbolic_trace(model), torch.export.export(model, args).module() or "
+            'torch.compile(model, backend="fxcast")'
+        )
+    chosen = resolve(policy, fields)
+    if "fxcast_policy" in gm.meta:
+        if (policy or fields) and chosen != gm.meta["fxcast_policy"]:
+            warn(
+                "This module is already transformed, and keeps its policy. Transform the original."
+            )
+        result = compat.copy_graph_module(gm)
+        result.recompile()
+        return result
+    examples = [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs or ()
+    return rewrite(gm, examples, chosen, Target.MODULE, Scopes(gm))
+
+
+def rewrite(
+    gm: GraphModule,
+    examples: Sequence[Any],
+    policy: Policy,
+    target: Target,
+    scopes: Scopes,
+    region: Region | None = None,
+) -> GraphModule:
+    """Run every pass on a copy of `gm`, and leave the record in its `meta`."""
+    module = compat.copy_graph_module(gm)
+    rules.annotate(module)
+    exact = any(nodes.value(node) is not None for node in module.graph.nodes)
+    context = Context(module, policy, target, scopes, exact, tensors={})
+    context.examples = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
+    if region:
+        context.regions[None] = region
+    result = _run(context)
+    unmatched = scopes.unmatched([*policy.half_modules, *policy.float_modules])
+    result.unmatched_rules = [repr(getattr(rule, "__name__", rule)) for rule in unmatched]
+    module.meta.update(fxcast_policy=policy, fxcast_record=result)
+    return module
+
+
+def _run(context: Context) -> GraphRecord:
+    _apply(PLANNING, context)
+    rows = describe_plan(context)
+    bodies = [_run(body) for body in _body_contexts(context)]
+    _apply(REWRITING, context)
+    context.module.recompile()
+    result = record(context, rows)
+    for body in bodies:
+        result.include(body)
+    return result
+
+
+def _apply(passes: list[Pass], context: Context) -> None:
+    graph = context.module.graph
+    for run_pass in passes:
+        _find_tensors(context)
+        try:
+            run_pass(graph, context)
+            if run_pass is passes[-1]:
+                graph.lint()
+        except Exception as error:
+            node, where = context.current, ""
+            if node is not None:
+                place, code = nodes.source(node)
+                where = f" at node {node.name!r}" + (f", from {place} ({code})" if place else "")
+            raise RuntimeError(
+                f"fxcast's pass {run_pass.__name__!r} failed{where}: {error!r}. Please report "
+                "this; until it is fixed, torch.compiler.disable keeps that code out of the graph"
+            ) from error
+
+
+def _find_tensors(context: Context) -> None:
+    attributes = context.module.graph.find_nodes(op="get_attr", sort=False)
+    found = {node: nodes.attribute(node) for node in attributes if node not in context.tensors}
+    for node, example in (*context.examples.items(), *found.items()):
+        if isinstance(example, Tensor):
+            context.tensors[node] = example
+
+
+def _body_contexts(outer: Context) -> list[Context]:
+    """A context for a copy of each subgraph, which takes the original's place in `outer`."""
+    contexts: dict[str, Context] = {}
+    for node in outer.plan:
+        if nodes.op_name(node) not in _PLANNED_BODIES:
+            continue
+        for attribute in nodes.bodies(node):
+            name = str(attribute.target)
+            if name not in contexts and "." not in name:
+                contexts[name] = _body_context(node, nodes.attribute(attribute), outer)
+                setattr(outer.module, name, contexts[name].module)
+    return list(contexts.values())
+
+
+def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
+    module = compat.copy_graph_module(body)
+    context = Context(module, outer.policy, outer.target, outer.scopes, outer.exact, tensors={})
+    region = outer.regions.get(call)
+    if nodes.op_name(call) == "wrap_with_autocast":
+        region = Region(str(call.args[0]), bool(call.args[2]))
+    if region:
+        context.regions[None] = region
+    operands = [x for x in nodes.nodes_in(call.args) if x not in nodes.bodies(call)]
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for inner, operand in zip(reversed(placeholders), reversed(operands), strict=False):
+        if operand in outer.fixed:
+            context.fixed.add(inner)
+        if operand in outer.tensors:
+            context.tensors[inner] = outer.tensors[operand]
+    return context

@@ -1,0 +1,216 @@
+"""What ran in which dtype and why, what was shared, and what was lowered."""
+
+import collections
+import dataclasses
+import html
+import re
+import shutil
+import textwrap
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from tabulate import tabulate
+from torch.fx import GraphModule
+
+from fxcast import lists
+from fxcast.kernels import dispatch
+
+_HEADERS = ("module", "op", "n", "dtype", "reason", "kernel")
+_MOST_LINES = 40
+
+
+class Row(NamedTuple):
+    """One node of a graph."""
+
+    name: str
+    module: str
+    op: str
+    dtype: str
+    reason: str
+    source: str
+    """`file:line` in the user's code, if the tracer kept it."""
+    flops: int | None
+    """Of a product, at the traced shapes. None if those are unknown."""
+    planned_half: bool
+    kernel: str = "torch"
+    shared: int = 0
+    """How many operands come from an earlier cast."""
+    graph: int = 0
+    family: str = ""
+    """With `device`, names the fxcast kernel, whose failure would change `kernel`."""
+    device: str = ""
+
+
+@dataclasses.dataclass
+class GraphRecord:
+    """What the passes did to one graph and its subgraphs."""
+
+    rows: list[Row]
+    casts_inserted: int
+    notes: list[str]
+    unmatched_rules: list[str] = dataclasses.field(default_factory=list)
+
+    def include(self, body: "GraphRecord") -> None:
+        self.rows += body.rows
+        self.casts_inserted += body.casts_inserted
+        self.notes += body.notes
+
+
+compiled_graphs: list[GraphRecord] = []
+
+
+def _as_it_runs_now(row: Row, graph: int) -> Row:
+    has_failed = (row.family, row.device) in dispatch.failures
+    return row._replace(graph=graph, kernel="fxcast reference" if has_failed else row.kernel)
+
+
+def _share(rows: list[Row], selected: Iterable[Row]) -> float:
+    """The part of the products' FLOPs that is in `selected`; without shapes, of their number."""
+    is_counted = any(row.flops is None for row in rows)
+
+    def weight(row: Row) -> int:
+        return row.flops != 0 if is_counted else row.flops or 0
+
+    return sum(map(weight, selected)) / (sum(map(weight, rows)) or 1)
+
+
+class Report:
+    """`print` it, read `rows`, or take `to_dict()`."""
+
+    def __init__(self, records: Iterable[GraphRecord]) -> None:
+        records = list(records)
+        self.graphs = len(records)
+        self.rows = [_as_it_runs_now(row, i) for i, r in enumerate(records) for row in r.rows]
+        self.half_flops_share = _share(self.rows, (row for row in self.rows if row.planned_half))
+        self.casts_inserted = sum(record.casts_inserted for record in records)
+        self.casts_shared = sum(row.shared for row in self.rows)
+        self.lowered_ops = dict(collections.Counter(row.op for row in self.rows if row.family))
+        self.notes = list(dict.fromkeys(self._notes(records)))
+
+    def _notes(self, records: list[GraphRecord]) -> Iterable[str]:
+        if kept := [row for row in self.rows if row.planned_half and row.dtype == "float32"]:
+            yield (
+                f"{_share(self.rows, kept):.0%} of the FLOPs are planned in half but run in "
+                "float32, because this CPU has no fast half kernel for them."
+            )
+        for record in records:
+            yield from record.notes
+        for rule in records[0].unmatched_rules if records else ():
+            if all(rule in record.unmatched_rules for record in records):
+                yield f"The rule {rule} matches nothing."
+        for (family, device), cause in dispatch.failures.items():
+            if any((row.family, row.device) == (family, device) for row in self.rows):
+                yield f"The {device} kernel for {family} fell back to the reference. {cause}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data that `json.dumps` accepts."""
+        return {**vars(self), "rows": [row._asdict() for row in self.rows]}
+
+    def _summary(self) -> list[tuple[str, str]]:
+        unit = "products" if any(row.flops is None for row in self.rows) else "matmul FLOPs"
+        lowered = ", ".join(f"{count} {op}" for op, count in self.lowered_ops.items())
+        return [
+            ("graphs", str(self.graphs)),
+            ("planned in half", f"{self.half_flops_share:.1%} of {unit}"),
+            ("casts", f"{self.casts_inserted} inserted, {self.casts_shared} more shared"),
+            ("lowered", lowered or "nothing"),
+        ]
+
+    def _table(self) -> tuple[list[list[Any]], list[str]]:
+        """Alike rows merged, with numbered modules as `layers.*`; and the notes to go below."""
+        shown = [row for row in self.rows if row.op not in lists.VIEWS]
+        groups = _grouped(shown, lambda module: module)
+        if len(groups) > _MOST_LINES:
+            groups = _grouped(shown, lambda module: re.sub(r"\b\d+\b", "*", module))
+        if len(groups) <= _MOST_LINES:
+            return groups, self.notes
+        by_interest = sorted(groups, key=lambda group: -_interest(group))[:_MOST_LINES]
+        hidden = f"{len(groups) - _MOST_LINES} more lines are left out; `rows` has every node."
+        return [group for group in groups if group in by_interest], [*self.notes, hidden]
+
+    def __str__(self) -> str:
+        if not self.graphs:
+            return "fxcast has compiled no graph yet. Call the compiled model first."
+        width = max(shutil.get_terminal_size().columns, 80)
+        table, notes = self._table()
+        summary = tabulate(
+            self._summary(), tablefmt="plain", disable_numparse=True, maxcolwidths=[20, width - 20]
+        )
+        parts = [
+            summary,
+            fit_columns(table, _HEADERS, width),
+            "\n".join(textwrap.fill(n, width) for n in notes),
+        ]
+        return "\n\n".join(filter(None, parts))
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        table, notes = self._table()
+        return "".join(
+            [
+                tabulate(self._summary(), tablefmt="html", disable_numparse=True),
+                tabulate(table, _HEADERS, tablefmt="html", disable_numparse=True) if table else "",
+                *(f"<p>{html.escape(note)}</p>" for note in notes),
+            ]
+        )
+
+
+def _grouped(rows: list[Row], label: Any) -> list[list[Any]]:
+    by_module: dict[str, collections.Counter[tuple[str, ...]]] = {}
+    for row in rows:
+        reason = f"{row.reason}; shares a cast" if row.shared else row.reason
+        counts = by_module.setdefault(label(row.module) or "(model)", collections.Counter())
+        counts[row.op, row.dtype, reason, row.kernel] += 1
+    return [
+        [module, op, count, *rest]
+        for module, counts in by_module.items()
+        for (op, *rest), count in counts.items()
+    ]
+
+
+def _interest(group: list[Any]) -> int:
+    _, op, _, dtype, reason, _ = group
+    is_rule = reason.startswith(("pinned", "policy", "amp", "float module", "half module"))
+    is_product = op in lists.PRODUCTS
+    return 4 * (is_product and dtype == "float32") + 2 * is_product + is_rule + (op in lists.LISTED)
+
+
+def fit_columns(table: list[list[Any]], headers: Iterable[str], width: int) -> str:
+    """A plain table whose widest columns wrap until it fits in `width`."""
+    if not table:
+        return ""
+    headers = list(headers)
+    columns = zip(headers, *table, strict=True)
+    # tabulate pads a header by two spaces, and puts two between columns.
+    widths = [max(len(header) + 2, *(len(str(x)) for x in cells)) for header, *cells in columns]
+    while sum(widths) + 2 * (len(widths) - 1) > width:
+        widths[widths.index(max(widths))] -= 1
+    cells = [[_wrap(str(x), room) for x, room in zip(row, widths, strict=True)] for row in table]
+    return tabulate(cells, headers, disable_numparse=True)
+
+
+def _wrap(text: str, width: int) -> str:
+    """Wrap at spaces, and after the dots and underscores of a name."""
+    lines = [""]
+    for piece in re.findall(rf"[^ ._]{{0,{width - 1}}}.?", text):
+        if len(lines[-1] + piece.rstrip()) > width:
+            lines.append("")
+        lines[-1] += piece
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def report(gm: GraphModule | None = None) -> Report:
+    """The report of a module from `transform`; with no argument, of every graph compiled so far.
+
+    `torch.compiler.reset()` forgets the compiled graphs.
+    """
+    if gm is None:
+        return Report(compiled_graphs)
+    record = gm.meta.get("fxcast_record") if isinstance(gm, GraphModule) else None
+    if record is None:
+        raise ValueError(
+            f"this {type(gm).__name__} did not come from fxcast.transform. For a model under "
+            "torch.compile, call it and then use fxcast.report() with no argument"
+        )
+    return Report([record])

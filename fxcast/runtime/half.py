@@ -1,0 +1,82 @@
+"""Half products on a CPU without half arithmetic, where torch's own are 7-100x slower."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxcast import kernels
+from fxcast.casts import HALF_DTYPES, in_autocast, reuse, traceable
+from fxcast.kernels.cpu import has_half_arithmetic
+
+
+def _is_slow(value: Any) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.dtype in HALF_DTYPES
+        and value.is_cpu
+        and not has_half_arithmetic(value.dtype)
+        and not in_autocast(value)
+    )
+
+
+def _fits_kernel(input: Tensor, rounded: Tensor, bias: Tensor | None, outputs: int) -> bool:
+    return (
+        _is_slow(input)
+        and rounded.dtype == input.dtype
+        and input.layout == rounded.layout == torch.strided
+        and not input.is_nested
+        and rounded.dim() == 2
+        and (bias is None or bias.shape == (rounded.shape[outputs],))
+    )
+
+
+@traceable
+def emulated(operand: Any) -> Any:
+    """A rounded operand in float32, if that is how this device multiplies it fastest."""
+    if isinstance(operand, tuple | list):
+        return [emulated(item) for item in operand]
+    return operand.float() if _is_slow(operand) else operand
+
+
+@traceable
+def rounded_like(result: Any, operand: Any) -> Any:
+    """Round what an op computed from `emulated(operand)`."""
+    if isinstance(operand, tuple | list):
+        return rounded_like(result, operand[0])
+    return result.to(operand.dtype) if _is_slow(operand) else result
+
+
+@traceable
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
+    if _fits_kernel(input, rounded, bias, outputs=0):
+        return kernels.linear.linear(input, weight, bias, rounded)
+    return rounded_like(F.linear(*emulated([input, reuse(weight, rounded), bias])), input)
+
+
+@traceable
+def matmul(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
+    """`input @ weight`, or with a bias `torch.addmm`."""
+    if isinstance(rounded, Tensor) and _fits_kernel(input, rounded, bias, outputs=1):
+        return kernels.linear.linear(input, weight.t(), bias, rounded.t())
+    left, right, bias = emulated([input, reuse(weight, rounded), bias])
+    return rounded_like(left @ right if bias is None else torch.addmm(bias, left, right), input)
+
+
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        return weight.view_as(weight), weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, first: Tensor | None, second: Tensor | None) -> Tensor | None:
+        if first is None or second is None:
+            return second if first is None else first
+        return kernels.linear.accumulate(first, second)
+
+
+def fork(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """`weight` twice, with gradients that are added by an op which Inductor cannot fuse."""
+    return _Fork.apply(weight)

@@ -1,0 +1,84 @@
+"""What torch.nn's modules do around their op, for graphs that do not say what they are passed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fxcast.casts import traceable
+from fxcast.kernels import recurrent, sru
+
+
+@traceable
+def is_training(input: object, module: torch.nn.Module) -> bool:
+    """`module.training` at the time that `input` is computed, not when the graph was made."""
+    return module.training
+
+
+@traceable
+def state_list(state: Tensor | Sequence[Tensor] | None) -> list[Tensor]:
+    return [] if state is None else [state] if isinstance(state, Tensor) else list(state)
+
+
+@traceable
+def layer_state(state: Sequence[Tensor]) -> list[Tensor]:
+    """A cell's state as that of a sequence with one layer."""
+    return [part.unsqueeze(0) for part in state]
+
+
+def _reorder(state: Sequence[Tensor], order: Tensor | None) -> list[Tensor]:
+    return [part if order is None else part.index_select(1, order) for part in state]
+
+
+@traceable
+def sequence_operands(input: Tensor | PackedSequence, state: Any) -> tuple[Any, ...]:
+    """The input, batch sizes and state that a sequence op takes."""
+    if isinstance(input, PackedSequence):
+        return input.data, input.batch_sizes, _reorder(state_list(state), input.sorted_indices)
+    return input, None, state_list(state)
+
+
+@traceable
+def sequence_results(results: Sequence[Tensor], input: Tensor | PackedSequence) -> tuple[Any, Any]:
+    """A sequence op's results as its module returns them."""
+    output: Tensor | PackedSequence = results[0]
+    state = results[1:]
+    if isinstance(input, PackedSequence):
+        output, state = input._replace(data=results[0]), _reorder(state, input.unsorted_indices)
+    return output, state[0] if len(state) == 1 else tuple(state)
+
+
+@traceable
+def state_or_zeros(
+    input: Tensor, state: list[Tensor], weight_hh: Tensor, kind: str
+) -> list[Tensor]:
+    return state or recurrent.zero_state(kind, weight_hh, *input.shape[:-1])
+
+
+@traceable
+def stock_sru(*args: Any) -> tuple[Tensor, Tensor]:
+    return sru.plain_recurrence(*args)
+
+
+@traceable
+def stock_sequence(input: Tensor, batch_sizes: Tensor | None, state: Any, *args: Any) -> Any:
+    """A sequence op's arguments, and then its kind, given to `torch.lstm` or its kin."""
+    weights, biases, _, layers, *options, batch_first, kind = args
+    if batch_sizes is None and input.dim() == 2:
+        batched = (input.unsqueeze(1), None, [part.unsqueeze(1) for part in state])
+        return tuple(x.squeeze(1) for x in stock_sequence(*batched, *args[:-2], False, kind))
+    if not state:
+        batch = input.shape[not batch_first] if batch_sizes is None else int(batch_sizes[0])
+        state = recurrent.zero_state(kind, weights[1], layers * (1 + options[-1]), batch)
+    cells = len(biases) // 2 or 1
+    group, parameters = len(weights) // cells, []
+    for cell in range(cells):
+        own = weights[cell * group : (cell + 1) * group]
+        parameters += [*own[:2], *biases[2 * cell : 2 * cell + 2], *own[2:]]
+    state = state if kind == "lstm" else state[0]
+    common = (state, parameters, bool(biases), layers, *options)
+    if batch_sizes is None:
+        return getattr(torch, kind)(input, *common, batch_first)
+    return getattr(torch, kind)(input, batch_sizes, *common)
