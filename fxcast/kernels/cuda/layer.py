@@ -1,0 +1,169 @@
+"""What the two Triton routes share: buffers, and the products that lie outside the loop.
+
+Buffers are contiguous. Those with an entry for each step are `[rows, directions, size]`, where a
+row is one step of one sequence, so padded and packed inputs look alike.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxcast.kernels.cuda import hardware
+from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
+
+SAVED_GATES = {**GATES, "gru": 4}
+
+
+class Saved(NamedTuple):
+    """Each step's gates, and the state that it started from, in float32."""
+
+    gates: Tensor
+    hidden: Tensor
+    cell: Tensor
+    unprojected: Tensor
+    """The step's hidden state before the projection, if there is one."""
+
+
+class Forward(NamedTuple):
+    """A forward loop reads the first three, updates the float32 state, and fills `output`."""
+
+    from_input: Tensor
+    bias_ih: Tensor | None
+    bias_hh: Tensor | None
+    hidden: Tensor
+    cell: Tensor
+    output: Tensor
+
+
+class Backward(NamedTuple):
+    """Gradients. A backward loop reads `output`, updates the float32 state, and fills the rest."""
+
+    output: Tensor
+    hidden: Tensor
+    cell: Tensor
+    from_input: Tensor
+    from_hidden: Tensor
+    """The same tensor as `from_input`, except in a GRU."""
+    projected: Tensor
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """A matrix product that is summed and returned in float32."""
+    if left.is_cuda and left.dtype != torch.float32 and hardware.has_dtype(left):
+        return torch.mm(left, right, out_dtype=torch.float32, out=out)
+    return torch.mm(left.float(), right.float(), out=out)
+
+
+def weights_of(layer: Layer, index: int) -> Sequence[Tensor]:
+    """Each direction's `weight_ih` (0), `weight_hh` (1) or `weight_hr` (2)."""
+    return layer.weights[index :: len(layer.weights) // layer.directions]
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    return (tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))).contiguous()
+
+
+def _saved_sizes(layer: Layer) -> list[int]:
+    return [
+        SAVED_GATES[layer.kind] * layer.hidden_size,
+        layer.output_size,
+        layer.hidden_size if layer.kind == "lstm" else 0,
+        layer.hidden_size if layer.projects else 0,
+    ]
+
+
+def _rows(layer: Layer) -> int:
+    return layer.input.shape[0] * (layer.input.shape[1] if layer.batch_sizes is None else 1)
+
+
+def new_saved(layer: Layer) -> Tensor:
+    size = _rows(layer) * layer.directions * sum(_saved_sizes(layer))
+    return layer.input.new_empty(size, dtype=torch.float32)
+
+
+def _view_saved(layer: Layer, saved: Tensor) -> Saved:
+    rows, directions, sizes = _rows(layer), layer.directions, _saved_sizes(layer)
+    parts = saved.split([rows * directions * size for size in sizes])
+    gates, hidden, cell, unprojected = (
+        part.view(rows, directions, size) for part, size in zip(parts, sizes, strict=True)
+    )
+    return Saved(gates, hidden, cell if layer.kind == "lstm" else hidden, unprojected)
+
+
+def _working_state(initial: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    """Float32 copies of `initial`, made in `results` where those are float32 themselves."""
+    return [
+        (result if result.dtype == torch.float32 else result.float()).copy_(part)
+        for part, result in zip(initial, results, strict=True)
+    ]
+
+
+def _rounded_input(layer: Layer) -> Tensor:
+    return layer.input.to(layer.weights[0].dtype).flatten(0, -2)
+
+
+def forward(
+    loop: Callable[[Layer, Forward, Saved | None], None],
+    layer: Layer,
+    results: Sequence[Tensor],
+    saved: Tensor | None,
+) -> None:
+    output, *last = results
+    from_input = product(_rounded_input(layer), joined(weights_of(layer, 0)).t())
+    bias_ih, bias_hh = (joined(layer.biases[i::2]) if layer.biases else None for i in (0, 1))
+    state = _working_state(layer.state, last)
+    output = output.view(-1, layer.directions, layer.output_size)
+    buffers = Forward(from_input, bias_ih, bias_hh, state[0], state[-1], output)
+    loop(layer, buffers, None if saved is None else _view_saved(layer, saved))
+    for result, part in zip(last, state, strict=True):
+        result.copy_(part)
+
+
+def backward(
+    loop: Callable[[Layer, Backward, Saved], None],
+    layer: Layer,
+    saved: Tensor,
+    grads: Sequence[Tensor],
+    into: Gradients,
+) -> None:
+    def new_rounded(size: int) -> Tensor:
+        return layer.weights[0].new_empty(_rows(layer), layer.directions, size)
+
+    state = _working_state(grads[1:], into.state)
+    from_input = new_rounded(GATES[layer.kind] * layer.hidden_size)
+    buffers = Backward(
+        grads[0].contiguous().view(-1, layer.directions, layer.output_size),
+        state[0],
+        state[1] if layer.kind == "lstm" else torch.zeros_like(state[0]),
+        from_input,
+        torch.empty_like(from_input) if layer.kind == "gru" else from_input,
+        new_rounded(layer.output_size if layer.projects else 0),
+    )
+    steps = _view_saved(layer, saved)
+    loop(layer, buffers, steps)
+    if layer.kind != "lstm":
+        state[0] += buffers.cell
+    for result, part in zip(into.state, state, strict=True):
+        result.copy_(part)
+    if into.input is not None:
+        found = product(from_input.flatten(1), joined(weights_of(layer, 0)))
+        into.input.copy_(found.view_as(into.input))
+    if into.weights:
+        _fill_parameter_gradients(layer, buffers, steps, into)
+
+
+def _fill_parameter_gradients(layer: Layer, grad: Backward, saved: Saved, into: Gradients) -> None:
+    """One product for each weight, over all steps."""
+    input = _rounded_input(layer)
+    weights, biases = iter(into.weights), iter(into.biases)
+    for direction in range(layer.directions):
+        from_input, from_hidden = grad.from_input[:, direction], grad.from_hidden[:, direction]
+        product(from_input.t(), input, next(weights))
+        product(from_hidden.t(), saved.hidden[:, direction].to(input.dtype), next(weights))
+        if layer.projects:
+            unprojected = saved.unprojected[:, direction].to(input.dtype)
+            product(grad.projected[:, direction].t(), unprojected, next(weights))
+        for gates in (from_input, from_hidden) if into.biases else ():
+            torch.sum(gates, 0, dtype=torch.float32, out=next(biases))

@@ -1,0 +1,190 @@
+"""The route that takes any layer: for each step, a cuBLAS product and then one cell kernel."""
+
+import itertools
+
+import torch
+import triton
+import triton.language as tl
+
+from fxcast.kernels.cuda.cell import (
+    add_gates,
+    join_gates,
+    load_gates,
+    split_gradients,
+    step,
+    step_backward,
+    store_gates,
+)
+from fxcast.kernels.cuda.layer import SAVED_GATES, Backward, Forward, Saved, product, weights_of
+from fxcast.kernels.reference.rnn import GATES, Layer
+
+# One element for each thread of four warps: a step is small, so spread it as widely as possible.
+_BLOCK = 128
+_VARYING = ("first_row", "rows", "directions", "direction")
+
+
+@triton.jit
+def _locate(
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    directions: tl.tensor,
+    direction: tl.tensor,
+    size: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> tl.tuple:
+    """Each lane's sequence, hidden unit, place in `[rows, directions]`, and whether it has one."""
+    lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    sequence = lane // size
+    return sequence, lane % size, (first_row + sequence) * directions + direction, sequence < rows
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def cell_forward(
+    from_input_ptr: tl.tensor,
+    from_hidden_ptr: tl.tensor,
+    bias_ih_ptr: tl.tensor,
+    bias_hh_ptr: tl.tensor,
+    hidden_ptr: tl.tensor,
+    cell_ptr: tl.tensor,
+    rounded_ptr: tl.tensor,
+    output_ptr: tl.tensor,
+    saved_ptrs: tl.tuple,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    directions: tl.tensor,
+    direction: tl.tensor,
+    size: tl.tensor,
+    KIND: tl.constexpr,
+    GATES: tl.constexpr,
+    PROJECTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    sequence, unit, place, mask = _locate(first_row, rows, directions, direction, size, BLOCK)
+    in_state, in_steps = sequence * size + unit, place * size + unit
+    from_input = load_gates(from_input_ptr + place * GATES * size + unit, size, mask, GATES)
+    from_hidden = load_gates(from_hidden_ptr + sequence * GATES * size + unit, size, mask, GATES)
+    if bias_ih_ptr is not None:
+        in_bias = direction * GATES * size + unit
+        from_input = add_gates(from_input, load_gates(bias_ih_ptr + in_bias, size, mask, GATES))
+        from_hidden = add_gates(from_hidden, load_gates(bias_hh_ptr + in_bias, size, mask, GATES))
+    cell = tl.load(cell_ptr + in_state, mask, 0.0)
+    gates = join_gates(from_input, from_hidden, KIND)
+    if saved_ptrs is not None:
+        gates_ptr, saved_hidden_ptr, saved_cell_ptr, _ = saved_ptrs
+        if KIND == "lstm" and not PROJECTS:
+            tl.store(saved_hidden_ptr + in_steps, tl.load(hidden_ptr + in_state, mask), mask)
+        tl.store(saved_cell_ptr + in_steps, cell, mask)
+        store_gates(gates_ptr + place * len(gates) * size + unit, gates, size, mask)
+    hidden, cell = step(gates, cell, KIND)
+    tl.store(cell_ptr + in_state, cell, mask)
+    tl.store(rounded_ptr + in_state, hidden, mask)
+    if not PROJECTS:
+        tl.store(output_ptr + in_steps, hidden, mask)
+        if KIND == "lstm":
+            tl.store(hidden_ptr + in_state, hidden, mask)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def cell_backward(
+    gates_ptr: tl.tensor,
+    cell_ptr: tl.tensor,
+    grad_output_ptr: tl.tensor,
+    grad_hidden_ptr: tl.tensor,
+    grad_cell_ptr: tl.tensor,
+    grad_from_input_ptr: tl.tensor,
+    grad_from_hidden_ptr: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    directions: tl.tensor,
+    direction: tl.tensor,
+    size: tl.tensor,
+    KIND: tl.constexpr,
+    SAVED_GATES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    sequence, unit, place, mask = _locate(first_row, rows, directions, direction, size, BLOCK)
+    in_state, in_steps = sequence * size + unit, place * size + unit
+    gates = load_gates(gates_ptr + place * SAVED_GATES * size + unit, size, mask, SAVED_GATES)
+    cell = tl.load(cell_ptr + in_steps, mask, 0.0)
+    grad_cell = tl.load(grad_cell_ptr + in_state, mask, 0.0)
+    grad_hidden = tl.load(grad_hidden_ptr + in_state, mask, 0.0)
+    if grad_output_ptr is not None:
+        grad_hidden += tl.load(grad_output_ptr + in_steps, mask, 0.0).to(tl.float32)
+    grad_gates, grad_cell = step_backward(gates, cell, grad_hidden, grad_cell, KIND)
+    tl.store(grad_cell_ptr + in_state, grad_cell, mask)
+    grad_from_input, grad_from_hidden = split_gradients(grad_gates, KIND)
+    in_gates = place * len(grad_from_input) * size + unit
+    store_gates(grad_from_input_ptr + in_gates, grad_from_input, size, mask)
+    if KIND == "gru":
+        store_gates(grad_from_hidden_ptr + in_gates, grad_from_hidden, size, mask)
+
+
+def _steps(layer: Layer, reverse: bool) -> list[tuple[int, int]]:
+    """Each step's first row and number of rows."""
+    if layer.batch_sizes is None:
+        counts = [layer.input.shape[1]] * layer.input.shape[0]
+    else:
+        counts = layer.batch_sizes.tolist()
+    steps = list(zip(itertools.accumulate(counts, initial=0), counts, strict=False))
+    return steps[::-1] if reverse else steps
+
+
+def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
+    size = layer.hidden_size
+    for direction, weight_hh in enumerate(weights_of(layer, 1)):
+        hidden, cell = buffers.hidden[direction], buffers.cell[direction]
+        rounded = hidden.to(weight_hh.dtype, copy=True)
+        unprojected = torch.empty_like(cell, dtype=rounded.dtype) if layer.projects else rounded
+        for first_row, rows in _steps(layer, reverse=direction == 1):
+            cell_forward[(triton.cdiv(rows * size, _BLOCK),)](
+                buffers.from_input,
+                product(rounded[:rows], weight_hh.t()),
+                buffers.bias_ih,
+                buffers.bias_hh,
+                hidden,
+                cell,
+                unprojected,
+                buffers.output,
+                saved and tuple(saved),
+                *(first_row, rows, layer.directions, direction, size),
+                KIND=layer.kind,
+                GATES=GATES[layer.kind],
+                PROJECTS=layer.projects,
+                BLOCK=_BLOCK,
+                enable_fp_fusion=True,
+            )
+            if layer.projects:
+                place = slice(first_row, first_row + rows), direction
+                if saved:
+                    saved.hidden[place] = hidden[:rows]
+                    saved.unprojected[place] = unprojected[:rows]
+                product(unprojected[:rows], weights_of(layer, 2)[direction].t(), hidden[:rows])
+                rounded[:rows] = buffers.output[place] = hidden[:rows]
+
+
+def backward(layer: Layer, grad: Backward, saved: Saved) -> None:
+    size = layer.hidden_size
+    for direction, weight_hh in enumerate(weights_of(layer, 1)):
+        grad_hidden, grad_cell = grad.hidden[direction], grad.cell[direction]
+        grad_unprojected = torch.empty_like(grad_cell) if layer.projects else grad_hidden
+        for first_row, rows in _steps(layer, reverse=direction == 0):
+            place = slice(first_row, first_row + rows), direction
+            if layer.projects:
+                grad.projected[place] = grad_hidden[:rows] + grad.output[place]
+                weight_hr = weights_of(layer, 2)[direction]
+                product(grad.projected[place], weight_hr, grad_unprojected[:rows])
+            cell_backward[(triton.cdiv(rows * size, _BLOCK),)](
+                saved.gates,
+                saved.cell,
+                None if layer.projects else grad.output,
+                grad_unprojected,
+                grad_cell,
+                grad.from_input,
+                grad.from_hidden,
+                *(first_row, rows, layer.directions, direction, size),
+                KIND=layer.kind,
+                SAVED_GATES=SAVED_GATES[layer.kind],
+                BLOCK=_BLOCK,
+                enable_fp_fusion=True,
+            )
+            product(grad.from_hidden[place], weight_hh, grad_hidden[:rows])
