@@ -25,7 +25,9 @@ def _allocate(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dty
 
 
 def _rows(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.unsqueeze(0)
 
 
 def _matmul(

@@ -18,7 +18,7 @@ from tests.kernels.native_support import (
 
 HALVES = (torch.float16, torch.bfloat16)
 # On either side of the vector, tile, panel and block sizes.
-ROWS = st.sampled_from((1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 24, 25, 33, 97, 200))
+ROWS = st.sampled_from((1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 24, 36, 37, 97, 200))
 SIZES = st.sampled_from((1, 3, 4, 7, 8, 9, 15, 16, 17, 24, 31, 64, 65, 100, 256, 257, 530))
 
 
@@ -39,7 +39,7 @@ def test_product_matches_float64(data, rows, depth, columns, dtype, has_bias, th
         check_product(left, right, bias, dtype)
 
 
-@pytest.mark.parametrize("shape", [(1100, 20, 300), (3, 70, 4500), (20, 5000, 20)])
+@pytest.mark.parametrize("shape", [(1100, 20, 300), (203, 300, 40), (3, 70, 4500), (20, 5000, 20)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_product_larger_than_a_block_matches_float64(shape, transposed):
     rows, depth, columns = shape

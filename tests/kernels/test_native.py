@@ -5,6 +5,7 @@ import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,8 +16,9 @@ from fxcast import compat
 from fxcast.kernels import cpu, dispatch
 from fxcast.kernels.cpu import native
 from fxcast.kernels.linear import matmul
+from fxcast.kernels.reference import linear as reference
 from fxcast.kernels.sru import sru_scan
-from tests.kernels.native_support import kernel_threads, no_fallback  # noqa: F401
+from tests.kernels.native_support import assert_accurate, kernel_threads, no_fallback  # noqa: F401
 from tests.kernels.test_rnn import run_fxcast
 from tests.kernels.test_sru import plain_scan
 
@@ -52,7 +54,7 @@ def test_native_library_is_loaded():
     build = os.environ.get("FXCAST_CPU") or ("avx2" if has_avx2 else "portable")
     assert cpu.summary().startswith(f"C++ {build}, threads"), cpu.summary()
     for op in dispatch.DEVICES:
-        assert dispatch.describe(op, "cpu", torch.float16) == f"C++ {build}"
+        assert dispatch.describe(op, "cpu", torch.float16).startswith(f"C++ {build}")
 
 
 def test_portable_build_passes_the_numeric_tests():
@@ -146,6 +148,16 @@ def test_half_arithmetic_needs_both_the_instructions_and_torch_kernels(
     monkeypatch.setattr(compat, "onednn_supports", lambda dtype: onednn)
     uncached = cpu.has_half_arithmetic.__wrapped__
     assert (uncached(torch.float16), uncached(torch.bfloat16)) == expected
+
+
+@pytest.mark.parametrize(("rows", "uses_blas"), [(255, False), (256, True)])
+def test_only_large_products_go_to_a_faster_blas(monkeypatch, rows, uses_blas):
+    monkeypatch.setattr(native, "is_outrun_by_blas", lambda: True)
+    left, right = torch.randn(rows, 256).bfloat16(), torch.randn(256, 256).half()
+    with mock.patch.object(reference, "matmul", wraps=reference.matmul) as blas:
+        assert_accurate(matmul(left, right, None, torch.half), left.double() @ right.double())
+    assert blas.called == uses_blas
+    assert "BLAS" in dispatch.describe("linear", "cpu", torch.half)
 
 
 def test_unknown_build_is_ignored_with_a_warning(monkeypatch):

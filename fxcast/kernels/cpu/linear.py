@@ -2,10 +2,20 @@
 
 from torch import Tensor
 
-from fxcast.kernels.cpu.native import describe, library
+from fxcast.kernels.cpu import native
+from fxcast.kernels.reference import linear as reference
 
-__all__ = ["describe", "matmul"]
+_LEAST_BLAS_SIZE = 256
+"""From this size on every side, widening the operands costs little beside multiplying them."""
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> None:
-    library().matmul(left, right, bias, result)
+    library = native.library()
+    if native.is_outrun_by_blas() and min(*left.shape, right.shape[1]) >= _LEAST_BLAS_SIZE:
+        reference.matmul(left, right, bias, result)
+    else:
+        library.matmul(left, right, bias, result)
+
+
+def describe(*operands: object) -> str:
+    return native.describe() + (", BLAS if large" if native.is_outrun_by_blas() else "")

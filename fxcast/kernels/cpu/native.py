@@ -58,6 +58,14 @@ def _load() -> tuple[ModuleType | None, str]:
     return None, f"the C++ kernels did not load: {problem}"
 
 
+@functools.cache
+def is_outrun_by_blas() -> bool:
+    """Whether torch's float32 products use instructions that the build in use lacks."""
+    module, name = _load()
+    is_behind = name == "portable" or _has("avx512_f")
+    return module is not None and _forced_build() is None and is_behind
+
+
 def library() -> ModuleType:
     module, detail = _load()
     if module is None:

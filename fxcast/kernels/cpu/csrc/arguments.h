@@ -43,7 +43,10 @@ struct Torch {
     Owned module(PyImport_ImportModule("torch"));
     auto name = [](const char* text) { return checked(PyUnicode_InternFromString(text)); };
     auto member = [&](const char* text) { return checked(PyObject_GetAttrString(module, text)); };
-    *this = {name("data_ptr"), name("dtype"), name("shape"), name("stride"),
+    *this = {name("data_ptr"),
+             name("dtype"),
+             name("shape"),
+             name("stride"),
              member("get_num_threads"),
              {member("float32"), member("float16"), member("bfloat16"), member("int64"),
               member("bool")}};

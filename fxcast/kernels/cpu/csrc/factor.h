@@ -22,12 +22,14 @@ void pack_panels(const Matrix& right, To* to) {
       To* target = place(0, packed);
       for_vectors(depth, [=](Lanes at) {
         Vector square[kLanes];
-        FXCAST_UNROLL for (Index i = 0; i < kLanes; ++i) {
+        FXCAST_UNROLL
+        for (Index i = 0; i < kLanes; ++i) {
           __builtin_prefetch(first + (i + kLanes) * column_stride + at.start);
           square[i] = at.load(first + i * column_stride);
         }
         transpose(square);
-        FXCAST_UNROLL for (Index i = 0; i < kLanes; ++i)
+        FXCAST_UNROLL
+        for (Index i = 0; i < kLanes; ++i)
           if (i < at.count) store(target + (at.start + i) * kPanel, square[i]);
       });
     }
@@ -59,7 +61,9 @@ Panels<T> packed_panels(const T* data, Index depth, Index columns) {
 
 // Whether `rows` rows in all are too few to repay packing `right`, and it can be read as it is.
 inline bool reads_in_place(const Matrix& right, Index rows) {
-  constexpr Index kMostDotRows = kWideningIsFree ? 24 : 8, kMostPanelRows = kWideningIsFree ? 12 : 6;
+  // Where the two ways took equally long on Zen 3, for a 768 x 3072 weight.
+  constexpr Index kMostDotRows = kWideningIsFree ? 36 : 8,
+                  kMostPanelRows = kWideningIsFree ? 12 : 6;
   if (right.stride[0] == 1 && right.size[0] >= kLanes) return rows <= kMostDotRows;
   return right.stride[1] == 1 && right.size[0] > 0 && rows <= kMostPanelRows;
 }
@@ -93,7 +97,8 @@ class Factor {
       using T = decltype(type);
       for (Index row = 0; row < rows; row += kBlockRows) {
         Index count = std::min(kBlockRows, rows - row);
-        if (direct_.size[1] && has_dots_) by_dots<T>(left.from(row), count, sum.from(row), backwards);
+        if (direct_.size[1] && has_dots_)
+          by_dots<T>(left.from(row), count, sum.from(row), backwards);
         if (direct_.size[1] && !has_dots_) by_rows<T>(left.from(row), count, sum.from(row));
         by_panels<Packed<T>>(left.from(row), count, sum.from(row, direct_.size[1]), backwards);
       }
@@ -135,13 +140,18 @@ class Factor {
   // For a weight that lies as [depth][columns]: a few of its rows at a time, from end to end.
   template <class T>
   void by_rows(Rows left, Index rows, Sum sum) const {
-    constexpr Index kDepth = 8;
+    constexpr Index kDepth = 8;  // More than L1 has ways, and the rows may evict each other.
     const Index stride = direct_.stride[0];
     for_pieces(direct_.size[0], kDepth, false, [&](Range depth) {
-      Panels<T> panels{direct_.as<T>() + depth.start * stride, direct_.size[1] / kPanel,
-                       depth.size, kPanel, stride, kDepth * stride};
+      Panels<T> panels{direct_.as<T>() + depth.start * stride,
+                       direct_.size[1] / kPanel,
+                       depth.size,
+                       kPanel,
+                       stride,
+                       kDepth * stride};
       for_tiles(rows, kTileRows, [&](Range tile) {
-        multiply_panels(left.from(tile.start, depth.start), tile.size, panels, sum.from(tile.start));
+        multiply_panels(left.from(tile.start, depth.start), tile.size, panels,
+                        sum.from(tile.start));
       });
       sum.start = sum.result;
     });
@@ -151,12 +161,11 @@ class Factor {
   template <class T>
   void by_dots(Rows left, Index rows, const Sum& sum, bool backwards) const {
     constexpr Index kColumns = 24;  // A multiple of the width of every tile.
-    const Index ahead = 8 * direct_.stride[1];
     for_pieces(direct_.size[1], kColumns, backwards, [&](Range columns) {
       for_tiles(rows, kDotRows, [&](Range tile) {
         with_constant<kDotRows>(tile.size, [&](auto height) {
           dot_tiles<decltype(height)::value, T>(left.from(tile.start), direct_.slice(1, columns),
-                                                ahead, sum.from(tile.start, columns.start));
+                                                sum.from(tile.start, columns.start));
         });
       });
     });

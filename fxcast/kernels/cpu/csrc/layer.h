@@ -82,7 +82,9 @@ class Share {
   Rows own_rows(Rows all, Index first = 0) const {
     return {all[first + seat_.team], all.stride * seat_.teams};
   }
-  Rows step_rows(Rows all, Index turn) const { return own_rows(all, layer_.steps[step(turn)].start); }
+  Rows step_rows(Rows all, Index turn) const {
+    return own_rows(all, layer_.steps[step(turn)].start);
+  }
 
   // A row of `[steps, batch, size]`, or of `[1, rows, size]` when packed.
   Line line(const View<3>& sequence, Index turn, Index row) const {
@@ -138,9 +140,9 @@ inline Teams form_teams(const Layer& layer, Index threads) {
 template <class Body>
 void for_shares(Index threads, const Layer& layer, Body body) {
   const Matrix& weight = layer.weights[0];
-  const Index wanted = useful_threads(threads, 1.0 * layer.directions() * layer.steps.rows() *
-                                                   weight.size[0] *
-                                                   (weight.size[1] + layer.output_size()));
+  const Index wanted =
+      useful_threads(threads, 1.0 * layer.directions() * layer.steps.rows() * weight.size[0] *
+                                  (weight.size[1] + layer.output_size()));
   std::vector<Barrier> barriers(2 * wanted);
   parallel(threads, wanted, [&](const Worker& worker) {
     // Three threads do better to take the directions one after the other than to leave one idle.

@@ -43,31 +43,50 @@ constexpr Index kStripRows = 16 * kTileRows;
 
 inline bool is_transposed(const Matrix& left) { return left.stride[0] == 1 && left.stride[1] != 1; }
 
-// Widens a transposed strip to `[tiles][depth][kTileRows]`.
-inline void pack_transposed(const Matrix& strip, float* to) {
-  const auto [rows, depth] = strip.size;
-  float column[kStripRows] = {};
+// Widens a transposed strip to `[tiles][depth][kTileRows]`, with `kTileGap` floats after each tile.
+// Stores are whole vectors, whose excess the next one overwrites.
+constexpr Index kTileGap = kCacheLine / sizeof(float);
+
+template <class T>
+void pack_transposed(const Matrix& left, Range strip, float* to) {
+  constexpr Index kSpan = round_up(kTileRows, kLanes);
+  const Index rows = left.size[0], depth = left.size[1], tile = depth * kTileRows + kTileGap;
   for (Index k = 0; k < depth; ++k) {
-    prefetch(strip.select(1, k + 8));
-    widen(strip.select(1, k), column);
-    for (Index row = 0; row < rows; row += kTileRows)
-      std::memcpy(to + row * depth + k * kTileRows, column + row, kTileRows * sizeof(float));
+    const T* from = left.as<T>() + k * left.stride[1];
+    float* target = to + k * kTileRows;
+    Index row = strip.start;
+    for (; row < strip.end() && row + kSpan <= rows; row += kTileRows, target += tile)
+      for (Index i = 0; i < kSpan; i += kLanes) store(target + i, load(from + row + i));
+    for (; row < strip.end(); row += kTileRows, target += tile)
+      for (Index i = 0; i < kSpan; i += kLanes)
+        store(target + i, Lanes{i, std::min(kLanes, rows - row - i)}.load(from + row));
   }
 }
 
-inline void multiply_strip(const Matrix& strip, const Panels<float>& panels, const Sum& sum,
-                           Rows room) {
-  const auto [rows, depth] = strip.size;
-  if (is_transposed(strip)) pack_transposed(strip, room.data);
-  for (Index row = 0; row < rows; row += kTileRows) {
-    Index height = std::min(kTileRows, rows - row);
-    Left tile(room.data + row * depth, 1, kTileRows);
-    if (!is_transposed(strip)) {
-      tile = room;
-      for (Index i = 0; i < height; ++i) widen(strip[row + i], room[i]);
-      for (Index i = 0; i < height; ++i) prefetch(strip[row + kTileRows + i]);
+// Multiplies the rows `strip` of `left`, widening them in `room`, and prefetches those that follow.
+inline void multiply_strip(const Matrix& left, Range strip, const Panels<float>& panels,
+                           const Sum& sum, Rows room) {
+  const Index depth = left.size[1], tiles = ceil_div(strip.size, kTileRows);
+  auto rows_from = [&](Index first, Index most) {
+    return left.slice(0, {first, std::min(most, left.size[0] - first)});
+  };
+  if (is_transposed(left)) {
+    with_type(left.dtype,
+              [&](auto type) { pack_transposed<decltype(type)>(left, strip, room.data); });
+  }
+  for (Index tile = 0; tile < tiles; ++tile) {
+    const Index first = strip.start + tile * kTileRows;
+    const Index height = std::min(kTileRows, strip.end() - first);
+    if (is_transposed(left)) {
+      Matrix next =
+          transposed(rows_from(strip.end(), kStripRows)).slice(0, split(depth, tiles, tile));
+      Left packed(room.data + tile * (depth * kTileRows + kTileGap), 1, kTileRows);
+      multiply_panels(packed, height, panels, sum.from(first), &next);
+    } else {
+      Matrix next = rows_from(first + height, kTileRows);
+      for (Index row = 0; row < height; ++row) widen(left[first + row], room[row]);
+      multiply_panels(room, height, panels, sum.from(first), &next);
     }
-    multiply_panels(tile, height, panels, sum.from(row));
   }
 }
 
@@ -89,10 +108,11 @@ inline void multiply_block(const Product& product) {
     });
     for (Index first = 0; first < rows; first += kStripRows) {
       Range strip{first, std::min(kStripRows, rows - first)};
-      multiply_strip(product.left.slice(0, strip).slice(1, part),
-                     packed_panels(packed, part.size, columns), sum.from(first), room);
+      multiply_strip(product.left.slice(1, part), strip, packed_panels(packed, part.size, columns),
+                     sum, room);
       if (in_place || layer + 1 < layers) continue;
-      for (Index row = first; row < strip.end(); ++row) narrow(sum.result[row], product.result[row]);
+      for (Index row = first; row < strip.end(); ++row)
+        narrow(sum.result[row], product.result[row]);
     }
   }
 }

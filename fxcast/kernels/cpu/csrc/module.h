@@ -40,8 +40,8 @@ inline void call_matmul(Arguments args) {
 
 inline Layer read_layer(Arguments& args, const View<3>& sequence) {
   Line batch_sizes = args.view<1>();
-  return {Steps(sequence.size[0], sequence.size[1], batch_sizes), bool(batch_sizes),
-          args.view<3>(), args.view<3>(), args.views<2>()};
+  return {Steps(sequence.size[0], sequence.size[1], batch_sizes), bool(batch_sizes), args.view<3>(),
+          args.view<3>(), args.views<2>()};
 }
 
 inline void call_rnn_forward(Arguments args) {

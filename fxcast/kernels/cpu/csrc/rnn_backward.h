@@ -81,11 +81,12 @@ class BackwardShare {
     const Index hidden_size = layer_.hidden_size();
     for_vectors(share_.units.size, [=](Lanes at) {
       Vector kept[Cell::kSaved], sums[Cell::kSums], past = at.load(carried);
-      FXCAST_UNROLL for (Index i = 0; i < Cell::kSaved; ++i)
-        kept[i] = at.load(saved + i * hidden_size);
+      FXCAST_UNROLL
+      for (Index i = 0; i < Cell::kSaved; ++i) kept[i] = at.load(saved + i * hidden_size);
       Cell::backward(kept, at.load(grad), past, sums);
       at.store(carried, past);
-      FXCAST_UNROLL for (Index gate = 0; gate < Cell::kGates; ++gate) {
+      FXCAST_UNROLL
+      for (Index gate = 0; gate < Cell::kGates; ++gate) {
         at.store(from_input + gate * hidden_size, sums[gate]);
         if (Cell::kSums > Cell::kGates)
           at.store(from_hidden + gate * hidden_size, sums[Cell::hidden_sum(gate)]);
@@ -104,7 +105,8 @@ class BackwardShare {
 template <class Cell>
 void rnn_backward(Index threads, const Layer& layer, const LayerBackward& io) {
   if (layer.batch() == 0) return;
-  for_shares(threads, layer, [&](const Share& share) { BackwardShare<Cell>(layer, io, share).run(); });
+  for_shares(threads, layer,
+             [&](const Share& share) { BackwardShare<Cell>(layer, io, share).run(); });
 }
 
 }  // namespace fxcast

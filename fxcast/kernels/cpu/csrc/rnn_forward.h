@@ -123,12 +123,13 @@ class ForwardShare {
     const Index padded = padded_, hidden_size = layer_.hidden_size();
     for_vectors(share_.units.size, [=](Lanes at) {
       Vector values[Cell::kSums], kept[Cell::kSaved], past = at.load(carried);
-      FXCAST_UNROLL for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums + i * padded);
+      FXCAST_UNROLL
+      for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums + i * padded);
       at.store(result, Cell::forward(values, past, kept));
       at.store(carried, past);
       if constexpr (Saves) {
-        FXCAST_UNROLL for (Index i = 0; i < Cell::kSaved; ++i)
-          at.store(saved + i * hidden_size, kept[i]);
+        FXCAST_UNROLL
+        for (Index i = 0; i < Cell::kSaved; ++i) at.store(saved + i * hidden_size, kept[i]);
       }
     });
   }
@@ -151,7 +152,8 @@ void rnn_forward(Index threads, const Layer& layer, const LayerForward& io) {
   for (Index direction = 0; direction < layer.directions(); ++direction) {
     for (Rows& hidden : shared[direction].hidden)
       hidden = scratch.rows(layer.batch(), layer.output_size());
-    shared[direction].unprojected = scratch.rows(layer.batch() * layer.projects(), layer.hidden_size());
+    shared[direction].unprojected =
+        scratch.rows(layer.batch() * layer.projects(), layer.hidden_size());
   }
   for_shares(threads, layer, [&](const Share& share) {
     ForwardShare<Cell>(layer, io, share, shared[share.direction]).run();

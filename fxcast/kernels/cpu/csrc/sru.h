@@ -1,16 +1,18 @@
 // The SRU recurrence. Units never meet, so a task takes a block of them through all the steps.
 #pragma once
 
+#include <array>
+
 #include "activations.h"
 #include "threads.h"
 
 namespace fxcast {
 
 struct Scan {
-  View<5> gates;           // [steps, batch, directions, hidden_size, 3 or 4]
-  View<4> skip;            // [steps, batch, directions, hidden_size]
-  View<3> weight_c, bias;  // [2, directions, hidden_size]
-  View<5> step_weight_c;   // [steps, batch, directions, hidden_size, 2], in place of `weight_c`
+  View<5> gates;               // [steps, batch, directions, hidden_size, 3 or 4]
+  View<4> skip;                // [steps, batch, directions, hidden_size]
+  View<3> weight_c, bias;      // [2, directions, hidden_size]
+  View<5> step_weight_c;       // [steps, batch, directions, hidden_size, 2], in place of `weight_c`
   View<3> cell, dropout_mask;  // [batch, directions, hidden_size]
   Line scale;
   Matrix pad_mask;  // [steps, batch]
@@ -60,7 +62,9 @@ inline void widen_columns(const Matrix& values, ScanLine* to) {
   const Index size = (units - 1) * stride + count;
   std::fill_n(flat + size, 4, 0.f);
   widen({values.data, values.dtype, {size}, {1}}, flat);
-  (stride == 2 ? deinterleave<2> : stride == 3 ? deinterleave<3> : deinterleave<4>)(flat, to, units);
+  (stride == 2   ? deinterleave<2>
+   : stride == 3 ? deinterleave<3>
+                 : deinterleave<4>)(flat, to, units);
 }
 
 inline void narrow_columns(const ScanLine* from, const Matrix& values) {
@@ -93,9 +97,9 @@ class ScanBlock {
         std::fill_n(hidden, units_.size, 0.f);
       } else {
         load_step(step);
-        const Matrix next = own(scan_.gates[step_of(turn + 1)]);
+        const auto next = upcoming(turn + 1, io.hidden, io.saved);
         for (Index unit = 0; unit < units_.size; unit += kLanes) {
-          prefetch_units(next, unit);
+          for (Upcoming line : next) __builtin_prefetch(line.data + unit * line.unit_bytes);
           Step now = compute(unit, load(cell + unit));
           store(cell + unit, now.cell);
           store(hidden + unit, now.skip + (now.squashed - now.skip) * now.kept * now.reset);
@@ -119,9 +123,9 @@ class ScanBlock {
         load_step(step);
         widen(own(io.saved[step]), cells);
         widen(own(io.grad_hidden[step]), grad_hidden);
-        const Matrix next = own(scan_.gates[step_of(turn - 1)]);
+        const auto next = upcoming(turn - 1, io.grad_hidden, io.saved);
         for (Index unit = 0; unit < units_.size; unit += kLanes) {
-          prefetch_units(next, unit);
+          for (Upcoming line : next) __builtin_prefetch(line.data + unit * line.unit_bytes);
           auto add = [&](float* to, Vector value) { store(to + unit, load(to + unit) + value); };
           Vector previous = load(cells + unit), grad = load(grad_hidden + unit);
           Step now = compute(unit, previous);
@@ -163,8 +167,14 @@ class ScanBlock {
                      (load(gates_[1 + i] + unit) + load(bias_[i] + unit)));
     };
     Vector candidate = load(gates_[0] + unit), forget = gate(0), reset = gate(1);
-    Vector skip = load(gates_[3] + unit) * scale_, cell = candidate + (previous - candidate) * forget;
-    return {candidate, forget, reset, skip, load(kept_ + unit), cell,
+    Vector skip = load(gates_[3] + unit) * scale_,
+           cell = candidate + (previous - candidate) * forget;
+    return {candidate,
+            forget,
+            reset,
+            skip,
+            load(kept_ + unit),
+            cell,
             scan_.has_tanh ? tanh(cell) : cell};
   }
 
@@ -178,10 +188,25 @@ class ScanBlock {
     if (scan_.step_weight_c) widen_columns(own(scan_.step_weight_c[step]), weight_c_);
   }
 
-  // Steps lie too far apart for the hardware to see the next one coming.
-  static FXCAST_INLINE void prefetch_units(const Matrix& gates, Index unit) {
-    __builtin_prefetch(gates[unit].data);
-    __builtin_prefetch(gates[unit + kLanes / 2].data);
+  // One step of an operand, to prefetch: steps lie too far apart for the hardware to foresee.
+  struct Upcoming {
+    const char* data;
+    Index unit_bytes;
+  };
+
+  template <int Dims>
+  FXCAST_INLINE Upcoming upcoming(const View<Dims>& values, Index turn, Index unit = 0) const {
+    if (!values) return {reinterpret_cast<const char*>(this), 0};
+    const Index *stride = values.stride, bytes = element_size(values.dtype);
+    const Index offset = step_of(turn) * stride[0] + row_ * stride[1] + direction_ * stride[2] +
+                         (units_.start + unit) * stride[3];
+    return {values.data + offset * bytes, stride[3] * bytes};
+  }
+
+  // The gates come twice, because those of one vector of units can fill two cache lines.
+  std::array<Upcoming, 5> upcoming(Index turn, const View<4>& hidden, const View<4>& saved) const {
+    return {upcoming(scan_.gates, turn), upcoming(scan_.gates, turn, kLanes / 2),
+            upcoming(scan_.skip, turn), upcoming(hidden, turn), upcoming(saved, turn)};
   }
 
   template <int Dims>
@@ -209,7 +234,8 @@ void for_scan_blocks(Index threads, const Scan& scan, Body body) {
   const Index directions = scan.gates.size[2], units = scan.gates.size[3];
   const Index lines = scan.gates.size[1] * directions;
   if (lines == 0 || units == 0) return;
-  const Index wanted = useful_threads(threads, 1.0 * kUnitWork * scan.gates.size[0] * lines * units);
+  const Index wanted =
+      useful_threads(threads, 1.0 * kUnitWork * scan.gates.size[0] * lines * units);
   const Index blocks = std::max(ceil_div(units, kScanUnits), ceil_div(wanted, lines));
   for_tasks(threads, wanted, lines * blocks, [&](Index task) {
     const Index line = task / blocks;

@@ -27,6 +27,7 @@ constexpr Index kLanes = 4;
 #endif
 
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Mask __attribute__((vector_size(4 * kLanes)));
 typedef float Four __attribute__((vector_size(16)));
@@ -41,13 +42,8 @@ FXCAST_INLINE V select(Mask mask, V yes, V no) {
   return mask ? yes : no;
 }
 
-FXCAST_INLINE Vector load(const float* from) {
-  Vector value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
-}
-
-FXCAST_INLINE void store(float* to, Vector value) { std::memcpy(to, &value, sizeof value); }
+FXCAST_INLINE Vector load(const float* from) { return *(const Unaligned*)from; }
+FXCAST_INLINE void store(float* to, Vector value) { *(Unaligned*)to = value; }
 
 #ifdef __AVX2__
 
@@ -85,16 +81,19 @@ FXCAST_INLINE Four sum_each(Vector a, Vector b, Vector c, Vector d) {
 
 FXCAST_INLINE void transpose(Vector (&rows)[kLanes]) {
   __m256 pairs[8], fours[8];
-  FXCAST_UNROLL for (int i = 0; i < 8; i += 2) {
+  FXCAST_UNROLL
+  for (int i = 0; i < 8; i += 2) {
     pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
     pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
   }
-  FXCAST_UNROLL for (int i = 0; i < 8; i += 2) {
+  FXCAST_UNROLL
+  for (int i = 0; i < 8; i += 2) {
     int first = i / 4 * 4 + i / 2 % 2;
     fours[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
     fours[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
   }
-  FXCAST_UNROLL for (int i = 0; i < 4; ++i) {
+  FXCAST_UNROLL
+  for (int i = 0; i < 4; ++i) {
     rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
     rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
   }
@@ -148,7 +147,8 @@ FXCAST_INLINE Vector clamp(Vector value, float low, float high) {
 
 FXCAST_INLINE void transpose(Vector (&rows)[kLanes]) {
   Vector a = rows[0], b = rows[1], c = rows[2], d = rows[3];
-  FXCAST_UNROLL for (int i = 0; i < 4; ++i) rows[i] = Vector{a[i], b[i], c[i], d[i]};
+  FXCAST_UNROLL
+  for (int i = 0; i < 4; ++i) rows[i] = Vector{a[i], b[i], c[i], d[i]};
 }
 
 FXCAST_INLINE Four sum_each(Vector a, Vector b, Vector c, Vector d) {
