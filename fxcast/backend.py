@@ -1,5 +1,6 @@
 """The torch.compile backend: options to a policy, the passes, then the compiler."""
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxcast import capture, compat, pipeline, reporting
+from fxcast.cached_inputs import compile_with_cache
 from fxcast.capture.frames import running_modules
 from fxcast.casts import HALF_DTYPES
 from fxcast.errors import unknown
@@ -35,20 +37,32 @@ def fxcast(
             raise unknown("option", name, (*_OWN_OPTIONS, *FIELDS))
     policy = resolve(options.get("policy"), {k: v for k, v in options.items() if k in FIELDS})
     compiler = options.get("compiler", "inductor")
-    compile_graph = _compiler(compiler, options.get("mode", mode), options.get("inductor"))
+    mode = options.get("mode", mode)
+    compile_graph = _compiler(compiler, mode, options.get("inductor"))
+    notes = []
+    if policy.weight_cache != "off" and _uses_cuda_graphs(compiler, mode, options.get("inductor")):
+        policy = dataclasses.replace(policy, weight_cache="off")
+        notes.append("No weight is cached: a CUDA graph would copy it on every replay.")
     target = Target.INDUCTOR if compiler == "inductor" else Target.COMPILER
 
     scopes = Scopes(*running_modules())
-    module = pipeline.rewrite(gm, example_inputs, policy, target, scopes, _callers_autocast())
+    module = pipeline.rewrite(gm, example_inputs, policy, target, scopes, callers_autocast())
     record = module.meta["fxcast_record"]
-    compiled = compile_graph(module, example_inputs)
+    record.notes += notes
+    compiled = compile_with_cache(compile_graph, module, example_inputs)
     reporting.compiled_graphs.append(record)
     if options.get("verbose"):
         print(reporting.Report([record]), end="\n\n")
     return compiled
 
 
-def _callers_autocast() -> Region | None:
+def _uses_cuda_graphs(compiler: Any, mode: str | None, inductor: dict[str, Any] | None) -> bool:
+    if compiler == "inductor":
+        return compat.inductor_uses_cuda_graphs(mode, inductor)
+    return compiler == "cudagraphs"
+
+
+def callers_autocast() -> Region | None:
     enabled = [device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)]
     return Region(enabled[0], enabled=True) if enabled else None
 
@@ -81,7 +95,7 @@ def _inductor(
     inductor: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     # Inductor's disk cache skips a graph that calls an unknown function, and keys a known one by
-    # name. The hash ends its entries when our code changes, and the CPU decides what that code does.
+    # name. What ours trace to depends on their source and on the CPU, so both go in the key.
     key = f"{_source_hash()} {[has_half_arithmetic(dtype) for dtype in HALF_DTYPES]}"
     functions = {
         f"{node.target.__module__}.{node.target.__name__}"

@@ -11,7 +11,7 @@ on mapped files.
 import math
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from torch.nn import Parameter
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
-from fxcast import compat
+from fxcast import casts, compat
 
 _SAMPLE_SIZE = 64
 _GOLDEN_SECTION = 0.382
@@ -48,8 +48,6 @@ class _Copy:
 class _Entry:
     """The copies of one parameter, for as long as it stays in the same memory."""
 
-    __slots__ = ("copies", "device", "has_version", "layout", "obstacle", "probe", "watchers")
-
     def __init__(self, weight: Tensor, owner: dict[int, "_Entry"]) -> None:
         key = id(weight)
         self.watchers = [
@@ -61,8 +59,12 @@ class _Entry:
         self.has_version = not weight.is_inference()
         self.obstacle = why_not_cached(weight)
         self.copies: dict[Hashable, _Copy] = {}
+        self.lookups = self.misses = 0
         if self.obstacle is None:
             self.probe = _probe(weight)
+
+    def bytes_held(self) -> int:
+        return sum(storage.nbytes() for copy in self.copies.values() if (storage := copy.storage()))
 
 
 def _layout(weight: Tensor) -> tuple[object, ...]:
@@ -90,13 +92,13 @@ def _probe(weight: Tensor) -> Tensor:
 
 
 def _fresh(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return weight.detach().to(dtype) if weight.dtype == torch.float32 else weight.detach()
+    return casts.narrow(weight.detach(), dtype)
 
 
 class _Cache:
     def __init__(self) -> None:
         self.entries: dict[int, _Entry] = {}
-        self.hits = self.misses = 0
+        self.lookups = self.misses = 0
         self.lock = threading.RLock()
         self.optimizer_hook: RemovableHandle | None = None
 
@@ -106,12 +108,13 @@ class _Cache:
         recording = torch.is_grad_enabled()
         results: list[Tensor] = []
         unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
-        hits = 0
         for index, weight in enumerate(weights):
             entry = self._entry(weight)
             if entry is None or entry.obstacle:
                 results.append(_fresh(weight, dtype))
                 continue
+            entry.lookups += 1
+            self.lookups += 1
             training = recording and weight.requires_grad
             copy = entry.copies.get(key)
             tensor = None
@@ -123,7 +126,6 @@ class _Cache:
                 elif copy.held is not None or _needs_sample(weight, training):
                     tensor = None
             if copy and tensor is not None:
-                hits += 1
                 copy.held = None if training else tensor
             else:
                 tensor = self._cast(weight, dtype, sampled, key)
@@ -131,9 +133,7 @@ class _Cache:
 
         for group in unchecked.values():
             for index in _changed(group):
-                hits -= 1
                 results[index] = self._cast(weights[index], dtype, sampled, key)
-        self.hits += hits
         return results
 
     def _entry(self, weight: Tensor) -> _Entry | None:
@@ -149,8 +149,9 @@ class _Cache:
     def _cast(self, weight: Tensor, dtype: torch.dtype, sampled: bool, key: Hashable) -> Tensor:
         if self.optimizer_hook is None:
             self.optimizer_hook = register_optimizer_step_post_hook(self._after_step)
-        self.misses += 1
         entry = self.entries[id(weight)]
+        entry.misses += 1
+        self.misses += 1
         entry.copies.pop(key, None)
         training = torch.is_grad_enabled() and weight.requires_grad
         # Read before the cast, so that a write from another thread makes the copy stale.
@@ -199,13 +200,16 @@ def _changed(group: list[tuple[int, Tensor, Tensor]]) -> list[int]:
 _cache = _Cache()
 
 
+@casts.traceable
 def half_copies(weights: Sequence[Tensor], dtype: torch.dtype, mode: str) -> list[Tensor]:
     """Each float32 weight in `dtype`, detached, with its own strides. Never write to the result.
 
     `mode` is "auto" or "frozen". A weight that cannot be cached is cast afresh, and one that is
-    not float32 keeps its dtype.
+    not float32, or is under the caller's autocast, keeps its dtype.
     """
-    if compat.is_recording_ops():
+    if compat.is_recording_ops() or (
+        compat.any_autocast_enabled() and any(map(casts.in_autocast, weights))
+    ):
         return [_fresh(weight, dtype) for weight in weights]
     key: Hashable = dtype
     if weights and weights[0].is_cuda:
@@ -239,13 +243,18 @@ def _is_dense(weight: Tensor) -> bool:
     return weight.detach().permute(order).is_contiguous()
 
 
-def statistics() -> Statistics:
+def statistics(weights: Iterable[Tensor] | None = None) -> Statistics:
+    """Of the whole cache; or of some weights, since each was last moved."""
     with _cache.lock:
-        sizes = [
-            sum(storage.nbytes() for copy in entry.copies.values() if (storage := copy.storage()))
-            for entry in list(_cache.entries.values())
-        ]
-        return Statistics(_cache.hits, _cache.misses, sum(map(bool, sizes)), sum(sizes))
+        entries = _cache.entries.copy()
+        chosen = list(entries) if weights is None else entries.keys() & set(map(id, weights))
+        counters: list[_Cache | _Entry] = (
+            [_cache] if weights is None else [entries[k] for k in chosen]
+        )
+        misses = sum(counter.misses for counter in counters)
+        hits = sum(counter.lookups for counter in counters) - misses
+        sizes = [entries[key].bytes_held() for key in chosen]
+        return Statistics(hits, misses, sum(map(bool, sizes)), sum(sizes))
 
 
 def clear_cache() -> None:
@@ -255,7 +264,7 @@ def clear_cache() -> None:
     """
     with _cache.lock:
         _cache.entries.clear()
-        _cache.hits = _cache.misses = 0
+        _cache.lookups = _cache.misses = 0
 
 
 def shut_down() -> None:

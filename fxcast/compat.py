@@ -204,3 +204,29 @@ def cacheable(functions: dict[str, str]) -> contextlib.AbstractContextManager[ob
 
     known = config.unsafe_marked_cacheable_functions
     return config.patch(unsafe_marked_cacheable_functions={**known, **functions})
+
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def mark_sourceless(placeholder: torch.fx.Node) -> None:
+    """Tell AOTAutograd that an input comes from no variable that Dynamo could guard."""
+    placeholder._dynamo_source = None  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def static_shapes(examples: list[torch.Tensor]) -> Iterator[None]:
+    """Fix the shapes of example inputs that Dynamo has not seen, which would count as dynamic."""
+    mode = getattr(torch._guards.TracingContext.try_get(), "fake_mode", None)
+    real = [tensor for tensor in examples if not fake_mode_of(tensor)]
+    # The mode remembers the fake of a tensor for as long as that fake is alive.
+    fakes = [mode.from_tensor(tensor, static_shapes=True) for tensor in real] if mode else []
+    yield
+    fakes.clear()
+
+
+def inductor_uses_cuda_graphs(mode: str | None, options: dict[str, Any] | None) -> bool:
+    from torch._inductor import config
+
+    chosen = inductor_backend(mode, options).config  # type: ignore[attr-defined]
+    return chosen.get("triton.cudagraphs", config.triton.cudagraphs)

@@ -6,11 +6,12 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from fxcast import compat, rules
+from fxcast import compat, lists, rules
 from fxcast.errors import warn
 from fxcast.passes import nodes
 from fxcast.passes.chain_gradients import chain_gradients
 from fxcast.passes.context import Context, Region, Target
+from fxcast.passes.hoist_weights import hoist_weights
 from fxcast.passes.infer_values import infer_values
 from fxcast.passes.insert_casts import insert_casts
 from fxcast.passes.legalize import legalize
@@ -37,12 +38,13 @@ PLANNING: list[Pass] = [
     out_of_place,
     plan,
 ]
-REWRITING: list[Pass] = [insert_casts, share_casts, legalize, chain_gradients]
+REWRITING: list[Pass] = [insert_casts, share_casts, legalize, chain_gradients, hoist_weights]
 
 # A custom autograd function is absent on purpose: its backward was written for the traced dtypes.
-_PLANNED_BODIES = frozenset(
-    ["cond", "invoke_subgraph", "map_impl", "scan", "tag_activation_checkpoint", "while_loop", "wrap", "wrap_activation_checkpoint", "wrap_with_autocast", "wrap_with_set_grad_enabled"]
-)
+_PLANNED_BODIES = lists.ops("""
+    cond invoke_subgraph map_impl scan tag_activation_checkpoint while_loop wrap
+    wrap_activation_checkpoint wrap_with_autocast wrap_with_set_grad_enabled
+""")
 
 
 def transform(

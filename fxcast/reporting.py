@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
+from torch import Tensor
 from torch.fx import GraphModule
 
-from fxcast import lists
+from fxcast import cache, lists
 from fxcast.kernels import dispatch
 
 _HEADERS = ("module", "op", "n", "dtype", "reason", "kernel")
@@ -49,11 +50,14 @@ class GraphRecord:
     casts_inserted: int
     notes: list[str]
     unmatched_rules: list[str] = dataclasses.field(default_factory=list)
+    cached: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The bytes of each copy that the graph takes from the weight cache, by its parameter's id."""
 
     def include(self, body: "GraphRecord") -> None:
         self.rows += body.rows
         self.casts_inserted += body.casts_inserted
         self.notes += body.notes
+        self.cached |= body.cached
 
 
 compiled_graphs: list[GraphRecord] = []
@@ -77,13 +81,19 @@ def _share(rows: list[Row], selected: Iterable[Row]) -> float:
 class Report:
     """`print` it, read `rows`, or take `to_dict()`."""
 
-    def __init__(self, records: Iterable[GraphRecord]) -> None:
+    def __init__(
+        self, records: Iterable[GraphRecord], weights: Iterable[Tensor] | None = ()
+    ) -> None:
+        """The cache's counts are those of `weights`, or with None those of the whole process."""
         records = list(records)
         self.graphs = len(records)
         self.rows = [_as_it_runs_now(row, i) for i, r in enumerate(records) for row in r.rows]
         self.half_flops_share = _share(self.rows, (row for row in self.rows if row.planned_half))
         self.casts_inserted = sum(record.casts_inserted for record in records)
         self.casts_shared = sum(row.shared for row in self.rows)
+        cached = {key: size for record in records for key, size in record.cached.items()}
+        self.cached_weights, self.cached_bytes = len(cached), sum(cached.values())
+        self.cache_hits, self.cache_misses, _, self.cache_bytes_held = cache.statistics(weights)
         self.lowered_ops = dict(collections.Counter(row.op for row in self.rows if row.family))
         self.notes = list(dict.fromkeys(self._notes(records)))
 
@@ -113,8 +123,15 @@ class Report:
             ("graphs", str(self.graphs)),
             ("planned in half", f"{self.half_flops_share:.1%} of {unit}"),
             ("casts", f"{self.casts_inserted} inserted, {self.casts_shared} more shared"),
+            ("weight cache", self._cache_summary() if self.cached_weights else "unused"),
             ("lowered", lowered or "nothing"),
         ]
+
+    def _cache_summary(self) -> str:
+        return (
+            f"{self.cached_weights} weights, {_size(self.cached_bytes)}; {self.cache_hits} hits, "
+            f"{self.cache_misses} misses, {_size(self.cache_bytes_held)} held"
+        )
 
     def _table(self) -> tuple[list[list[Any]], list[str]]:
         """Alike rows merged, with numbered modules as `layers.*`; and the notes to go below."""
@@ -154,6 +171,10 @@ class Report:
                 *(f"<p>{html.escape(note)}</p>" for note in notes),
             ]
         )
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
 def _grouped(rows: list[Row], label: Any) -> list[list[Any]]:
@@ -206,11 +227,11 @@ def report(gm: GraphModule | None = None) -> Report:
     `torch.compiler.reset()` forgets the compiled graphs.
     """
     if gm is None:
-        return Report(compiled_graphs)
+        return Report(compiled_graphs, weights=None)
     record = gm.meta.get("fxcast_record") if isinstance(gm, GraphModule) else None
     if record is None:
         raise ValueError(
             f"this {type(gm).__name__} did not come from fxcast.transform. For a model under "
             "torch.compile, call it and then use fxcast.report() with no argument"
         )
-    return Report([record])
+    return Report([record], gm.parameters())

@@ -63,6 +63,8 @@ class Context:
     """The family of fxcast kernel that runs a planned node, or "emulated"."""
     shared: dict[Node, int] = dataclasses.field(default_factory=dict)
     """How many of a planned node's operands come from an earlier cast."""
+    cached: dict[Node, Tensor] = dataclasses.field(default_factory=dict)
+    """The casts that the weight cache has taken over, each with its parameter."""
     notes: list[str] = dataclasses.field(default_factory=list)
     current: Node | None = None
     """The node being worked on, for the error if a pass fails."""

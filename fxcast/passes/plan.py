@@ -70,6 +70,11 @@ class _Planner:
                 return Decision(True, f"half module {_label(rule)}")
         if mark == "half" and (name in _FORCEABLE or operands.is_library_kernel(node)):
             return Decision(True, "amp: half")
+        if mark == "promote" and name in lists.WHITELIST:
+            # A recurrent op's float32 state is the widest of its operands.
+            if name in lists.RECURRENT:
+                return Decision(False, "amp: promote")
+            return self.follower(node)
         return Decision(True, "policy whitelist") if name in policy.whitelist else None
 
     def obstacle(self, node: Node) -> str:

@@ -88,6 +88,8 @@ def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
     inserted = (casts.narrow, casts.narrow_mask, casts.widen)
     return GraphRecord(
         rows=list(rows.values()),
-        casts_inserted=sum(node.target in inserted for node in context.module.graph.nodes),
+        casts_inserted=sum(node.target in inserted for node in context.module.graph.nodes)
+        + len(context.cached),
+        cached={id(x): x.numel() * context.policy.dtype.itemsize for x in context.cached.values()},
         notes=context.notes,
     )

@@ -7,8 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxcast import kernels
+from fxcast.capture.regions import at_trace_time
 from fxcast.casts import HALF_DTYPES, in_autocast, reuse, traceable
 from fxcast.kernels.cpu import has_half_arithmetic
+
+
+@at_trace_time
+def _lacks_arithmetic(dtype: torch.dtype) -> bool:
+    return not has_half_arithmetic(dtype)
 
 
 def _is_slow(value: Any) -> bool:
@@ -16,7 +22,7 @@ def _is_slow(value: Any) -> bool:
         isinstance(value, Tensor)
         and value.dtype in HALF_DTYPES
         and value.is_cpu
-        and not has_half_arithmetic(value.dtype)
+        and _lacks_arithmetic(value.dtype)
         and not in_autocast(value)
     )
 

@@ -1,0 +1,173 @@
+"""Running a function, or a block of code, under a rule.
+
+Dynamo inlines a wrapper and marks the nodes that come from inside it. If the function breaks the
+graph, the wrapper runs as plain Python and sets the ambient rule, which each graph inside is
+guarded on.
+"""
+
+import functools
+import inspect
+import itertools
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+
+from fxcast import compat, errors, rules
+from fxcast.amp import _eager
+from fxcast.capture import regions
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_PACKAGE = os.path.dirname(rules.__file__) + os.sep
+
+
+def half_function(function: Function) -> Function:
+    """Run `function` in half precision."""
+    return under_rule(function, "half")
+
+
+def float_function(function: Function) -> Function:
+    """Run `function` in float32."""
+    return under_rule(function, "float")
+
+
+def promote_function(function: Function) -> Function:
+    """Run `function` in the widest dtype among its floating arguments."""
+    return under_rule(function, "promote")
+
+
+@regions.never_a_frame
+def disable_casts() -> "_NoCasts":
+    """Insert no casts in a `with` block or a decorated function, whatever rules it meets."""
+    if torch.compiler.is_dynamo_compiling():
+        _teach_dynamo()
+    return _no_casts()
+
+
+@regions.untraced
+def _no_casts() -> "_NoCasts":
+    return _NoCasts()
+
+
+@regions.at_trace_time
+def _teach_dynamo() -> None:
+    regions.trace_as_marks(_no_casts, _marks("off"))
+
+
+def _marks(rule: str) -> dict[str, object]:
+    return {rules.OFF_KEY: True} if rule == "off" else {rules.KEY: rule}
+
+
+class _NoCasts:
+    def __init__(self) -> None:
+        self.entered: list[_Region] = []
+
+    @regions.untraced
+    def __enter__(self) -> None:
+        self.entered.append(_Region("off"))
+
+    @regions.untraced
+    def __exit__(self, *exception: object) -> None:
+        self.entered.pop().leave()
+
+    def __call__(self, function: Function) -> Function:
+        return under_rule(function, "off", cast_args=False)
+
+
+class _Region:
+    """A stretch of plain Python that runs under a rule."""
+
+    @regions.untraced
+    def __init__(self, rule: str) -> None:
+        self.outer = rules.ambient.rule
+        self.rule = rules.ambient.rule = "off" if self.outer == "off" else rule
+        self.graph = compat.graph_being_traced()
+        self.length = len(self.graph.nodes) if self.graph else 0
+
+    @regions.untraced
+    def leave(self) -> None:
+        rules.ambient.rule = self.outer
+        if self.graph:
+            added = max(len(self.graph.nodes) - self.length, 0)
+            rules.mark(itertools.islice(reversed(self.graph.nodes), added), self.rule)
+
+
+def under_rule(
+    function: Function, rule: str, *, cast_args: bool = True, replaces_op: bool = False
+) -> Function:
+    """`replaces_op` says that the result takes the place of one of torch's own functions."""
+    if not callable(function):
+        raise TypeError(f"{rule}_function takes a function, got {function!r}")
+    name = getattr(function, "__qualname__", None) or repr(function)
+    compilable = _with_own_frame(function)
+
+    @regions.never_a_frame
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            eager_semantics = cast_args and not _planned_or_off()
+            if eager_semantics and _eager.session.handle and rules.ambient.rule != "off":
+                args, kwargs = _eager.cast_traced(rule, (args, kwargs))
+            with torch.fx.traceback.annotate(_marks(rule)):
+                return function(*args, **kwargs)
+
+        callback = regions.frame_callback()
+        if replaces_op and _called_by_compiler():
+            return function(*args, **kwargs)
+        region = _Region(rule)
+        try:
+            made: _eager.Casts = []
+            if cast_args and _eager.session.handle is not None:
+                (args, kwargs), made = _cast(region.rule, name, (args, kwargs), callback)
+            result = (compilable if callback else function)(*args, **kwargs)
+            _eager.write_back(made)
+            return result
+        finally:
+            region.leave()
+
+    # A module's or an op's attributes are its state, and not the wrapper's to share.
+    updated = ("__dict__",) if inspect.isfunction(function) else ()
+    return functools.update_wrapper(wrapper, function, updated=updated)  # type: ignore[return-value]
+
+
+@regions.at_trace_time
+def _planned_or_off() -> bool:
+    marks = fx.traceback.get_current_meta().get("custom", {})
+    return regions.compiling_for_fxcast() or rules.OFF_KEY in marks
+
+
+@regions.untraced
+def _cast(rule: str, name: str, arguments: Any, callback: object) -> tuple[Any, _eager.Casts]:
+    handle = _eager.session.handle
+    # A graph break must not change the dtypes of a compiled program.
+    planned = regions.between_fxcast_graphs(callback) or compat.is_symbolic_tracing()
+    if handle is None or rule == "off" or planned:
+        return arguments, []
+    return _eager.cast(rule, name, arguments, handle)
+
+
+@regions.untraced
+def _called_by_compiler() -> bool:
+    """Graphs, kernels and compilers also find torch's functions by name, and mean the original."""
+    caller = sys._getframe(2).f_code.co_filename
+    return (
+        caller.startswith((_PACKAGE, "<eval_with_key>"))
+        or "torchinductor" in caller
+        or regions.is_compiling_frame()
+    )
+
+
+def _with_own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that Dynamo will compile, which it does not do for an op or for torch's code."""
+    if inspect.isfunction(function) and not errors.is_library_file(function.__code__.co_filename):
+        return function
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    # Dynamo keeps graphs, and counts recompiles, per code object.
+    return types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)

@@ -1,0 +1,43 @@
+"""Compile a graph with its cached weights as inputs: a compiler would trace the cache away."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxcast import cache, compat
+
+
+def compile_with_cache(
+    compile_graph: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    """Turn the results of the `half_copies` node into inputs, and fill them on each call."""
+    graph = module.graph
+    fetches = graph.find_nodes(op="call_function", target=cache.half_copies)
+    if not fetches:
+        return compile_graph(module, example_inputs)
+    (fetch,) = fetches
+    weights, dtype, mode = fetch.args
+    placeholders = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
+    positions = [placeholders[weight] for weight in weights]
+
+    for weight, item in zip(weights, list(fetch.users), strict=True):
+        with graph.inserting_before(fetch):
+            copy = graph.placeholder(f"half_{weight.name}")
+        copy.meta.update(item.meta)
+        compat.mark_sourceless(copy)
+        item.replace_all_uses_with(copy)
+        graph.erase_node(item)
+    graph.erase_node(fetch)
+    module.recompile()
+
+    examples = [example_inputs[index].detach().to(dtype) for index in positions]
+    with compat.static_shapes(examples):
+        compiled = compile_graph(module, [*example_inputs, *examples])
+
+    def run(*args: Any) -> Any:
+        return compiled(
+            *args, *cache.half_copies([args[index] for index in positions], dtype, mode)
+        )
+
+    return run
