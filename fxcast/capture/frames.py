@@ -22,15 +22,15 @@ def running_modules() -> tuple[nn.Module | None, nn.Module | None]:
     callers = [module for module in stack if isinstance(module, nn.Module)]
     for module in reversed(callers):
         if isinstance(module, OptimizedModule):
-            root = _unwrapped(module._orig_mod)
+            root = unwrapped(module._orig_mod)
             break
         if module._compiled_call_impl is not None:
-            root = _unwrapped(module)
+            root = unwrapped(module)
             break
     else:
         root = callers[-1] if callers else own
-    return root, _unwrapped(callers[0]) if own is None and callers else own
+    return root, unwrapped(callers[0]) if own is None and callers else own
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     return module._orig_mod if isinstance(module, OptimizedModule) else module

@@ -1,0 +1,1 @@
+"""Run a model's graphs under a policy, to see what it does and what it breaks."""

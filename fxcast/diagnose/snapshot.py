@@ -1,0 +1,153 @@
+"""Undo what running a model did to it, to its arguments and to the random generators.
+
+Everything is put back in place, because a copy of the model would lose its ties to the closures,
+globals and arguments that share its tensors.
+"""
+
+import collections
+import contextlib
+import functools
+import inspect
+import random
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Undo = Callable[[], None]
+
+
+def _random_state() -> Undo:
+    python, cpu = random.getstate(), torch.get_rng_state()
+    numpy = sys.modules.get("numpy.random")
+    numpy_state = numpy.get_state() if numpy else None
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def undo() -> None:
+        random.setstate(python)
+        torch.set_rng_state(cpu)
+        torch.cuda.set_rng_state_all(cuda)
+        if numpy:
+            numpy.set_state(numpy_state)
+
+    return undo
+
+
+@contextlib.contextmanager
+def keeping_random_state() -> Iterator[None]:
+    undo = _random_state()
+    try:
+        yield
+    finally:
+        undo()
+
+
+def _tensor_state(tensor: Tensor) -> Undo:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError("the model has a lazy module that is not initialized. Call it once first")
+    memory, was_leaf, requires_grad = tensor.detach(), tensor.is_leaf, tensor.requires_grad
+    grad = tensor.grad if was_leaf else None
+    is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    # On the CPU, where a second copy of the weights is most likely to fit.
+    values = memory.to("cpu", copy=True) if is_dense and type(memory) is Tensor else None
+
+    def undo() -> None:
+        if was_leaf and not tensor.is_leaf:
+            tensor.detach_()
+        if values is not None:
+            if tensor.shape != memory.shape or tensor.data_ptr() != memory.data_ptr():
+                tensor.data = memory
+            # Needless writes would end cached casts, and fail a backward that is still pending.
+            if not _is_same(memory.cpu(), values):
+                with torch.inference_mode(memory.is_inference()):
+                    memory.copy_(values)
+        if was_leaf and tensor.requires_grad != requires_grad:
+            tensor.requires_grad_(requires_grad)
+        if was_leaf and tensor.grad is not grad:
+            tensor.grad = grad
+
+    return undo
+
+
+def _is_same(now: Tensor, before: Tensor) -> bool:
+    return torch.equal(now, before) or bool(
+        ((now == before) | (now.isnan() & before.isnan())).all()
+    )
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [part for item in container.items() for part in item]
+    return list(container)
+
+
+def _container_state(container: Any) -> Undo:
+    before = _contents(container)
+
+    def undo() -> None:
+        if list(map(id, _contents(container))) == list(map(id, before)):
+            return
+        container.clear()
+        if isinstance(container, dict):
+            for key, item in zip(before[::2], before[1::2], strict=True):
+                container[key] = item
+        else:
+            (container.update if isinstance(container, set) else container.extend)(before)
+
+    return undo
+
+
+def _reached_by(function: Any) -> list[Any]:
+    """The modules and tensors that a function has without being given them."""
+    if isinstance(function, functools.partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if inspect.ismethod(function):
+        return [function.__self__]
+    found = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            found.append(cell.cell_contents)
+    kept = [x for x in found if isinstance(x, nn.Module | Tensor | torch.Generator)]
+    return [*kept, getattr(function, "__wrapped__", None)]
+
+
+class Snapshot:
+    def __init__(self) -> None:
+        self._seen: dict[int, Any] = {}
+        self._undo = [_random_state()]
+
+    def add(self, value: Any, depth: int) -> None:
+        """Remember `value` and what it holds.
+
+        Plain objects, such as a cache of keys and values, are entered to `depth` only: further on
+        lie trainers, loggers and data sets, which other threads may be changing.
+        """
+        if isinstance(value, str | int | float | type | None) or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        held: Iterable[Any] = ()
+        if isinstance(value, Tensor):
+            self._undo.append(_tensor_state(value))
+            held = [value.grad] if value.is_leaf else []
+        elif isinstance(value, torch.Generator):
+            self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
+        elif isinstance(value, dict | list | set | collections.deque):
+            self._undo.append(_container_state(value))
+            held = _contents(value)
+        elif isinstance(value, tuple):
+            held = value
+        elif isinstance(value, nn.Module):
+            held, depth = [vars(value)], 1
+        elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+            held = _reached_by(value)
+        elif depth and hasattr(value, "__dict__") and not inspect.ismodule(value):
+            held, depth = [vars(value)], depth - 1
+        for item in held:
+            self.add(item, depth)
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()

@@ -1,0 +1,133 @@
+"""Trace a model once, then run it many times with other versions of its graphs."""
+
+import contextlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+from torch.nn.utils.rnn import PackedSequence
+
+from fxcast import compat, pipeline, rules
+from fxcast.diagnose.snapshot import Snapshot
+from fxcast.passes.context import Region, Target
+from fxcast.passes.scopes import Scopes
+from fxcast.policy import Policy
+
+# Enough for a cache that holds caches that hold layers.
+_ARGUMENT_DEPTH = 4
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def as_call(args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
+    """A tuple or list is the positional arguments, a dict the keywords, all else one argument."""
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(
+            f"kwargs must be a dict, got {type(kwargs).__name__}. "
+            "Give the positional arguments as one tuple"
+        )
+    if isinstance(args, Mapping) and kwargs is None:
+        return Call((), dict(args))
+    is_many = isinstance(args, tuple | list) and not isinstance(args, PackedSequence)
+    return Call(tuple(args) if is_many else () if args is None else (args,), dict(kwargs or {}))
+
+
+class Traced:
+    """One graph, as the backend would have got it."""
+
+    def __init__(self, gm: GraphModule, scopes: Scopes, region: Region | None) -> None:
+        self.original = compat.copy_graph_module(gm)
+        # The rule of a caller across a graph break is known only while Dynamo compiles.
+        rules.annotate(self.original)
+        self.original.recompile()
+        self._scopes, self._region = scopes, region
+
+    def rewrite(self, inputs: Sequence[Any], policy: Policy, half: bool = True) -> GraphModule:
+        """Without `half`, a graph with the same nodes, each in the dtype it was traced with."""
+        region = self._region if half else Region("cpu", enabled=False)
+        return pipeline.rewrite(
+            self.original, inputs, policy, Target.COMPILER, self._scopes, region
+        )
+
+
+Runner = Callable[[Traced, Sequence[Any]], Any]
+"""Gives a graph's outputs from its inputs."""
+
+
+class Tracer:
+    """A Dynamo backend whose graphs do what the current `Runner` says."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        from fxcast import backend
+
+        # The capture hooks look for fxcast's backend under this name, as in torch's own wrappers.
+        self.compiler_fn = backend.fxcast
+        self.model = model
+        self.snapshot = Snapshot()
+        self.snapshot.add(model, depth=1)
+        self._current = threading.local()
+
+    def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
+        from fxcast.backend import callers_autocast
+        from fxcast.capture.frames import running_modules
+
+        traced = Traced(gm, Scopes(*running_modules()), callers_autocast())
+        for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
+            source = compat.dynamo_source(node)
+            if isinstance(example, nn.Parameter) or source.startswith("G[") or "_buffers" in source:
+                self.snapshot.add(example, depth=0)
+
+        def run(*inputs: Any) -> Any:
+            runner = getattr(self._current, "runner", None)
+            return runner(traced, inputs) if runner else traced.original(*inputs)
+
+        return run
+
+    @contextlib.contextmanager
+    def running(self, call: Call, runner: Runner) -> Iterator[Any]:
+        """Call the model and give its output. Every change is undone when the block ends."""
+        _check_arguments(self.model, call)
+        arguments = Snapshot()
+        arguments.add(call, _ARGUMENT_DEPTH)
+        self._current.runner = runner
+        try:
+            yield torch.compile(self.model, backend=self)(*call.args, **call.kwargs)
+        finally:
+            self._current.runner = None
+            arguments.restore()
+            self.snapshot.restore()
+
+
+def _check_arguments(model: Callable[..., Any], call: Call) -> None:
+    if isinstance(model, nn.Module) and compat.has_hooks(model):
+        return
+    function = model.forward if isinstance(model, nn.Module) else model
+    if not inspect.isfunction(function) and not inspect.ismethod(function):
+        return
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*call.args, **call.kwargs)
+    except TypeError as error:
+        raise TypeError(
+            f"the model cannot be called with {len(call.args)} positional arguments and the "
+            f"keywords {list(call.kwargs)}: {error}. A tuple is passed as *args and a dict as "
+            "**kwargs, so leave out what the model does not take, such as labels"
+        ) from None
+
+
+@contextlib.contextmanager
+def tracing(model: Callable[..., Any]) -> Iterator[Tracer]:
+    from fxcast.capture.frames import unwrapped
+    from fxcast.capture.isolation import isolated
+
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be a module or a function, got {model!r:.60}")
+    tracer = Tracer(unwrapped(model) if isinstance(model, nn.Module) else model)
+    with isolated(tracer):
+        yield tracer
