@@ -57,6 +57,12 @@ def test_native_library_is_loaded():
         assert dispatch.describe(op, "cpu", torch.float16).startswith(f"C++ {build}")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="torch's OpenMP runtime differs elsewhere")
+def test_kernels_share_torch_threads():
+    with kernel_threads(3):
+        assert cpu.summary().endswith("threads: 3 (OpenMP)")
+
+
 def test_portable_build_passes_the_numeric_tests():
     files = [f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "sru", "native")]
     numeric = "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded"

@@ -74,7 +74,7 @@ class Factor {
 
   // `rows` is how many rows it will multiply, over all calls.
   Factor(const Matrix& right, Index rows, Scratch& scratch) {
-    const auto [depth, columns] = right.size;
+    const Index depth = right.size[0], columns = right.size[1];
     Index direct = reads_in_place(right, rows) ? columns : 0;
     has_dots_ = right.stride[0] == 1 && depth >= kLanes;
     if (!has_dots_) direct -= direct % kPanel;

@@ -5,8 +5,6 @@
 // Python.h must come before any standard header.
 #include "arguments.h"
 
-#include <pthread.h>
-
 #include "matmul.h"
 #include "rnn_backward.h"
 #include "rnn_forward.h"
@@ -102,7 +100,7 @@ inline PyObject* create_module(const char* name) {
       method<call_rnn_backward>("rnn_backward"),
       method<call_sru_forward>("sru_forward"),
       method<call_sru_backward>("sru_backward"),
-      {"uses_openmp", [](PyObject*, PyObject*) { return PyBool_FromLong(has_pool); }, METH_NOARGS,
+      {"uses_openmp", [](PyObject*, PyObject*) { return PyBool_FromLong(bool(pool)); }, METH_NOARGS,
        nullptr},
       {},
   };
@@ -110,10 +108,11 @@ inline PyObject* create_module(const char* name) {
       PyModuleDef_HEAD_INIT, name, nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
   try {
     torch.load();
+    Owned file(PyModule_GetFilenameObject(Owned(PyImport_ImportModule("torch._C"))));
+    find_pool(PyBytes_AsString(Owned(PyUnicode_EncodeFSDefault(file))));
   } catch (const PythonError&) {
     return nullptr;
   }
-  pthread_atfork(nullptr, nullptr, [] { has_pool = false; });
   return PyModule_Create(&definition);
 }
 

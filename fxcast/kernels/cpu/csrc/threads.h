@@ -1,26 +1,40 @@
 // Running one function on several threads: torch's own OpenMP pool where there is one.
 #pragma once
 
+#include <dlfcn.h>
+#include <pthread.h>
+
 #include <atomic>
 #include <new>
-#include <system_error>
 #include <thread>
 #include <vector>
-
-#ifdef _OPENMP
-#include <omp.h>
-#endif
 
 #include "tensor.h"
 
 namespace fxcast {
 
-#ifdef _OPENMP
-// Cleared in a forked child, where the pool's threads are gone and waiting for them would hang.
-inline bool has_pool = true;
-#else
-inline bool has_pool = false;
-#endif
+// Torch's OpenMP runtime, through the entry points that GNU's, LLVM's and Intel's all have.
+// Linking with -fopenmp could load a second runtime, whose threads would spin against torch's.
+struct Pool {
+  void (*parallel)(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+  int (*thread_index)();
+  int (*thread_count)();
+
+  explicit operator bool() const { return parallel && thread_index && thread_count; }
+};
+
+inline Pool pool;
+
+// Looks in a library that is already loaded, and in those that it depends on.
+inline void find_pool(const char* library) {
+  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  if (!handle) return;
+  pool = {reinterpret_cast<decltype(pool.parallel)>(dlsym(handle, "GOMP_parallel")),
+          reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_thread_num")),
+          reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_num_threads"))};
+  // In a forked child the pool's threads are gone, and waiting for them would hang.
+  pthread_atfork(nullptr, nullptr, [] { pool = {}; });
+}
 
 struct Worker {
   Index index, count;
@@ -65,13 +79,13 @@ class alignas(2 * kCacheLine) Barrier {
 // How many of `threads` are worth waking for `work` multiply-adds.
 inline Index useful_threads(Index threads, double work) {
   // About 3 us of work for a thread of the pool, and 100 us for one that must be started.
-  double least = has_pool ? 1 << 15 : 1 << 21;
+  double least = pool ? 1 << 15 : 1 << 21;
   return std::clamp<double>(work / least, 1, threads);
 }
 
 // Calls `body(worker)` on `wanted` threads at once, or on fewer if the system gives no more.
 template <class Body>
-void parallel([[maybe_unused]] Index threads, Index wanted, Body body) {
+void parallel(Index threads, Index wanted, Body body) {
   std::atomic<bool> failed{false};
   auto work = [&](Index index, Index count) {
     try {
@@ -82,12 +96,10 @@ void parallel([[maybe_unused]] Index threads, Index wanted, Body body) {
   };
   if (wanted <= 1) {
     work(0, 1);
-#ifdef _OPENMP
-  } else if (has_pool) {
+  } else if (pool) {
+    auto join = [&] { work(pool.thread_index(), std::min<Index>(wanted, pool.thread_count())); };
     // Asking for only `wanted` would make libgomp end the others, and start them again for torch.
-#pragma omp parallel num_threads(threads)
-    work(omp_get_thread_num(), std::min<Index>(wanted, omp_get_num_threads()));
-#endif
+    pool.parallel([](void* call) { (*static_cast<decltype(join)*>(call))(); }, &join, threads, 0);
   } else {
     std::atomic<Index> count{0};
     std::vector<std::thread> started;

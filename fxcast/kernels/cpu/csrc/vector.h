@@ -9,6 +9,8 @@
 
 #ifdef __AVX2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define FXCAST_INLINE inline __attribute__((always_inline))
@@ -116,6 +118,21 @@ FXCAST_INLINE void store_bits(void* to, Bits bits) {
   std::memcpy(to, &narrow, sizeof narrow);
 }
 
+#ifdef __aarch64__
+
+FXCAST_INLINE Vector load(const Float16* from) {
+  float16x4_t value;
+  std::memcpy(&value, from, sizeof value);
+  return (Vector)vcvt_f32_f16(value);
+}
+
+FXCAST_INLINE void store(Float16* to, Vector value) {
+  float16x4_t narrow = vcvt_f16_f32((float32x4_t)value);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+#else
+
 // The difference between the exponent biases of float32 and float16, in float32's exponent field.
 constexpr uint32_t kRebias = (127 - 15) << 23;
 
@@ -139,6 +156,8 @@ FXCAST_INLINE void store(Float16* to, Vector value) {
   result = select(value != value, Bits{} + 0x7e00, result);
   store_bits(to, result | ((Bits)value >> 31 << 15));
 }
+
+#endif
 
 FXCAST_INLINE Vector clamp(Vector value, float low, float high) {
   value = select(value < low, splat(low), value);
