@@ -51,7 +51,9 @@ class Backward(NamedTuple):
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """A matrix product that is summed and returned in float32."""
-    if left.is_cuda and left.dtype != torch.float32 and hardware.has_dtype(left):
+    is_half = left.dtype != torch.float32 and hardware.has_dtype(left)
+    # torch refuses a float32 result while its flag for float16 sums is set.
+    if left.is_cuda and is_half and not torch.backends.cuda.matmul.allow_fp16_accumulation:
         return torch.mm(left, right, out_dtype=torch.float32, out=out)
     return torch.mm(left.float(), right.float(), out=out)
 

@@ -30,21 +30,35 @@ def _locate(count: tl.tensor, extent: tl.tuple, lanes: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _follow(operands: tl.tuple, lanes: tl.tuple) -> tl.tuple:
+    """Turn each operand into its lanes' first addresses, and its strides along steps and parts."""
+    followed: tl.tuple = ()
+    for index in tl.static_range(len(operands)):
+        if len(operands[index]) == 0:
+            followed += ((),)
+        else:
+            pointer, strides = operands[index]
+            first = pointer + lanes[0] * strides[1] + lanes[1] * strides[2] + lanes[2] * strides[3]
+            followed += ((first, tl.cast(strides[0], tl.int64), tl.cast(strides[4], tl.int64)),)
+    return followed
+
+
+@triton.jit
 def _load(
     operand: tl.tuple,
     step: tl.tensor,
-    lanes: tl.tuple,
     mask: tl.tensor,
-    PART: tl.constexpr = 0,
+    PARTS: tl.constexpr = 1,
     DEFAULT: tl.constexpr = 0.0,
-) -> tl.tensor:
-    """The value is not widened yet, because that would wait for the load."""
-    if len(operand) == 0:
-        return tl.full(mask.shape, DEFAULT, tl.float32)
-    else:
-        strides = operand[1]
-        first = operand[0] + lanes[0] * strides[1] + lanes[1] * strides[2] + lanes[2] * strides[3]
-        return tl.load(first + PART * tl.cast(strides[4], tl.int64) + step * strides[0], mask, 0)
+) -> tl.tuple:
+    """The parts are not widened yet, because that would wait for the load."""
+    parts: tl.tuple = ()
+    for part in tl.static_range(PARTS):
+        if len(operand) == 0:
+            parts += (tl.full(mask.shape, DEFAULT, tl.float32),)
+        else:
+            parts += (tl.load(operand[0] + step * operand[1] + part * operand[2], mask, 0),)
+    return parts
 
 
 @triton.jit
@@ -56,17 +70,16 @@ def _widen(values: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _load_pair(operand: tl.tuple, step: tl.tensor, lanes: tl.tuple, mask: tl.tensor) -> tl.tuple:
-    return _load(operand, step, lanes, mask, 0), _load(operand, step, lanes, mask, 1)
-
-
-@triton.jit
-def _load_constants(operands: tl.tuple, lanes: tl.tuple, mask: tl.tensor) -> tl.tuple:
+def _load_once(operands: tl.tuple, mask: tl.tensor) -> tl.tuple:
+    weight_c, bias, scale, dropout_mask, state = operands
+    factors = _load(scale, 0, mask, 1, 1.0) + _load(dropout_mask, 0, mask, 1, 1.0)
+    rest = _widen(factors + _load(state, 0, mask))
     return (
-        _widen(_load_pair(operands[0], 0, lanes, mask)),
-        _widen(_load_pair(operands[1], 0, lanes, mask)),
-        _load(operands[2], 0, lanes, mask, 0, 1.0).to(tl.float32),
-        _load(operands[3], 0, lanes, mask, 0, 1.0).to(tl.float32),
+        _widen(_load(weight_c, 0, mask, 2)),
+        _widen(_load(bias, 0, mask, 2)),
+        rest[0],
+        rest[1],
+        rest[2],
     )
 
 
@@ -78,11 +91,9 @@ def _load_ahead(
     loaded: tl.tuple = ()
     for ahead in tl.static_range(AHEAD):
         step, mask = _locate(first + ahead, extent, lanes)
-        values = _load_pair(operands[0], step, lanes, mask)
-        values += (_load(operands[0], step, lanes, mask, 2),)
-        values += _load_pair(operands[1], step, lanes, mask)
+        values = _load(operands[0], step, mask, 3) + _load(operands[1], step, mask, 2)
         for index in tl.static_range(2, len(operands)):
-            values += (_load(operands[index], step, lanes, mask),)
+            values += _load(operands[index], step, mask)
         loaded += (values,)
     return loaded
 
@@ -100,8 +111,7 @@ def _advance(
 @triton.jit(do_not_specialize=("steps", "batch"))
 def scan_forward(
     by_step: tl.tuple,
-    constants: tl.tuple,
-    first_cell: tl.tuple,
+    once: tl.tuple,
     hidden_ptr: tl.tensor,
     last_cell_ptr: tl.tensor,
     saved_ptr: tl.tensor,
@@ -112,16 +122,16 @@ def scan_forward(
     BLOCK: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """Takes `(gates, weight_c, skip, pad_mask)` and `(weight_c, bias, scale, dropout_mask)`."""
+    """`by_step`: gates, weight_c, skip, pad_mask. `once`: weight_c, bias, scale, dropout, cell."""
     lanes, in_state = _lanes(batch, size, BLOCK)
     has_state, extent = lanes[0] < batch, (steps, batch, lanes[1] == 1)
     state_size = batch.to(tl.int64) * tl.num_programs(1) * size
-    shared_weights, biases, scale, kept = _load_constants(constants, lanes, has_state)
-    cell = _load(first_cell, 0, lanes, has_state).to(tl.float32)
-    coming = _load_ahead(by_step, 0, extent, lanes, AHEAD)
+    shared_weights, biases, scale, kept, cell = _load_once(_follow(once, lanes), has_state)
+    streams = _follow(by_step, lanes)
+    coming = _load_ahead(streams, 0, extent, lanes, AHEAD)
     for first in range(0, steps, AHEAD):
         loaded = coming
-        coming = _load_ahead(by_step, first + AHEAD, extent, lanes, AHEAD)
+        coming = _load_ahead(streams, first + AHEAD, extent, lanes, AHEAD)
         for ahead in tl.static_range(AHEAD):
             values = _widen(loaded[ahead])
             gates, weights = values[:3], shared_weights if len(by_step[1]) == 0 else values[3:5]
@@ -141,8 +151,7 @@ def scan_forward(
 @triton.jit(do_not_specialize=("steps", "batch"))
 def scan_backward(
     by_step: tl.tuple,
-    constants: tl.tuple,
-    grad_last_cell: tl.tuple,
+    once: tl.tuple,
     grad_gates_ptr: tl.tensor,
     grad_skip_ptr: tl.tensor,
     grad_step_weights_ptr: tl.tensor,
@@ -156,21 +165,21 @@ def scan_backward(
     BLOCK: tl.constexpr,
     AHEAD: tl.constexpr,
 ) -> None:
-    """As `scan_forward`, but `by_step` goes on with the saved cells and the gradient of hidden.
+    """`by_step` adds the saved cells and hidden's gradient; `once` ends with the last cell's.
 
     `sums[4, batch, directions, size]` gets each lane's gradients of `bias` and `weight_c`.
     """
     lanes, in_state = _lanes(batch, size, BLOCK)
     has_state, extent = lanes[0] < batch, (steps, batch, lanes[1] == 0)
     state_size = batch.to(tl.int64) * tl.num_programs(1) * size
-    shared_weights, biases, scale, kept = _load_constants(constants, lanes, has_state)
-    grad_cell = _load(grad_last_cell, 0, lanes, has_state).to(tl.float32)
+    shared_weights, biases, scale, kept, grad_cell = _load_once(_follow(once, lanes), has_state)
+    streams = _follow(by_step, lanes)
     zero = tl.zeros_like(grad_cell)
     sums = zero, zero, zero, zero
-    coming = _load_ahead(by_step, 0, extent, lanes, AHEAD)
+    coming = _load_ahead(streams, 0, extent, lanes, AHEAD)
     for first in range(0, steps, AHEAD):
         loaded = coming
-        coming = _load_ahead(by_step, first + AHEAD, extent, lanes, AHEAD)
+        coming = _load_ahead(streams, first + AHEAD, extent, lanes, AHEAD)
         for ahead in tl.static_range(AHEAD):
             values = _widen(loaded[ahead])
             gates, weights = values[:3], shared_weights if len(by_step[1]) == 0 else values[3:5]

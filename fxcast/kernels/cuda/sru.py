@@ -41,12 +41,13 @@ def _by_step(scan: Scan) -> tuple[Operand, ...]:
     )
 
 
-def _constants(scan: Scan) -> tuple[Operand, ...]:
+def _once(scan: Scan, state: Tensor) -> tuple[Operand, ...]:
     return (
         _operand(scan.weight_c if scan.weight_c.dim() == 3 else None, "pdh"),
         _operand(scan.bias, "pdh"),
         _operand(None if scan.skip is None else scan.scale, ""),
         _operand(scan.dropout_mask, "bdh"),
+        _operand(state, "bdh"),
     )
 
 
@@ -71,8 +72,7 @@ def forward(scan: Scan, hidden: Tensor, last_cell: Tensor, saved: Tensor | None)
     """`saved` gets the cell that each step started from."""
     if scan.gates.numel() == 0:
         return reference.forward(scan, hidden, last_cell, saved)
-    operands = _by_step(scan), _constants(scan), _operand(scan.cell, "bdh")
-    _launch("scan_forward", scan, *operands, hidden, last_cell, saved)
+    _launch("scan_forward", scan, _by_step(scan), _once(scan, scan.cell), hidden, last_cell, saved)
 
 
 def backward(
@@ -87,8 +87,7 @@ def backward(
         "scan_backward",
         scan,
         (*_by_step(scan), _operand(saved, "tbdh"), _operand(grads[0], "tbdh")),
-        _constants(scan),
-        _operand(grads[1], "bdh"),
+        _once(scan, grads[1]),
         *(grad_gates, grad_skip, grad_weight_c if has_step_weights else None, grad_cell, sums),
         GATES=scan.gates.shape[4],
     )

@@ -1,0 +1,89 @@
+"""Show what is installed, and check each kernel against its reference on each device."""
+
+import argparse
+import importlib.metadata
+import platform
+import sys
+from collections.abc import Sequence
+
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
+from fxcast.kernels import cpu, dispatch
+from fxcast.selfcheck import TOLERANCES, Outcome, check_device
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _environment(gpus: Sequence[torch.device]) -> str:
+    half = [
+        _name(dtype) for dtype in (torch.float16, torch.bfloat16) if cpu.has_half_arithmetic(dtype)
+    ]
+    rows = [
+        ("fxcast", _version("fxcast")),
+        ("Python", platform.python_version()),
+        ("torch", torch.__version__),
+        ("Triton", _version("triton")),
+        ("CPU", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"),
+        ("CPU half arithmetic", ", ".join(half) or "none"),
+        ("CPU kernels", cpu.summary()),
+    ]
+    if not gpus:
+        rows.append(("CUDA", "no device"))
+    else:
+        rows.append(("CUDA", f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"))
+    for gpu in gpus:
+        major, minor = torch.cuda.get_device_capability(gpu)
+        rows.append((str(gpu), f"{torch.cuda.get_device_name(gpu)}, sm_{major}{minor}"))
+    return tabulate(rows, tablefmt="plain", disable_numparse=True)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _verdict(outcomes: Sequence[Outcome]) -> str:
+    if wrong := [_name(outcome.dtype) for outcome in outcomes if not outcome.matches]:
+        return f"MISMATCH in {', '.join(wrong)}"
+    return "fallback" if outcomes[0].kernel == "reference" else "ok"
+
+
+def _table(outcomes: Sequence[Outcome]) -> str:
+    by_kernel: dict[tuple[str, str, str], list[Outcome]] = {}
+    for outcome in outcomes:
+        by_kernel.setdefault((outcome.device, outcome.op, outcome.kernel), []).append(outcome)
+    rows = []
+    for key, group in by_kernel.items():
+        errors = {x.dtype: f"{x.forward_error:.0e} / {x.backward_error:.0e}" for x in group}
+        rows.append([*key, *(errors.get(dtype, "") for dtype in TOLERANCES), _verdict(group)])
+    return tabulate(rows, ["device", "op", "kernel", *map(_name, TOLERANCES), "result"])
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status, which is 1 if any result is wrong."""
+    argparse.ArgumentParser(prog="python -m fxcast", description=__doc__).parse_args(arguments)
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    print(_environment(gpus), end="\n\n", flush=True)
+    outcomes = [
+        outcome
+        for device in (torch.device("cpu"), *gpus)
+        for outcome in tqdm(check_device(device), str(device), leave=False, disable=None)
+    ]
+    print("Error against float64, forward / backward, relative to the largest value:\n")
+    print(_table(outcomes), end="\n\n")
+    for (op, device), cause in dispatch.failures.items():
+        print(f"{op} on {device} fell back to the reference: {cause}")
+    wrong = sum(not outcome.matches for outcome in outcomes)
+    fallbacks = sum(outcome.kernel == "reference" for outcome in outcomes)
+    print(f"{len(outcomes)} checks: {wrong} mismatched, {fallbacks} ran on the fallback.")
+    return 1 if wrong else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,143 @@
+"""Compile the kernels through the ops' own launches, and read the machine code."""
+
+import pytest
+import torch
+import triton
+
+from fxcast.kernels.cuda import hardware, rnn
+from fxcast.kernels.reference.rnn import GATES
+from fxcast.kernels.reference.sru import DIFFERENTIABLE
+from fxcast.kernels.sru import sru_scan
+from tests.kernels.cuda.cases import (
+    leaves_of,
+    make_layer,
+    make_scan,
+    run_op,
+    trainable,
+    use_cuda_code_on_the_cpu,
+)
+from tests.kernels.cuda.compiler import SHARED_MEMORY, TENSOR_CORES, Driver
+
+PACKED = {"batch_sizes": [3, 2], "directions": 2}
+BFLOAT16 = {"dtype": torch.bfloat16}
+EVERY_SRU_OPTION = dict.fromkeys(["step_weights", "scale", "dropout", "padding", "tanh"], True)
+
+
+def cases(quick, sweep):
+    slow = [pytest.param(*case, marks=pytest.mark.slow) for case in sweep if case not in quick]
+    return quick + slow
+
+
+@pytest.fixture
+def launched(monkeypatch, architecture):
+    use_cuda_code_on_the_cpu(monkeypatch)
+    gpu = hardware.Hardware(architecture >= 80, SHARED_MEMORY[architecture])
+    monkeypatch.setattr(hardware, "of", lambda device: gpu)
+    driver = Driver(architecture)
+    triton.runtime.driver.set_active(driver)
+    return driver.launched
+
+
+def backward(results):
+    torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+
+
+def launch_layer(route, layer, train=True):
+    with rnn.force_route(route):
+        assert rnn.choose_route(layer) == route
+        if train:
+            backward(run_op(trainable(layer), layer.weights))
+        else:
+            run_op(layer, layer.weights)
+
+
+def assert_fits(launched, architecture, names):
+    assert {binary.name for binary in launched} == set(names)
+    for binary in launched:
+        assert binary.spilled_bytes == 0, binary.name
+        assert binary.shared_memory <= SHARED_MEMORY[architecture], binary.name
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "options"),
+    cases(
+        [(75, "lstm", {"projection": 3, **PACKED}), (100, "gru", {"steps": 1, "size": 1})],
+        [
+            *((architecture, "lstm", {"size": 256}) for architecture in (75, 80, 90, 100)),
+            (75, "gru", {"bias": False, **BFLOAT16}),
+            (80, "rnn_tanh", {"dtype": torch.float32}),
+            (90, "rnn_relu", {"state_dtype": torch.float16}),
+        ],
+    ),
+    ids=str,
+)
+def test_cell_kernels_do_not_spill(launched, architecture, kind, options):
+    launch_layer("per_step", make_layer(kind, **options))
+    assert_fits(launched, architecture, ["cell_forward", "cell_backward"])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind", "options"),
+    cases(
+        [(90, "lstm", {"size": 128}), (80, "gru", {"size": 100, **PACKED, **BFLOAT16})],
+        [
+            *((architecture, "lstm", {"size": 128}) for architecture in (80, 100)),
+            *((architecture, "lstm", {"size": 127, **PACKED}) for architecture in (80, 90, 100)),
+            *((architecture, "gru", {"size": 128, **BFLOAT16}) for architecture in (90, 100)),
+            (86, "lstm", {"size": 64, **BFLOAT16}),
+            (86, "rnn_tanh", {"size": 128, **PACKED}),
+            (90, "rnn_relu", {"size": 1, "batch": 1, "bias": False}),
+            (100, "gru", {"size": 20, "state_dtype": torch.float16}),
+        ],
+    ),
+    ids=str,
+)
+def test_on_chip_kernels_fit_and_use_tensor_cores(launched, architecture, kind, options):
+    layer = make_layer(kind, **options)
+    launch_layer("on_chip", layer)
+    assert_fits(launched, architecture, ["sequence_forward", "sequence_backward"])
+    for binary in launched:
+        assert any(x.opcode.startswith(TENSOR_CORES) for x in binary.loop()), binary.name
+        assert binary.shared_memory <= rnn.shared_memory_on_chip(layer), binary.name
+        # A packed layer also loads where two steps start and end, which it needs at once.
+        allowed = 0 if layer.batch_sizes is None else 4
+        assert len(binary.stalled_loads(TENSOR_CORES)) <= allowed < len(binary.loads())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    cases(
+        [(80, {"size": 64})],
+        [
+            *((architecture, {"size": 64}) for architecture in (75, 90, 100)),
+            (75, {"size": 1, "batch": 1, "steps": 1, "skip": None, **BFLOAT16}),
+            (90, {"size": 23, "directions": 2, "strided": True, **EVERY_SRU_OPTION}),
+            (100, {"size": 64, "skip": "gate", "dtype": torch.float32, **EVERY_SRU_OPTION}),
+        ],
+    ),
+    ids=str,
+)
+def test_sru_kernels_load_ahead_and_do_not_spill(launched, architecture, options):
+    scan = make_scan(**options)
+    operands = *leaves_of(scan[:DIFFERENTIABLE]), *scan[DIFFERENTIABLE:]
+    backward(sru_scan(*operands, True, False)[:2])
+    assert_fits(launched, architecture, ["scan_forward", "scan_backward"])
+    for binary in launched:
+        # The assembler may move a few values to their next registers early.
+        assert len(binary.stalled_loads("STG")) < len(binary.loads()) / 4, binary.name
+
+
+@pytest.mark.parametrize("architecture", [pytest.param(90, marks=pytest.mark.slow)])
+def test_kernels_compile_for_inference(launched, architecture):
+    for route in ("on_chip", "per_step"):
+        for kind in GATES:
+            launch_layer(route, make_layer(kind, size=128), train=False)
+    sru_scan(*make_scan(), False, False)
+    assert_fits(launched, architecture, ["sequence_forward", "cell_forward", "scan_forward"])
+
+
+@pytest.mark.parametrize("architecture", [90])
+def test_other_lengths_and_batches_compile_nothing_new(launched, architecture):
+    for steps, batch in [(2, 1), (16, 16), (3, 17)]:
+        launch_layer("on_chip", make_layer("lstm", size=128, steps=steps, batch=batch))
+    assert len({id(binary) for binary in launched}) == 2

@@ -1,0 +1,107 @@
+"""The interpreter's comparisons on real hardware, and what only real hardware shows."""
+
+import pytest
+import torch
+
+from fxcast.kernels.cuda import rnn
+from fxcast.kernels.reference.rnn import GATES
+from fxcast.kernels.reference.sru import DIFFERENTIABLE
+from fxcast.kernels.sru import sru_scan
+from tests.kernels.cuda.cases import (
+    assert_close,
+    compare_layer,
+    compare_scan,
+    forbid_fallback,
+    leaves_of,
+    make_layer,
+    make_scan,
+    run_op,
+    trainable,
+)
+from tests.kernels.cuda.comparisons import TestLayer, TestScan, compare_on_route  # noqa: F401
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    # torch gives this warning when it does not recognise the flat buffer.
+    pytest.mark.filterwarnings("error:RNN module weights are not part of single contiguous chunk"),
+]
+
+
+@pytest.fixture(autouse=True)
+def device(monkeypatch):
+    forbid_fallback(monkeypatch)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield "cuda"
+
+
+def assert_replay_sees_new_input(run, leaves):
+    def step():
+        results = run()
+        loss = sum(result.float().square().sum() for result in results)
+        return [*(result.detach() for result in results), *torch.autograd.grad(loss, leaves)]
+
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    with torch.cuda.graph(graph, stream=stream):
+        replayed = step()
+    leaves[0].detach().normal_()
+    graph.replay()
+    assert_close(replayed, [tensor.double() for tensor in step()], torch.float16)
+
+
+@pytest.mark.parametrize("route", rnn.ROUTES)
+@pytest.mark.parametrize("options", [{}, {"steps": 1}, {"batch_sizes": [3, 2]}], ids=str)
+def test_a_cuda_graph_captures_a_layer(device, route, options):
+    layer = make_layer("lstm", device=device, size=32, **options)
+    leaves = trainable(layer)
+    with rnn.force_route(route):
+        compare_layer(layer)
+        assert_replay_sees_new_input(lambda: run_op(leaves, layer.weights), leaves.tensors())
+
+
+def test_a_cuda_graph_captures_the_sru(device):
+    scan = make_scan(device=device, steps=9, padding=True)
+    leaves = leaves_of(scan[:DIFFERENTIABLE])
+    operands = *leaves, *scan[DIFFERENTIABLE:]
+    assert_replay_sees_new_input(lambda: sru_scan(*operands, True, False)[:2], leaves)
+
+
+def test_a_model_trains_under_inductors_cuda_graphs(device):
+    model = torch.nn.GRU(16, 32).to(device)
+    compiled = torch.compile(model, backend="fxcast", mode="reduce-overhead")
+    for _ in range(4):
+        input, parameters = torch.randn(5, 3, 16, device=device), list(model.parameters())
+        expected = torch.autograd.grad(model(input)[0].sum(), parameters)
+        found = torch.autograd.grad(compiled(input)[0].sum(), parameters)
+        assert_close(found, expected, torch.float16)
+
+
+@pytest.mark.parametrize("route", rnn.ROUTES)
+def test_a_layer_never_waits_for_the_device(device, route):
+    layer = make_layer("gru", device=device, batch_sizes=[3, 2])
+    with rnn.force_route(route):
+        compare_layer(layer)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run_op(trainable(layer), layer.weights)[0].sum().backward()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("route", rnn.ROUTES)
+@pytest.mark.parametrize("kind", [kind for kind in GATES if kind != "rnn_relu"])
+def test_a_long_wide_layer_matches_float64(device, route, kind):
+    compare_on_route(route, make_layer(kind, device=device, steps=50, batch=70, size=128))
+
+
+def test_a_long_wide_scan_matches_float64(device):
+    compare_scan(make_scan(device=device, steps=200, batch=33, size=300, directions=2))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("route", rnn.ROUTES)
+def test_kernels_run_on_the_device_of_their_operands(route):
+    compare_on_route(route, make_layer("lstm", device="cuda:1"))
+    compare_scan(make_scan(device="cuda:1"))

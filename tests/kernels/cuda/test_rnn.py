@@ -1,0 +1,183 @@
+"""The choice of route, and the cuDNN route on CPU tensors. None of this needs Triton."""
+
+import gc
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+from torch.utils.checkpoint import checkpoint
+
+from fxcast import compat
+from fxcast.kernels.cuda import cudnn, hardware, rnn
+from fxcast.kernels.reference.rnn import run_layer
+from fxcast.kernels.rnn import rnn_layer
+from tests.kernels.cuda.cases import (
+    assert_close,
+    make_layer,
+    run_op,
+    trainable,
+    use_cuda_code_on_the_cpu,
+)
+
+T4 = hardware.Hardware(False, 64 * 1024)
+RTX_4090 = hardware.Hardware(True, 99 * 1024)
+H100 = hardware.Hardware(True, 227 * 1024)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "has_cudnn", "kind", "options", "expected"),
+    [
+        (H100, True, "lstm", {}, "cuDNN"),
+        (H100, True, "gru", {"dtype": torch.bfloat16, "batch_sizes": [2, 1]}, "cuDNN"),
+        (H100, True, "lstm", {"projection": 2}, "cuDNN"),
+        (H100, True, "lstm", {"steps": 1}, "Triton per-step"),
+        (H100, True, "gru", {"steps": 65536}, "Triton on-chip"),
+        (H100, False, "lstm", {"size": 128}, "Triton on-chip"),
+        (H100, False, "lstm", {"size": 129}, "Triton per-step"),
+        (H100, False, "lstm", {"projection": 2}, "Triton per-step"),
+        (H100, False, "lstm", {"dtype": torch.float32}, "Triton per-step"),
+        (RTX_4090, False, "lstm", {"size": 128}, "Triton per-step"),
+        (RTX_4090, False, "rnn_tanh", {"size": 128}, "Triton on-chip"),
+        (T4, True, "lstm", {}, "cuDNN"),
+        (T4, True, "lstm", {"dtype": torch.bfloat16}, "Triton per-step"),
+    ],
+)
+def test_route_follows_shape_and_hardware(monkeypatch, gpu, has_cudnn, kind, options, expected):
+    monkeypatch.setattr(hardware, "of", lambda device: gpu)
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", has_cudnn)
+    assert rnn.describe(make_layer(kind, **options)) == expected
+
+
+def test_a_forced_route_takes_only_the_layers_that_it_accepts():
+    with rnn.force_route("on_chip"):
+        assert rnn.choose_route(make_layer("gru")) == "on_chip"
+        assert rnn.choose_route(make_layer("gru", size=200)) == "cudnn"
+    assert rnn.choose_route(make_layer("gru")) == "cudnn"
+
+
+def test_an_unknown_route_names_the_nearest():
+    with pytest.raises(ValueError, match="Did you mean 'on_chip'"), rnn.force_route("onchip"):
+        pass
+
+
+@pytest.mark.parametrize("route", rnn.ROUTES)
+@pytest.mark.parametrize("steps", [1, 3])
+def test_symbolic_sizes_get_no_guards(route, steps):
+    shapes = ShapeEnv()
+    mode = FakeTensorMode(shape_env=shapes)
+
+    def symbolic(tensor):
+        context = StatelessSymbolicContext([DimDynamic.DYNAMIC] * tensor.dim())
+        return mode.from_tensor(tensor, symbolic_context=context)
+
+    layer = make_layer("lstm", steps=steps)
+    fake = layer.with_tensors([symbolic(tensor) for tensor in layer.tensors()])
+    with mode, rnn.force_route(route):
+        rnn.describe(fake)
+        saved = rnn.new_saved(fake)
+    assert not shapes.guards
+    assert saved.shape == rnn.new_saved(layer).shape
+
+
+def test_tracing_does_not_import_triton():
+    # Fake tensors would not do here, because torch itself imports Triton with them.
+    program = """
+import sys
+sys.modules["triton"] = None
+from fxcast.kernels.cuda import rnn, sru
+from tests.kernels.cuda.cases import make_layer
+for steps in (1, 3):
+    layer = make_layer("lstm", device="meta", steps=steps)
+    rnn.new_saved(layer), rnn.describe(layer), rnn.describe(), sru.describe()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+class TestCudnnRoute:
+    @pytest.fixture(autouse=True)
+    def recordings(self, monkeypatch):
+        """A weak reference into each graph that is recorded."""
+        use_cuda_code_on_the_cpu(monkeypatch)
+        self.layer, self.recorded = make_layer("lstm", directions=2), []
+        self.leaves = trainable(self.layer)
+
+        def record(layer, original=cudnn.record):
+            graph = original(layer)
+            self.recorded.append(weakref.ref(graph.leaves[0]))
+            return graph
+
+        monkeypatch.setattr(cudnn, "record", record)
+        gc.disable()
+        yield
+        gc.enable()
+
+    def loss(self):
+        return run_op(self.leaves, self.layer.weights)[0].sum()
+
+    def check_gradients(self, loss, **options):
+        exact = trainable(self.layer)
+        expected = torch.autograd.grad(run_layer(exact)[0].sum(), exact.tensors())
+        found = torch.autograd.grad(loss, self.leaves.tensors(), **options)
+        assert_close(found, expected, torch.float16)
+
+    def test_one_graph_serves_every_backward_and_dies_with_the_last(self):
+        loss = self.loss()
+        self.check_gradients(loss, retain_graph=True)
+        assert self.recorded[0]() is not None
+        self.check_gradients(loss)
+        assert [graph() for graph in self.recorded] == [None]
+
+    def test_graph_dies_with_a_loss_that_is_dropped(self):
+        self.loss()
+        assert [graph() for graph in self.recorded] == [None]
+
+    def test_inference_records_nothing(self):
+        with torch.inference_mode():
+            found = run_op(self.layer, self.layer.weights)
+        assert_close(found, run_layer(self.layer), torch.float16)
+        assert not self.recorded
+
+    def test_offloading_frees_the_graph_and_backward_recomputes_it(self):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            loss = self.loss()
+        assert self.recorded[0]() is None
+        self.check_gradients(loss)
+        assert len(self.recorded) == 2
+
+    def test_checkpointing_runs_forward_only_twice(self):
+        self.check_gradients(checkpoint(self.loss, use_reentrant=False))
+        assert len(self.recorded) == 2
+
+    def test_no_graph_outlives_a_call_inside_inductors_cuda_graphs(self, monkeypatch):
+        monkeypatch.setattr(compat, "in_inductor_cuda_graph", lambda device: True)
+        loss = self.loss()
+        assert not self.recorded
+        self.check_gradients(loss)
+
+    @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+    def test_compiled_backward_finds_the_graph(self, compiler):
+        def loss(layer, rounded):
+            return rnn_layer(*layer, rounded, False)[0]
+
+        # The disk cache may hold this graph as traced for the CPU's own kernels.
+        with torch.compiler.config.patch(force_disable_caches=True):
+            output = torch.compile(loss, backend=compiler)(self.leaves, self.layer.weights)
+            self.check_gradients(output.sum())
+        assert [graph() for graph in self.recorded] == [None]
+
+    @pytest.mark.parametrize("bias", [True, False])
+    def test_torch_gets_half_parameters_in_one_buffer(self, monkeypatch, bias):
+        def lstm(input, state, parameters, *rest, original=torch.lstm):
+            seen.extend(parameters)
+            return original(input, state, parameters, *rest)
+
+        seen, layer = [], make_layer("lstm", directions=2, projection=2, bias=bias, strided=True)
+        monkeypatch.setattr(torch, "lstm", lstm)
+        run_op(layer, layer.weights)
+        assert len(seen) == len(layer.weights) + len(layer.biases)
+        assert len({parameter.untyped_storage() for parameter in seen}) == 1
+        assert all(x.dtype == torch.float16 and x.is_contiguous() for x in seen)

@@ -1,0 +1,85 @@
+"""Run each `check_*.py` in a process of its own, because each changes Triton or torch for good."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+HERE = Path(__file__).parent
+
+
+def require(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this check needs {what}")
+
+
+def run_checks(file, *options, setup="pass", **environment):
+    program = f"{setup}; import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    process = subprocess.run(
+        [
+            sys.executable,
+            "-c",
+            program,
+            HERE / file,
+            "-qrs",
+            "--show-capture=no",
+            "-p",
+            "no:cacheprovider",
+            *options,
+        ],
+        cwd=HERE.parents[2],
+        env={**os.environ, "OMP_NUM_THREADS": "1", "TRITON_INTERPRET": "0", **environment},
+        capture_output=True,
+        text=True,
+    )
+    if process.returncode or "SKIPPED" in process.stdout:
+        pytest.fail(process.stdout + process.stderr, pytrace=False)
+
+
+@pytest.fixture
+def triton():
+    require(importlib.util.find_spec("triton"), "Triton")
+
+
+def test_kernels_match_float64_in_the_interpreter(triton):
+    run_checks("check_interpreted.py", TRITON_INTERPRET="1")
+
+
+@pytest.mark.slow
+def test_the_self_check_passes_in_the_interpreter(triton):
+    run_checks("check_interpreted.py", "-m", "slow", TRITON_INTERPRET="1")
+
+
+def test_kernels_compile_to_good_code(triton):
+    run_checks("check_compiled.py")
+
+
+@pytest.mark.slow
+def test_kernels_compile_to_good_code_on_every_architecture(triton):
+    run_checks("check_compiled.py", "-m", "slow")
+
+
+def build_fake_cuda(library):
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    require(compiler and sys.platform == "linux", "a C++ compiler on Linux")
+    root = Path(torch.__file__).parent
+    flags = f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib", "-lc10", "-ltorch_cpu"
+    source = HERE / "fake_cuda.cpp"
+    subprocess.run(
+        [compiler, "-std=c++20", "-shared", "-fPIC", source, *flags, "-o", library], check=True
+    )
+
+
+def test_models_trace_with_fake_cuda_tensors(tmp_path):
+    setup = "pass"
+    if not torch.cuda.is_available():
+        build_fake_cuda(library := str(tmp_path / "fake_cuda.so"))
+        setup = (
+            f"import ctypes; c = ctypes.CDLL({library!r}); import torch; c.install_idle_device()"
+        )
+    run_checks("check_traced.py", setup=setup)
