@@ -4,11 +4,12 @@ Dynamo gives a backend no say in tracing, and patching the traced functions them
 eager code and TorchScript. So a few of Dynamo's methods are wrapped instead.
 """
 
+import collections
 import functools
 import operator
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -23,41 +24,60 @@ Function = Callable[..., Any]
 Variable = Any
 """One of Dynamo's `VariableTracker`s."""
 
-_REPLACEMENTS: dict[Function, Function] = {
-    **sequences.REPLACEMENTS,
-    rnn.pad_packed_sequence: packing.pad_packed_sequence,
-}
-_DATA_DEPENDENT: dict[Function, Function] = {
+_REPLACEMENTS: dict[Function | str, Function] = {
+    nn.LSTM.forward: sequences.forward,
+    nn.GRU.forward: sequences.forward,
+    nn.RNN.forward: sequences.forward,
+    nn.RNNBase.flatten_parameters: sequences.flatten_parameters,
+    nn.RNNBase._update_flat_weights: sequences.update_flat_weights,
+    torch.lstm: lambda *args, **kwargs: sequences.run("lstm", *args, **kwargs),
+    torch.gru: lambda *args, **kwargs: sequences.run("gru", *args, **kwargs),
+    torch.rnn_tanh: lambda *args, **kwargs: sequences.run("rnn_tanh", *args, **kwargs),
+    torch.rnn_relu: lambda *args, **kwargs: sequences.run("rnn_relu", *args, **kwargs),
     rnn.pack_padded_sequence: packing.pack_padded_sequence,
     rnn.pack_sequence: packing.pack_sequence,
-}
-_BY_NAME: dict[str, Function] = {
+    rnn.pad_packed_sequence: packing.pad_packed_sequence,
+    count_sequences: count_sequences,
+    # The `sru` package builds an extension when it is imported, so it is known here by name.
+    "sru.modules.SRU.forward": sru.packed_forward,
     "sru.ops.elementwise_recurrence_naive": sru.recurrence,
     "sru.ops.elementwise_recurrence_gpu": sru.cuda_recurrence,
 }
-_SRU_FORWARD = "sru.modules.SRU.forward"
-_LEFT_TO_FXCAST = "fxcast"
+_WRAPPED = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__wrapped__")
+_SKIPPED_BY_OTHERS = "fxcast"
 
 _backends: list[Function] = []
-_passed_over = 0
-"""How often another backend has met something that fxcast would have captured."""
+_events: collections.Counter[str] = collections.Counter()
+"""How often recurrent code was "left" to another backend, and how often it "refused" arguments."""
+
+
+def _layers(compiler: Any) -> Iterator[Any]:
+    """A compiler and what it wraps. `torch.compile`, Dynamo's minifier and DDP each add one."""
+    while compiler is not None:
+        yield compiler
+        owner = compiler.__self__ if isinstance(compiler, types.MethodType) else compiler
+        fields = getattr(owner, "__dict__", {})
+        inner = owner.func if isinstance(owner, functools.partial) else None
+        compiler = next((fields[name] for name in _WRAPPED if name in fields), inner)
 
 
 def _is_ours(compiler: Any) -> bool:
-    """Look through the wrappers of `torch.compile`, of Dynamo's minifier and of DDP."""
-    while compiler is not None and not any(compiler is backend for backend in _backends):
-        owner = compiler.__self__ if isinstance(compiler, types.MethodType) else compiler
-        fields = getattr(owner, "__dict__", {})
-        names = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__wrapped__")
-        inner = owner.func if isinstance(owner, functools.partial) else None
-        compiler = next((fields[name] for name in names if name in fields), inner)
-    return compiler is not None
+    return any(layer is backend for layer in _layers(compiler) for backend in _backends)
+
+
+def _traces_stock_ops(compiler: Any) -> bool:
+    """Whether the options ask for torch's own ops, and for a compiler that will trace them."""
+    for layer in _layers(compiler):
+        if options := getattr(layer, "kwargs", {}).get("options"):
+            kernels = options.get("kernels", getattr(options.get("policy"), "kernels", True))
+            compiler = options.get("compiler", "inductor")
+            return not kernels and isinstance(compiler, str) and compiler != "eager"
+    return False
 
 
 def _claims(tx: Any) -> bool:
-    global _passed_over
     ours = _is_ours(tx.output.compiler_fn)
-    _passed_over += not ours
+    _events["left"] += not ours
     return ours
 
 
@@ -94,11 +114,18 @@ def _is_a(variable: Variable, cls: type) -> bool:
         return False
 
 
+def _as_variable(function: Any) -> Variable:
+    return torch._dynamo.variables.UserFunctionVariable(function)
+
+
 def _call(tx: Any, function: Function, args: list[Variable], kwargs: Any) -> Variable:
-    callee = torch._dynamo.variables.UserFunctionVariable(function)
     # A symbolic dropout rate would make Dynamo start again once the graph is compiled.
     with torch._dynamo.config.patch(specialize_float=True):
-        return callee.call_function(tx, args, kwargs)
+        try:
+            return _as_variable(function).call_function(tx, args, kwargs)
+        except torch._dynamo.exc.ObservedException:
+            _events["refused"] += 1
+            raise
 
 
 def _replace_call(tx: Any, callee: Variable, function: Any, args: Any, kwargs: Any) -> Variable:
@@ -106,8 +133,8 @@ def _replace_call(tx: Any, callee: Variable, function: Any, args: Any, kwargs: A
     if not isinstance(function, types.FunctionType | types.BuiltinFunctionType):
         return None
     name = f"{function.__module__}.{function.__qualname__}"
-    replacement = _REPLACEMENTS.get(function) or _DATA_DEPENDENT.get(function) or _BY_NAME.get(name)
-    if not (replacement or function is count_sequences or name == _SRU_FORWARD) or not _claims(tx):
+    replacement = _REPLACEMENTS.get(function) or _REPLACEMENTS.get(name)
+    if replacement is None or not _claims(tx):
         return None
     args = [*getattr(callee, "self_args", list)(), *args]
     values = [value.realize() for value in (*args, *kwargs.values())]
@@ -115,14 +142,22 @@ def _replace_call(tx: Any, callee: Variable, function: Any, args: Any, kwargs: A
         return None
     if function is count_sequences:
         return _known_batch(tx, values[0])
-    if replacement is None:
-        if not any(_is_a(value, rnn.PackedSequence) for value in values):
-            return None
-        forward = torch._dynamo.variables.UserFunctionVariable(function)
-        return _call(tx, sru.packed_forward, [forward, *args], kwargs)
+
+    packs = function in (rnn.pack_padded_sequence, rnn.pack_sequence)
+    takes_packed = any(_is_a(value, rnn.PackedSequence) for value in values)
+    if (packs or takes_packed) and _traces_stock_ops(tx.output.compiler_fn):
+        torch._dynamo.exc.unimplemented(
+            gb_type="Packed sequence with kernels=False",
+            context=name,
+            explanation="torch's own ops for packed sequences cannot be compiled.",
+            hints=['Give fxcast kernels=True or compiler="eager", or allow graph breaks.'],
+        )
     # Without `fullgraph`, a graph break at packing keeps every later size one to branch on.
-    if function in _DATA_DEPENDENT and not tx.fake_mode.shape_env.allow_dynamic_output_shape_ops:
+    if packs and not tx.fake_mode.shape_env.allow_dynamic_output_shape_ops:
         return None
+    if replacement is sru.packed_forward:
+        forward = _as_variable(function)
+        return _call(tx, replacement, [forward, *args], kwargs) if takes_packed else None
     return _call(tx, replacement, args, kwargs)
 
 
@@ -131,21 +166,26 @@ def _redirect(field: str, call: Function, callee: Variable, tx: Any, args: Any, 
     return call(callee, tx, args, kwargs) if result is None else result
 
 
-def _skip_for_others_only(
+_redirect_python = functools.partial(_redirect, "fn")
+_redirect_other = functools.partial(_redirect, "value")
+
+
+def _narrow_skips(
     convert: Function, self: Any, frame: Any, entry: Any, hooks: Any, state: Any, skip: int = 0
 ) -> Any:
     """Dynamo marks the code of a frame that it gives up on, and no backend sees it again.
 
-    Where the cause may be something that fxcast captures, keep the mark in the frame's state, which
-    `torch._dynamo.reset` clears too, and apply it to the other backends alone.
+    Where another backend gave up on something that fxcast captures, the mark goes in the frame's
+    state instead, and holds for other backends alone. A call with bad arguments leaves no mark.
     """
-    if _LEFT_TO_FXCAST in state and not _is_ours(self._torchdynamo_orig_backend):
-        return state[_LEFT_TO_FXCAST]
-    before = _passed_over
+    if _SKIPPED_BY_OTHERS in state and not _is_ours(self._torchdynamo_orig_backend):
+        return state[_SKIPPED_BY_OTHERS]
+    before = _events.copy()
     result = convert(self, frame, entry, hooks, state, skip + 1)
-    if _passed_over != before and result.guarded_code is None:
+    if (events := _events - before) and result.guarded_code is None:
         result.apply_to_code = False
-        state[_LEFT_TO_FXCAST] = result
+        if events["left"]:
+            state[_SKIPPED_BY_OTHERS] = result
     return result
 
 
@@ -164,10 +204,10 @@ def _forget_earlier_skips() -> None:
 
 _HOOKS: dict[str, Function] = {
     "variables.builder:VariableBuilder.wrap_module": _allow_recurrent_modules,
-    "variables:UserFunctionVariable.call_function": functools.partial(_redirect, "fn"),
-    "variables:SkipFunctionVariable.call_function": functools.partial(_redirect, "value"),
-    "variables:TorchInGraphFunctionVariable.call_function": functools.partial(_redirect, "value"),
-    "convert_frame:ConvertFrame.__call__": _skip_for_others_only,
+    "variables.functions:BaseUserFunctionVariable.call_function": _redirect_python,
+    "variables:SkipFunctionVariable.call_function": _redirect_other,
+    "variables:TorchInGraphFunctionVariable.call_function": _redirect_other,
+    "convert_frame:ConvertFrame.__call__": _narrow_skips,
 }
 
 
@@ -188,7 +228,7 @@ def install(backend: Function) -> None:
     _backends.append(backend)
     if len(_backends) > 1:
         return
-    steps = [functools.partial(_wrap, path, hook) for path, hook in _HOOKS.items()]
+    steps: list[Function] = [functools.partial(_wrap, path, hook) for path, hook in _HOOKS.items()]
     missing = []
     for step in (*steps, _forget_earlier_skips):
         try:

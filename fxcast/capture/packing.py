@@ -31,7 +31,7 @@ def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> P
     # `pad_sequence` compares the lengths, and so would be compiled again for each order of them.
     rows, steps = torch.cat(list(sequences)), 0
     for sequence in sequences:
-        steps = torch.sym_max(steps, sequence.shape[0])
+        steps = max(steps, sequence.shape[0])
     lengths = torch.tensor([sequence.shape[0] for sequence in sequences], device="cpu")
     index = lengths.cumsum(0) - lengths + torch.arange(steps, device="cpu")[:, None]
     padded = rows[index.clamp(max=rows.shape[0] - 1).to(rows.device)]

@@ -1,6 +1,6 @@
 """What Dynamo traces in place of `nn.LSTM`, `nn.GRU`, `nn.RNN` and the functions behind them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ def _run_packed(
     return _run_padded(kind, data, *args, **kwargs, batch_first=False, batch_sizes=batch_sizes)  # type: ignore[misc]
 
 
-def _run(kind: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+def run(kind: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """`torch.lstm` and its kin, which have an overload for packed input."""
     is_packed = "batch_sizes" in kwargs or (
         len(args) > 1 and isinstance(args[1], Tensor) and args[1].dtype == torch.int64
@@ -64,13 +64,13 @@ def _current_weights(module: nn.RNNBase) -> list[Any]:
     return module._flat_weights
 
 
-def _update_flat_weights(self: nn.RNNBase) -> None:
+def update_flat_weights(self: nn.RNNBase) -> None:
     weights = _current_weights(self)
     if weights is not self._flat_weights:
         self._flat_weights = weights
 
 
-def _flatten_parameters(self: nn.RNNBase) -> None:
+def flatten_parameters(self: nn.RNNBase) -> None:
     """The ops take weights wherever they lie."""
 
 
@@ -82,10 +82,18 @@ def _as_state(module: nn.RNNBase, parts: Sequence[Tensor]) -> Any:
     return (parts[0], parts[1]) if module.mode == "LSTM" else parts[0]
 
 
-def _zeros(module: nn.RNNBase, like: Tensor, batch: int) -> list[Tensor]:
+def _first_state(module: nn.RNNBase, input: Tensor, hx: Any, *batch: int) -> list[Tensor]:
+    if hx is not None:
+        for part in (parts := _as_parts(module, hx)):
+            if part.dtype != input.dtype and not torch._C._is_any_autocast_enabled():
+                raise RuntimeError(
+                    "Input and hidden tensors must have the same dtype, but got "
+                    f"{input.dtype} and {part.dtype}"
+                )
+        return parts
     layers, size = module.num_layers * (2 if module.bidirectional else 1), module.hidden_size
     sizes = [module.proj_size or size, size] if module.mode == "LSTM" else [size]
-    return [like.new_zeros(layers, batch, size) for size in sizes]
+    return [input.new_zeros(layers, *batch, size) for size in sizes]
 
 
 def _check_arguments(module: nn.RNNBase, input: Tensor, hx: Any) -> None:
@@ -114,33 +122,21 @@ def _check_arguments(module: nn.RNNBase, input: Tensor, hx: Any) -> None:
         module.check_forward_args(input, _as_state(module, parts), None)
 
 
-def _forward(self: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
+def forward(self: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
     kind, weights = self.mode.lower(), _current_weights(self)
     options = (self.bias, self.num_layers, self.dropout, self.training, self.bidirectional)
     if not isinstance(input, PackedSequence):
         _check_arguments(self, input, hx)
-        first = [] if hx is None else _as_parts(self, hx)
+        batch = () if input.dim() == 2 else (input.shape[0 if self.batch_first else 1],)
+        first = _first_state(self, input, hx, *batch)
         output, *last = _run_padded(kind, input, first, weights, *options, self.batch_first)
         return output, _as_state(self, last)
 
     self.check_input(input.data, input.batch_sizes)
     if hx is None:
-        first = _zeros(self, weights[1], packing.batch_of(input))
+        first = _first_state(self, input.data, None, packing.batch_of(input))
     else:
-        first = _as_parts(self, self.permute_hidden(hx, input.sorted_indices))
+        first = _first_state(self, input.data, self.permute_hidden(hx, input.sorted_indices))
     output, *last = _run_packed(kind, input.data, input.batch_sizes, first, weights, *options)
     state = self.permute_hidden(_as_state(self, last), input.unsorted_indices)
     return packing.with_data(input, output), state
-
-
-REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
-    nn.LSTM.forward: _forward,
-    nn.GRU.forward: _forward,
-    nn.RNN.forward: _forward,
-    nn.RNNBase.flatten_parameters: _flatten_parameters,
-    nn.RNNBase._update_flat_weights: _update_flat_weights,
-    torch.lstm: lambda *args, **kwargs: _run("lstm", *args, **kwargs),
-    torch.gru: lambda *args, **kwargs: _run("gru", *args, **kwargs),
-    torch.rnn_tanh: lambda *args, **kwargs: _run("rnn_tanh", *args, **kwargs),
-    torch.rnn_relu: lambda *args, **kwargs: _run("rnn_relu", *args, **kwargs),
-}

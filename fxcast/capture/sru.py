@@ -1,7 +1,4 @@
-"""What Dynamo traces in place of the `sru` package's recurrence.
-
-The package builds an extension when it is imported, so its functions are known here by name.
-"""
+"""What Dynamo traces in place of the `sru` package's recurrence."""
 
 from typing import Any
 

@@ -45,7 +45,7 @@ locate_rows = library.primitive(
 """The step and the sequence of each packed row, and the length of each sequence."""
 
 
-def _check_and_order(device: str, lengths: Tensor, steps: int, batch: int) -> Indices:
+def _check_and_order(device: str, lengths: Tensor, steps: int, batch: int, _: Tensor) -> Indices:
     # Packing the positions themselves leaves the checks and their messages to torch.
     positions = torch.arange(steps * batch, device="cpu").view(steps, batch)
     positions, batch_sizes = torch._pack_padded_sequence(positions, lengths, False)
@@ -57,23 +57,28 @@ def _check_and_order(device: str, lengths: Tensor, steps: int, batch: int) -> In
     return positions // batch, positions % batch, batch_sizes
 
 
-def _allocate_order(lengths: Tensor, steps: int, batch: int) -> Indices:
+def _allocate_order(lengths: Tensor, *_: object) -> Indices:
     context = torch.library.get_ctx()
     rows, longest = context.new_dynamic_size(min=1), context.new_dynamic_size(min=1)
     return lengths.new_empty(rows), lengths.new_empty(rows), lengths.new_empty(longest)
 
 
 order_rows = library.primitive(
-    "order_rows(Tensor lengths, SymInt steps, SymInt batch) -> (Tensor, Tensor, Tensor)",
+    "order_rows(Tensor lengths, SymInt steps, SymInt batch, Tensor token) "
+    "-> (Tensor, Tensor, Tensor)",
     _check_and_order,
     _allocate_order,
 )
-"""The step and the sequence of each row to be packed, and `batch_sizes`."""
+"""The step and the sequence of each row to be packed, and `batch_sizes`.
+
+`token` is a new empty tensor. It keeps AOTAutograd from merging two calls, or folding one with
+constant lengths, either of which loses track of the results' sizes.
+"""
 
 
 def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     padded = input.transpose(0, 1) if batch_first else input
-    step, sequence, batch_sizes = order_rows(lengths, *padded.shape[:2])
+    step, sequence, batch_sizes = order_rows(lengths, *padded.shape[:2], torch.empty(0))
     return padded[step.to(input.device), sequence.to(input.device)], batch_sizes
 
 
@@ -95,9 +100,16 @@ pad = library.composite(
     _pad,
 )
 
+
+def _stock_pad(
+    data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, steps: int, batch: int
+) -> tuple[Tensor, Tensor]:
+    return torch._pad_packed_sequence(data, batch_sizes, batch_first, value, steps)
+
+
 STOCK: dict[library.Op, library.Op] = {
-    pack: lambda *args: torch._pack_padded_sequence(*args),
-    pad: lambda *args: torch._pad_packed_sequence(*args[:-1]),
+    pack: torch._pack_padded_sequence,
+    pad: _stock_pad,
     locate_rows: _locate,
 }
 """For each op that can be a node of a captured graph, the same in plain torch."""

@@ -7,7 +7,7 @@ import copy
 import inspect
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -322,7 +322,7 @@ class SRU(nn.Module):
     def _run_layers(
         self, hidden: Tensor, c0: Tensor | None, mask_pad: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        like = self.rnn_lst[0].bias
+        like = cast(SRUCell, self.rnn_lst[0]).bias
         first = _first_cell(hidden, c0, like, 0, self.output_size, self.num_layers)
         if self.input_to_hidden is not None:
             hidden = self.input_to_hidden(hidden)

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 
+from fxcast.backend import fxcast
 from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch
 
 BATCHES = [[6, 4, 2], [9, 8, 3], [8, 8, 7], [12, 5, 4]]
@@ -113,7 +114,7 @@ USES = {
     "replace": lambda module, packed: module(packed._replace(data=packed.data * 2)),
     "to": lambda module, packed: module(packed.to(module.weight_ih_l0.dtype)),
     "unpack": lambda module, packed: rnn.unpack_sequence(module(packed)[0]),
-    "checkpoint": lambda module, packed: checkpoint(module, packed, use_reentrant=False),
+    "checkpoint": lambda module, packed: checkpoint(lambda: module(packed), use_reentrant=False),
     "attention": attend,
     "pack again": repacked,
     "padded into a module": lambda module, packed: module(rnn.pad_packed_sequence(packed)[0]),
@@ -128,6 +129,46 @@ def test_what_models_do_with_a_packed_sequence(use):
     model = Wrapper(nn.GRU(5, 5), run)
     input = torch.randn(7, 3, 5, requires_grad=True)
     assert_matches_torch(Compiled(model), model, input, torch.tensor([2, 6, 4]))
+
+
+def pack_twice(module, input, lengths):
+    first, second = (module(rnn.pack_padded_sequence(x, lengths)) for x in (input, input * 2))
+    return first[0].data * 2, second[0].data.sin()
+
+
+def pack_constant_length(module, input, lengths):
+    return module(rnn.pack_padded_sequence(input[:, :1], [4]))
+
+
+def pack_in_checkpoint(module, input, lengths):
+    def run(input):
+        return rnn.pad_packed_sequence(module(rnn.pack_padded_sequence(input, lengths))[0])[0]
+
+    return checkpoint(run, input, use_reentrant=False).sin()
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("run", [pack_twice, pack_constant_length, pack_in_checkpoint])
+def test_packed_sizes_survive_the_compilers_rewrites(run, compiler):
+    model, input = Wrapper(nn.GRU(5, 7), run), torch.randn(7, 3, 5, requires_grad=True)
+    assert_matches_torch(Compiled(model, compiler), model, input, torch.tensor([6, 4, 2]))
+
+
+def test_without_kernels_no_fxcast_op_is_left():
+    model = round_trip(is_sorted=False)
+    compiled = Compiled(model, "eager", kernels=False)
+    assert_matches_torch(compiled, model, torch.randn(3, 7, 5), torch.tensor([4, 6, 2]))
+    assert "ops.fxcast" not in compiled.graphs[0].code
+
+
+def test_without_kernels_a_tracing_compiler_leaves_packing_to_torch():
+    model, args = round_trip(is_sorted=False), (torch.randn(3, 7, 5), torch.tensor([4, 6, 2]))
+    options = {"kernels": False, "compiler": "aot_eager"}
+    with pytest.raises(RuntimeError, match="Give fxcast kernels=True"):
+        torch.compile(model, backend=fxcast, options=options, fullgraph=True)(*args)
+    assert_matches_torch(torch.compile(model, backend=fxcast, options=options), model, *args)
 
 
 def test_token_ids_can_be_packed():

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
-from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch
+from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch, assert_near
 
 KINDS = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
 
@@ -220,6 +220,20 @@ def test_a_replaced_parameter_is_seen():
 def test_float64_stays_exact():
     module, input = nn.LSTM(5, 7).double(), torch.randn(4, 3, 5, dtype=torch.float64)
     torch.testing.assert_close(Compiled(module, "eager")(input), module(input))
+
+
+def test_a_state_of_another_dtype_is_refused():
+    compiled = Compiled(nn.GRU(5, 7), "eager", fullgraph=False)
+    with pytest.raises(RuntimeError, match="same dtype"):
+        compiled(torch.randn(4, 3, 5), torch.randn(1, 3, 7).half())
+
+
+def test_under_autocast_a_half_input_gives_half_results():
+    module, input = nn.GRU(5, 7), torch.randn(4, 3, 5).bfloat16()
+    with torch.autocast("cpu"):
+        found = Compiled(module, "eager")(input)
+    assert [result.dtype for result in found] == [torch.bfloat16] * 2
+    assert_near([x.float() for x in found], module(input.float()), torch.finfo(input.dtype).eps)
 
 
 def test_complex_modules_are_left_to_torch():

@@ -41,7 +41,7 @@ def test_gradients():
 
 
 def test_opcheck():
-    torch.library.opcheck(packing.order_rows, (torch.tensor([3, 1]), 4, 2))
+    torch.library.opcheck(packing.order_rows, (torch.tensor([3, 1]), 4, 2, torch.empty(0)))
     torch.library.opcheck(packing.locate_rows, (torch.tensor([2, 1, 1]), 4, 5, 2))
 
 
