@@ -39,7 +39,9 @@ def traceable(function: Function) -> Function:
 
 def in_autocast(tensor: Tensor) -> bool:
     device = tensor.device.type
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # Dynamo in torch 2.11 cannot trace the query, so the usual devices skip it.
+    is_available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    return is_available and torch.is_autocast_enabled(device)
 
 
 def _each_tensor(value: Any, function: Callable[[Tensor], Tensor]) -> Any:

@@ -4,26 +4,26 @@ Names are those of `fxcast.names`: one for all of an op's spellings.
 """
 
 
-def _ops(names: str) -> frozenset[str]:
+def ops(names: str) -> frozenset[str]:
     return frozenset(names.split())
 
 
-MATMULS = _ops("""
+MATMULS = ops("""
     addbmm addmm addmv addr baddbmm bmm chain_matmul einsum linalg_multi_dot linalg_vecdot linear
     matmul mm mv
 """)
-CONVOLUTIONS = _ops("""
+CONVOLUTIONS = ops("""
     conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
     cudnn_convolution cudnn_convolution_transpose
 """)
-ATTENTION = _ops("scaled_dot_product_attention _scaled_dot_product_flash_attention")
-RECURRENT = _ops("gru gru_cell lstm lstm_cell rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell sru")
+ATTENTION = ops("scaled_dot_product_attention _scaled_dot_product_flash_attention")
+RECURRENT = ops("gru gru_cell lstm lstm_cell rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell sru")
 PRODUCTS = MATMULS | CONVOLUTIONS | ATTENTION | RECURRENT
 
-WHITELIST = PRODUCTS | _ops("prelu")
+WHITELIST = PRODUCTS | ops("prelu")
 """Run in half."""
 
-BLACKLIST = _ops("""
+BLACKLIST = ops("""
     acos asin cosh erfinv exp expm1 log log10 log1p log2 pow reciprocal rsqrt sinh softplus tan
     div mul sub
 
@@ -31,7 +31,7 @@ BLACKLIST = _ops("""
     cdist cosine_similarity dist frobenius_norm linalg_matrix_norm linalg_vector_norm norm
     normalize nuclear_norm pdist renorm
 
-    group_norm layer_norm log_softmax rms_norm softmax softmin
+    group_norm layer_norm local_response_norm log_softmax rms_norm softmax softmin
 
     binary_cross_entropy binary_cross_entropy_with_logits cosine_embedding_loss cross_entropy
     ctc_loss hinge_embedding_loss huber_loss kl_div l1_loss margin_ranking_loss mse_loss
@@ -42,23 +42,23 @@ BLACKLIST = _ops("""
 """)
 """Run in float32."""
 
-PROMOTE = _ops("""
+PROMOTE = ops("""
     addcdiv addcmul atan2 bilinear cat cross dot eq equal ge grid_sample gt index_put le lt maximum
     minimum ne stack tensordot vdot where
 """)
 """Operands must agree, so one float32 operand makes the op float32."""
 
-VIEWS = _ops("""
+VIEWS = ops("""
     H T alias broadcast_to chunk contiguous data detach diagonal expand expand_as flatten getitem
     mH mT merge_heads movedim narrow permute reshape reshape_as select sequence_first slice split
     split_heads split_with_sizes squeeze swapaxes t tensor_split transpose unbind unflatten
     unsqueeze view view_as
 """)
-DROPOUTS = _ops("dropout dropout1d dropout2d dropout3d feature_dropout identity")
+DROPOUTS = ops("dropout dropout1d dropout2d dropout3d feature_dropout identity")
 STRUCTURAL = (
     VIEWS
     | DROPOUTS
-    | _ops("""
+    | ops("""
     channel_shuffle clone flip pixel_shuffle pixel_unshuffle repeat roll tile tril triu
 
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
@@ -69,13 +69,13 @@ STRUCTURAL = (
 )
 """Follow ops whose first operand is the data. The others are sizes, options or statistics."""
 
-SATURATING = _ops("erf hardsigmoid sigmoid softsign tanh")
+SATURATING = ops("erf hardsigmoid sigmoid softsign tanh")
 """Follow ops that lose their distance from 1 in half, which a loss may need."""
 
 FOLLOW = (
     STRUCTURAL
     | SATURATING
-    | _ops("""
+    | ops("""
     abs add celu clamp clamp_max clamp_min elu gelu glu hardswish hardtanh leaky_relu log_sigmoid
     masked_fill mish neg pad relu relu6 selu silu threshold
 """)
@@ -85,7 +85,7 @@ FOLLOW = (
 Indexing by a tensor is not here, because its backward adds up repeated rows in the tensor's dtype.
 """
 
-QUERIES = _ops("device dim is_cpu is_cuda len ndim ndimension numel shape size sym_numel sym_size")
+QUERIES = ops("device dim is_cpu is_cuda len ndim ndimension numel shape size sym_numel sym_size")
 """Give the same answer in any dtype."""
 
 LISTED = WHITELIST | BLACKLIST | PROMOTE | FOLLOW

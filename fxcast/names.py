@@ -61,7 +61,7 @@ _MODULE_SPELLINGS = {
     "rnn": "rnn_tanh",
     "rnncell": "rnn_tanh_cell",
     "syncbatchnorm": "batch_norm",
-    "upsample": "interpolate",
+    **dict.fromkeys(("upsample", "upsamplingbilinear", "upsamplingnearest"), "interpolate"),
 }
 _OWN_NAMESPACES = ("aten", "fxcast")
 
@@ -101,6 +101,10 @@ def of_module(cls: type) -> str:
             if name := _MODULE_SPELLINGS.get(key) or by_squashed.get(key):
                 return name
     return f"{cls.__module__}.{cls.__name__}"
+
+
+def qualified(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 @functools.cache

@@ -25,12 +25,20 @@ from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scopes import Scopes
 from fxcast.passes.share_casts import share_casts
 from fxcast.policy import Policy, resolve
-from fxcast.reporting import GraphRecord
+from fxcast.reporting import GraphRecord, attach_record, record_of
 
 Pass = Callable[[Graph, Context], None]
 
+
+def annotate_opened(graph: Graph, context: Context) -> None:
+    """A rule for an op also holds in a layer that `symbolic_trace` had left closed."""
+    if rules.registry.targets:
+        rules.annotate(context.module)
+
+
 PLANNING: list[Pass] = [
     open_modules,
+    annotate_opened,
     open_attention,
     lower,
     roll_loops,
@@ -68,8 +76,8 @@ def transform(
             'torch.compile(model, backend="fxcast")'
         )
     chosen = resolve(policy, fields)
-    if "fxcast_policy" in gm.meta:
-        if (policy or fields) and chosen != gm.meta["fxcast_policy"]:
+    if earlier := record_of(gm):
+        if (policy or fields) and chosen != earlier.policy:
             warn(
                 "This module is already transformed, and keeps its policy. Transform the original."
             )
@@ -99,7 +107,9 @@ def rewrite(
     result = _run(context)
     unmatched = scopes.unmatched([*policy.half_modules, *policy.float_modules])
     result.unmatched_rules = [repr(getattr(rule, "__name__", rule)) for rule in unmatched]
-    module.meta.update(fxcast_policy=policy, fxcast_record=result)
+    for pin in scopes.unmatched_pins(policy.pins):
+        result.unmatched_rules.append(f"that pins {pin.op} in {pin.module!r} {pin.code}".strip())
+    attach_record(module, result)
     return module
 
 

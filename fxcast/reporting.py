@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 
 from fxcast import cache, lists
 from fxcast.kernels import dispatch
+from fxcast.policy import Policy
 
 _HEADERS = ("module", "op", "n", "dtype", "reason", "kernel")
 _MOST_LINES = 40
@@ -46,6 +47,7 @@ class Row(NamedTuple):
 class GraphRecord:
     """What the passes did to one graph and its subgraphs."""
 
+    policy: Policy
     rows: list[Row]
     casts_inserted: int
     notes: list[str]
@@ -61,6 +63,17 @@ class GraphRecord:
 
 
 compiled_graphs: list[GraphRecord] = []
+
+
+def attach_record(module: GraphModule, record: GraphRecord) -> None:
+    # `deepcopy` keeps only `meta`, and pickling keeps everything else.
+    module.meta["fxcast_record"] = vars(module)["fxcast_record"] = record
+
+
+def record_of(module: GraphModule) -> GraphRecord | None:
+    if record := module.meta.get("fxcast_record") or vars(module).get("fxcast_record"):
+        attach_record(module, record)
+    return record
 
 
 def _as_it_runs_now(row: Row, graph: int) -> Row:
@@ -228,7 +241,7 @@ def report(gm: GraphModule | None = None) -> Report:
     """
     if gm is None:
         return Report(compiled_graphs, weights=None)
-    record = gm.meta.get("fxcast_record") if isinstance(gm, GraphModule) else None
+    record = record_of(gm) if isinstance(gm, GraphModule) else None
     if record is None:
         raise ValueError(
             f"this {type(gm).__name__} did not come from fxcast.transform. For a model under "

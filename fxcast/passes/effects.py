@@ -18,16 +18,18 @@ from fxcast.passes.nodes import nodes_in, op_name, value
 ARGUMENTS = "the caller's tensors"
 """Any two of them may overlap in some call, so a write to one counts for all."""
 
-_IN_PLACE_OPERATORS = frozenset(
-    ["delitem", "iadd", "iand", "ifloordiv", "ilshift", "imatmul", "imod", "imul", "ior", "ipow", "irshift", "isub", "itruediv", "ixor", "setitem"]
-)
-_NORMS_WITH_STATISTICS = frozenset(
-    ["batch_norm", "cudnn_batch_norm", "instance_norm", "native_batch_norm"]
-)
+_IN_PLACE_OPERATORS = lists.ops("""
+    delitem iadd iand ifloordiv ilshift imatmul imod imul ior ipow irshift isub itruediv ixor
+    setitem
+""")
+_NORMS_WITH_STATISTICS = lists.ops("""
+    batch_norm cudnn_batch_norm instance_norm native_batch_norm
+""")
 # These reach a tensor's identity, autograd history or memory, which a cast copy does not share.
-_INSPECTORS = frozenset(
-    ["_base", "as_strided", "backward", "data_ptr", "grad", "grad_fn", "is", "is_not", "is_contiguous", "is_set_to", "numpy", "register_hook", "retain_grad", "storage_offset", "stride", "sym_stride", "untyped_storage"]
-)
+_INSPECTORS = lists.ops("""
+    _base as_strided backward data_ptr grad grad_fn is is_not is_contiguous is_set_to numpy
+    register_hook retain_grad storage_offset stride sym_stride untyped_storage
+""")
 _FRESH = (lists.LISTED - lists.VIEWS - lists.DROPOUTS - {"einsum"}) | lists.QUERIES
 GRAD_SWITCH = "_set_grad_enabled"
 _SWITCHES = ("_enter_", "_exit_", "_set_", "set_stream", "wait_", "record_")

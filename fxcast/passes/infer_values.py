@@ -23,6 +23,11 @@ def _evaluate(node: Node, values: dict[Node, Any], fake: Any) -> Any:
     return torch.func.functional_call(module, fake(state), tuple(args), dict(kwargs))
 
 
+def _is_stock_module(node: Node) -> bool:
+    name = nodes.op_name(node)
+    return node.op == "call_module" and name.startswith("torch.nn.") and "hooked" not in name
+
+
 def infer_values(graph: Graph, context: Context) -> None:
     if context.exact or not context.examples:
         return
@@ -36,7 +41,7 @@ def infer_values(graph: Graph, context: Context) -> None:
     for node in context.walk(graph.nodes):
         # The user's own functions and hooks may have side effects, so they are not run. What
         # follows them, or needs real data, stays unknown, as it is with no example at all.
-        if nodes.is_call(node) and not effects.is_opaque(node):
+        if nodes.is_call(node) and (not effects.is_opaque(node) or _is_stock_module(node)):
             with contextlib.suppress(Exception), mode:
                 values[node] = _evaluate(node, values, fake)
         if isinstance(values.get(node), Tensor | tuple | list | int):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from fxcast.passes import nodes
+from fxcast.passes import effects, nodes, ranges
 from fxcast.passes.builder import Splicer, splicing
 from fxcast.passes.context import Context
 from fxcast.runtime import attention
@@ -143,8 +143,19 @@ def _can_open(node: Node, given: dict[str, Any]) -> bool:
     )
 
 
+def _adds_mask_to_scores(node: Node) -> bool:
+    if nodes.op_name(node) != "baddbmm" or effects.is_in_place(node):
+        return False
+    return len(node.args) == 3 and not node.kwargs and ranges.feeds(node, ("softmax",))
+
+
 def open_attention(graph: Graph, context: Context) -> None:
     for node in context.walk(graph.nodes):
+        if _adds_mask_to_scores(node) and _can_open(node, {}):
+            with splicing(node) as splicer:
+                mask, query, key = splicer.proxies(node.args)
+                splicer.finish(torch.bmm(query, key) + mask)
+            continue
         opener = _OPENERS.get(nodes.op_name(node))
         if opener and _can_open(node, given := nodes.named_arguments(node)):
             with splicing(node) as splicer:

@@ -61,10 +61,8 @@ class _Planner:
             scopes = context.scopes_of(node)
             if rule := context.scopes.matching(scopes, policy.float_modules, every=False):
                 return Decision(False, f"float module {_label(rule)}")
-            for pin in policy.pins:
-                is_here = pin.op == name and any(scope.name == pin.module for scope in scopes)
-                if is_here and pin.code in ("", nodes.source(node)[1]):
-                    return Decision(False, f"pinned: {pin.reason}" if pin.reason else "pinned")
+            if pin := context.scopes.pin_of(scopes, name, nodes.source(node)[1], policy.pins):
+                return Decision(False, f"pinned: {pin.reason}" if pin.reason else "pinned")
             rule = context.scopes.matching(scopes, policy.half_modules, every=True)
             if rule and name in _FORCEABLE:
                 return Decision(True, f"half module {_label(rule)}")

@@ -13,11 +13,12 @@ from fxcast.passes.context import Context
 from fxcast.passes.nodes import op_name
 
 _TAKE_TYPE_FROM_OTHERS = frozenset({"expand_as", "reshape_as", "to", "type_as", "view_as"})
-_STORE_CONSTANTS = frozenset(
-    ["add", "div", "fill", "full", "full_like", "masked_fill", "mul", "new_full", "pad", "scalar_tensor", "setitem", "sub", "tensor", "where"]
-)
+_STORE_CONSTANTS = lists.ops("""
+    add div fill full full_like masked_fill mul new_full pad scalar_tensor setitem sub tensor
+    where
+""")
 _KEEP_MAGNITUDE = (
-    _STORE_CONSTANTS | lists.VIEWS | frozenset(["cat", "clone", "float", "repeat", "stack", "to", "tril", "triu"])
+    _STORE_CONSTANTS | lists.VIEWS | lists.ops("cat clone float repeat stack to tril triu")
 )
 
 

@@ -44,6 +44,8 @@ def describe_plan(context: Context) -> dict[Node, Row]:
                 flops=count_flops(node),
                 planned_half=decision.half or decision.planned_half or dtype in casts.HALF_DTYPES,
             )
+            modules = tuple(scope.name for scope in context.scopes_of(node))
+            node.meta.update(fxcast_row=rows[node], fxcast_modules=modules)
     return rows
 
 
@@ -87,6 +89,7 @@ def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
         rows[node] = _kernel(node, row, context, home) if node in context.kernels else row
     inserted = (casts.narrow, casts.narrow_mask, casts.widen)
     return GraphRecord(
+        policy=context.policy,
         rows=list(rows.values()),
         casts_inserted=sum(node.target in inserted for node in context.module.graph.nodes)
         + len(context.cached),

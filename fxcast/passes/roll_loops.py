@@ -241,7 +241,7 @@ def roll_loops(graph: Graph, context: Context) -> None:
                 leftovers += [cell.args[0] for cell in run.cells] + _roll(run, effects)
                 context.notes.append(f"Rolled up {len(run.cells)} calls of {name} in {where}.")
         context.notes += [
-            f"A chain of {len(chain)} calls of {name} in {where} is not rolled up whole: {obstacle}."
+            f"A chain of {len(chain)} calls of {name} in {where} is not rolled up: {obstacle}."
             for obstacle in filter(None, obstacles)
         ]
     unused = {x for x in leftovers if op_name(x) in ("getitem", "select", "squeeze", "unbind_copy")}

@@ -11,16 +11,15 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.fx import Node
+from torch.fx import GraphModule, Node
+
+from fxcast.names import qualified
+from fxcast.policy import Pin
 
 Rule = type[nn.Module] | str
 
 _VARIABLE = re.compile(r"^[LG]\['[^']*'\]")
 _ACCESS = re.compile(r"\._modules|getattr\(|\)|, |\['?|'?\]|'")
-
-
-def _qualified(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
 
 
 class Scope(NamedTuple):
@@ -33,10 +32,8 @@ class Scope(NamedTuple):
     def matches(self, rule: Rule) -> bool:
         if isinstance(rule, str):
             return any(fnmatchcase(name, rule) for name in _lineage(self.name)) or any(
-                rule == _qualified(base)
+                rule in map(qualified, cls.__mro__) if isinstance(cls, type) else rule == cls
                 for cls in self.classes
-                if isinstance(cls, type)
-                for base in cls.__mro__
             )
         return any(
             issubclass(cls, rule) if isinstance(cls, type) else cls in _family(rule)
@@ -45,7 +42,7 @@ class Scope(NamedTuple):
 
 
 def _family(cls: type) -> set[str]:
-    return {_qualified(cls)}.union(*map(_family, cls.__subclasses__()))
+    return {qualified(cls), cls.__name__}.union(*map(_family, cls.__subclasses__()))
 
 
 def _lineage(name: str) -> list[str]:
@@ -70,9 +67,12 @@ class Scopes:
         self._frame_names = self._names.get(id(frame)) or [""]
         twins = [name for name, module in self._modules.items() if type(module) is type(frame)]
         self._twins = twins if frame is not root and twins else [""]
-        self._frame_class = () if frame is None else (type(frame),)
+        self._frame_class: tuple[type | str, ...] = () if frame is None else (type(frame),)
+        if isinstance(root, GraphModule):
+            # All that `symbolic_trace` keeps of the model's class is its name.
+            self._frame_class += (type(root).__name__,)
         self._found: dict[Any, list[Scope]] = {}
-        self._matched: set[Rule] = set()
+        self._matched: set[Rule | Pin] = set()
 
     def of(self, node: Node, parameters: Iterable[Tensor] = ()) -> list[Scope]:
         """A node's possible scopes. Its `parameters` reveal a module that was not called."""
@@ -116,6 +116,29 @@ class Scopes:
         found = [[rule for rule in rules if scope.matches(rule)] for scope in scopes]
         self._matched.update(*found)
         return None if every and not all(found) else next((f[0] for f in found if f), None)
+
+    def _is_named_by(self, name: str, pin: Pin) -> bool:
+        """A pin also holds when a part of its model is compiled, or a wrapper around it."""
+        if isinstance(self._modules.get(""), nn.parallel.DistributedDataParallel):
+            if name == f"module.{pin.module}".rstrip("."):
+                return True
+        if pin.module in self._modules or name == pin.module:
+            return name == pin.module
+        return pin.module.endswith(f".{name}") or name.endswith(f".{pin.module}")
+
+    def pin_of(self, scopes: list[Scope], op: str, code: str, pins: Iterable[Pin]) -> Pin | None:
+        # A chain of cells is one sequence op for a long input, and a cell for a single step.
+        found = [
+            pin
+            for pin in pins
+            if pin.op.removesuffix("_cell") == op.removesuffix("_cell") and pin.code in ("", code)
+            if any(self._is_named_by(scope.name, pin) for scope in scopes)
+        ]
+        self._matched.update(found)
+        return found[0] if found else None
+
+    def unmatched_pins(self, pins: Iterable[Pin]) -> list[Pin]:
+        return [pin for pin in pins if pin not in self._matched]
 
     def unmatched(self, rules: Iterable[Rule]) -> list[Rule]:
         everything = [Scope(name, (type(module),)) for name, module in self._modules.items()]

@@ -1,1 +1,1 @@
-"""Functions besides the casts that a transformed graph calls: what only a real tensor can decide."""
+"""What a transformed graph calls besides casts, for choices that need the real tensors."""

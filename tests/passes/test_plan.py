@@ -1,0 +1,182 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.programs import (
+    EVERY_TRACER,
+    HALVES,
+    assert_same_program,
+    compiled,
+    dtypes,
+    exported,
+    net,
+    report_of,
+    rows,
+    traced,
+)
+
+every_tracer = pytest.mark.parametrize("wrap", EVERY_TRACER)
+
+
+@every_tracer
+@pytest.mark.parametrize("dtype", HALVES)
+def test_each_list_does_its_job(wrap, dtype):
+    def forward(self, x):
+        h = self.fc(F.gelu(self.fc(x)).view(2, 2, 16))
+        return self.fc(torch.cat([h, h])).softmax(-1), torch.cat([h, x.view(2, 2, 16)]).sin()
+
+    tolerance = 8 * torch.finfo(dtype).eps
+    report = assert_same_program(net(forward), (rows(),), wrap, tolerance, dtype=dtype)
+    half = str(dtype).removeprefix("torch.")
+    assert dtypes(report, "linear") == [half] * 3
+    assert dtypes(report, "gelu") == [half]
+    assert dtypes(report, "cat") == [half, "float32"]
+    assert dtypes(report, "softmax") == dtypes(report, "sin") == ["float32"]
+
+
+@every_tracer
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("product", [torch.matmul, lambda a, b: torch.bmm(a[None], b[None])[0]])
+def test_a_half_op_rounds_its_operands_and_its_result(wrap, dtype, product):
+    x, y = torch.randint(-2000, 2000, (2, 16, 16)) / 1024
+    model = net(lambda self, x, y: product(x, y))
+    expected = (x.to(dtype).double() @ y.to(dtype).double()).to(dtype).float()
+    actual = wrap(model, (x, y), dtype=dtype)(x, y)
+    assert torch.equal(actual, actual.to(dtype).float())
+    assert (actual != expected).float().mean() < 0.02
+
+
+@every_tracer
+def test_overflow_shows_on_any_cpu(wrap):
+    x = torch.full((2, 16), 100.0)
+    assert wrap(net(lambda self, x: x @ x.T), (x,))(x).isinf().all()
+
+
+@every_tracer
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.int64, *HALVES])
+def test_other_dtypes_are_never_cast(wrap, dtype):
+    x = (rows() * 10).to(dtype)
+    model = net(lambda self, x: (x @ x.T).t() @ x)
+    assert torch.equal(wrap(model, (x,))(x), model(x))
+
+
+@every_tracer
+def test_model_in_half_stays_in_its_own_half(wrap):
+    model = net(lambda self, x: self.fc(self.fc(x).relu()).softmax(-1)).bfloat16()
+    assert_same_program(model, (rows().bfloat16(),), wrap, tolerance=2e-2)
+
+
+def large_fill(self, x):
+    return self.fc(self.fc(x).masked_fill(x > 0, -1e9).softmax(-1))
+
+
+def large_fill_into_a_product(self, x):
+    return self.fc(self.fc(x).masked_fill(x > 0, 1e6).t().t())
+
+
+def tiny_clamp(self, x):
+    return self.fc(self.fc(x).relu().clamp(min=1e-12).log())
+
+
+def tiny_scale(self, x):
+    return F.linear(self.fc(x) * 1e-9, self.fc.weight) * 1e9
+
+
+def large_buffer(self, x):
+    return self.fc(x) @ self.huge
+
+
+def square_of_a_few_hundred(self, x):
+    h = self.fc(x * 400)
+    return self.fc(h / (h * h).mean(-1, keepdim=True).sqrt())
+
+
+def probability_near_one(self, x):
+    p = torch.sigmoid(self.fc(x) + self.fc(x * 0 + 3).abs() + self.fc(x * 0 + 3).abs()).view(4, 16)
+    return self.fc(p), torch.log1p(-p.clamp(max=1 - 1e-6))
+
+
+def mask_added_by_the_product(self, x):
+    h = self.fc(x)[None]
+    mask = torch.where(x[None, :, :4] > 9, x[None, :, :4], self.huge[None, :4, :4].abs() * -1e9)
+    return torch.baddbmm(mask, h, h.transpose(1, 2)).softmax(-1)
+
+
+@every_tracer
+@pytest.mark.parametrize(
+    "forward",
+    [
+        *(large_fill, large_fill_into_a_product, tiny_clamp, tiny_scale, large_buffer),
+        *(square_of_a_few_hundred, probability_near_one, mask_added_by_the_product),
+    ],
+)
+def test_values_outside_half_range_stay_in_float32(forward, wrap):
+    model = net(forward, huge=rows(16) * 1e6)
+    report = assert_same_program(model, (rows(),), wrap, gradients=False)
+    assert dtypes(report, "linear")[0] == "float16"
+
+
+@every_tracer
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("fill", [-1e9, torch.finfo(torch.float32).min, -torch.inf, -1e4])
+def test_attention_mask_keeps_its_meaning(wrap, dtype, fill):
+    def forward(self, x, mask):
+        h = self.fc(x).view(1, 2, 4, 8)
+        return F.scaled_dot_product_attention(h, h, h, attn_mask=mask)
+
+    args = (rows() * 2, torch.full((4, 4), fill).triu())
+    tolerance = 4 * torch.finfo(dtype).eps
+    report = assert_same_program(net(forward), args, wrap, tolerance, False, dtype=dtype)
+    assert report.half_flops_share == 1
+
+
+@every_tracer
+def test_position_table_stays_in_float32(wrap):
+    def forward(self, x, positions):
+        angles = positions.type_as(x)[:, None] @ self.frequencies[None]
+        return self.fc(x) * angles.sin()
+
+    model = net(forward, frequencies=torch.rand(16))
+    report = assert_same_program(model, (rows(), torch.arange(5001, 5005)), wrap)
+    assert dtypes(report, "matmul") == ["float32"]
+
+
+@pytest.mark.parametrize("wrap", [compiled, exported])
+def test_disabled_autocast_region_is_float32(wrap):
+    def forward(self, x):
+        h = self.fc(x)
+        with torch.autocast("cpu", enabled=False):
+            h = self.fc(h * 1000) @ (h.T * 1000)
+        return h, self.fc(x)
+
+    report = assert_same_program(net(forward), (rows(),), wrap, gradients=False)
+    assert sorted(dtypes(report, "linear")) == ["float16", "float16", "float32"]
+
+
+@every_tracer
+def test_explicit_dtype_wins_over_the_whitelist(wrap):
+    model = net(lambda self, x: (x.softmax(-1), x.softmax(-1, dtype=torch.float32)))
+    report = assert_same_program(model, (rows(),), wrap, whitelist=["softmax"])
+    assert dtypes(report, "softmax") == ["float16", "float32"]
+
+
+@every_tracer
+def test_policy_moves_ops_between_lists(wrap):
+    model = net(lambda self, x: self.norm(self.fc(x)).cos(), norm=nn.LayerNorm(16))
+    fields = {"blacklist": [nn.Linear], "whitelist": [F.layer_norm, "cos"]}
+    report = assert_same_program(model, (rows(),), wrap, 1e-2, **fields)
+    assert [(row.op, row.dtype) for row in report.rows] == [
+        ("linear", "float32"),
+        ("layer_norm", "float16"),
+        ("cos", "float16"),
+    ]
+
+
+@pytest.mark.parametrize("wrap", [compiled, traced])
+def test_repeated_rows_sum_their_gradient_in_float32(wrap):
+    model = net(lambda self, x, index: (self.fc(x)[index] @ self.eye).sum(), eye=torch.eye(16))
+    wrapped = wrap(model, dtype=torch.bfloat16)
+    wrapped(rows(), torch.zeros(1024, dtype=torch.long)).backward()
+    assert model.fc.bias.grad.eq(1024).all()
+    assert report_of(wrapped).half_flops_share == 1

@@ -1,0 +1,149 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.passes.test_lower import CELLS
+from tests.programs import (
+    EVERY_TRACER,
+    Casts,
+    assert_same_program,
+    compiled,
+    net,
+    rows,
+    traced,
+)
+
+
+def fxcast_ops(gm):
+    return [n for n in gm.graph.nodes if getattr(n.target, "namespace", None) == "fxcast"]
+
+
+def loop(step):
+    def forward(self, x):
+        state, outputs = None, []
+        for index in range(6):
+            state = step(self, x, index, state, outputs)
+            outputs.append(state[0] if isinstance(self.cell, nn.LSTMCell) else state)
+        return torch.stack(outputs), state
+
+    return forward
+
+
+@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.parametrize("name", ["lstm_cell", "gru_cell"])
+@pytest.mark.parametrize(
+    ("pick", "shape"),
+    [
+        (lambda self, x, t: x[t], (6, 3, 16)),
+        (lambda self, x, t: x[:, 6 - t], (3, 8, 16)),
+        (lambda self, x, t: self.fc(x[t]), (6, 16)),
+    ],
+)
+def test_loop_of_cells_is_rolled_up(wrap, name, pick, shape):
+    forward = loop(lambda self, x, t, state, _: self.cell(pick(self, x, t), state))
+    args = (torch.randn(shape, requires_grad=True),)
+    report = assert_same_program(net(forward, cell=CELLS[name]()), args, wrap)
+    assert report.lowered_ops[name.removesuffix("_cell")] == 1
+    assert name not in report.lowered_ops
+    assert f"Rolled up 6 calls of {name} in cell." in report.notes
+
+
+@pytest.mark.parametrize("wrap", EVERY_TRACER)
+def test_stacked_cells_roll_up_layer_by_layer(wrap):
+    def forward(self, x):
+        low = high = None
+        outputs = []
+        for t in range(5):
+            low = self.low(x[t], low)
+            high = self.high(low[0], high)
+            outputs.append(self.fc(high))
+        return outputs, low, high
+
+    model = net(forward, low=nn.LSTMCell(16, 8), high=nn.GRUCell(8, 16))
+    lowered = assert_same_program(model, (torch.randn(5, 2, 16),), wrap).lowered_ops
+    assert (lowered["lstm"], lowered["gru"]) == (1, 1)
+
+
+def test_loop_that_writes_its_outputs_into_a_buffer_is_rolled_up():
+    def forward(self, x):
+        state, outputs = None, x.new_zeros(5, 2, 12)
+        for t, step in enumerate(x.unbind()):
+            state = self.cell(step, state)
+            outputs[t] = state
+        return outputs
+
+    model = net(forward, cell=nn.GRUCell(16, 12))
+    assert assert_same_program(model, (torch.randn(5, 2, 16),)).lowered_ops == {"gru": 1}
+
+
+def feedback(self, x, t, state, outputs):
+    return self.cell(self.fc(outputs[-1]) if outputs else x[0], state)
+
+
+def feedback_through_memory(self, x, t, state, outputs):
+    if outputs:
+        x[t : t + 1].copy_(outputs[-1].detach())
+    return self.cell(x[t].clone(), state)
+
+
+def reused_input_buffer(self, x, t, state, outputs):
+    return self.cell(self.scratch.copy_(x[t]), state)
+
+
+def inner_cell_state(self, x, t, state, outputs):
+    if state:
+        outputs.append(state[1])
+    return self.cell(x[t], state)
+
+
+def written_state(self, x, t, state, outputs):
+    if state:
+        state[0].mul_(0.5)
+    return self.cell(x[t], state)
+
+
+@pytest.mark.parametrize(
+    ("step", "reason"),
+    [
+        (feedback, "depends on an earlier step"),
+        (feedback_through_memory, "depends on an earlier step"),
+        (reused_input_buffer, "written between steps"),
+        (inner_cell_state, "cell state of an inner step"),
+        (written_state, "written between steps"),
+    ],
+)
+def test_chain_that_one_op_cannot_replace_stays_as_cells(step, reason):
+    model = net(loop(step), cell=nn.LSTMCell(16, 16), scratch=rows(2))
+    trains = step in (feedback, inner_cell_state)
+    report = assert_same_program(model.requires_grad_(trains), (torch.randn(6, 2, 16),))
+    assert report.lowered_ops["lstm_cell"] == 6
+    assert any(reason in note for note in report.notes)
+
+
+def test_chain_with_feedback_shares_one_cast():
+    model = net(loop(feedback), cell=nn.LSTMCell(16, 16))
+    wrapped = traced(model, weight_cache="off")
+    with Casts() as casts:
+        wrapped(rows()[None])
+    assert casts.of(model.cell.weight_ih) == casts.of(model.cell.weight_hh) == 1
+    assert len(fxcast_ops(wrapped)) == 6
+
+
+def test_burn_in_under_no_grad_is_rolled_up_apart():
+    def forward(self, x):
+        with torch.no_grad():
+            state = self.cell(x[1], self.cell(x[0]))
+        return self.cell(x[3], self.cell(x[2], state))
+
+    model = net(forward, cell=nn.GRUCell(16, 12))
+    assert assert_same_program(model, (torch.randn(4, 2, 16),), compiled).lowered_ops == {"gru": 2}
+
+
+def test_rolling_keeps_the_order_of_random_draws():
+    def step(self, x, t, state, outputs):
+        if outputs:
+            outputs[-1] = self.drop(outputs[-1])
+        return self.cell(self.drop(x[t]), state)
+
+    model = net(loop(step), cell=nn.GRUCell(16, 12), drop=nn.Dropout(0.5))
+    assert_same_program(model, (torch.randn(6, 2, 16),))

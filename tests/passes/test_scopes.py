@@ -1,0 +1,102 @@
+import pytest
+import torch
+from torch import nn
+
+import fxcast
+from fxcast.policy import Pin
+from tests.programs import EVERY_TRACER, compiled, dtypes, net, report_of, rows
+
+
+class Block(nn.Module):
+    def __init__(self, breaks=False):
+        super().__init__()
+        self.up, self.down, self.breaks = nn.Linear(16, 16), nn.Linear(16, 16), breaks
+
+    def forward(self, x):
+        x = self.up(x)
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return self.down(x).softmax(-1)
+
+
+class Special(Block):
+    pass
+
+
+def stack(*blocks):
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.fc(x)
+
+    return net(forward, blocks=nn.ModuleList(blocks))
+
+
+def in_float32(wrap, model, **fields):
+    wrapped = wrap(model, (rows(),), **fields)
+    wrapped(rows())
+    linears = [row for row in report_of(wrapped).rows if row.op == "linear"]
+    return [row.module for row in linears if row.dtype == "float32"]
+
+
+@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"float_modules": ["fc"]}, ["fc"]),
+        ({"float_modules": ["blocks.0"]}, ["blocks.0.up", "blocks.0.down"]),
+        ({"float_modules": ["*.down"]}, ["blocks.0.down", "blocks.1.down"]),
+        ({"float_modules": [Special]}, ["blocks.1.up", "blocks.1.down"]),
+        ({"float_modules": ["*.1.up"], "half_modules": [Block]}, ["blocks.1.up"]),
+        ({"pins": [Pin("blocks.1.up", "linear")]}, ["blocks.1.up"]),
+    ],
+)
+def test_module_rules(wrap, fields, expected):
+    assert in_float32(wrap, stack(Block(), Special()), **fields) == expected
+
+
+@pytest.mark.parametrize("wrap", EVERY_TRACER)
+def test_half_module_overrides_the_blacklist(wrap):
+    wrapped = wrap(stack(Block(), Block()), (rows(),), half_modules=["blocks.1"])
+    assert wrapped(rows()).dtype == torch.float32
+    assert dtypes(report_of(wrapped), "softmax") == ["float32", "float16"]
+
+
+@pytest.mark.parametrize("wrap", EVERY_TRACER)
+def test_class_rule_matches_the_model_itself(wrap):
+    assert in_float32(wrap, Special(), float_modules=[Block]) == ["up", "down"]
+
+
+def test_float32_wins_where_one_graph_serves_several_modules():
+    model = stack(Block(breaks=True), Block(breaks=True))
+    assert in_float32(compiled, model, float_modules=["blocks.1.down"]) == ["blocks.0.down"]
+
+
+def test_class_rule_holds_inside_a_child_that_breaks():
+    model = stack(nn.Sequential(Block(breaks=True)))
+    assert len(in_float32(compiled, model, float_modules=[nn.Sequential])) == 2
+
+
+def test_rule_matches_any_name_of_a_tied_module():
+    model = stack(Block())
+    model.alias = model.blocks[0].up
+    assert in_float32(compiled, model, float_modules=["alias"]) == ["blocks.0.up"]
+
+
+def test_rule_matches_a_module_whose_forward_is_called_directly():
+    model = net(lambda self, x: self.fc(self.other.forward(x)), other=nn.Linear(16, 16))
+    assert in_float32(compiled, model, float_modules=["other"]) == ["other"]
+
+
+def test_rule_matches_under_model_compile():
+    model = stack(Block())
+    model.compile(backend="fxcast", options={"compiler": "eager", "float_modules": ["*.up"]})
+    assert in_float32(lambda model, _: model, model) == ["blocks.0.up"]
+
+
+def test_rule_that_matches_nothing_is_reported():
+    compiled(stack(Block()), float_modules=["blocks.7", nn.Conv2d, "fc"])(rows())
+    assert fxcast.report().notes == [
+        "The rule 'blocks.7' matches nothing.",
+        "The rule 'Conv2d' matches nothing.",
+    ]
