@@ -1,0 +1,81 @@
+"""Ways to run a model. Each returns a function of the model's inputs, or raises ImportError."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks.onnx_peer import onnx_runtime
+
+Forward = Callable[..., Tensor]
+
+
+class Setup(NamedTuple):
+    device: str
+    dtype: torch.dtype
+    compiler: str
+
+
+def fxcast(model: Any, setup: Setup) -> Forward:
+    options: dict[str, Any] = {"dtype": setup.dtype, "compiler": setup.compiler}
+    return torch.compile(model, backend="fxcast", options=options)
+
+
+def _eager(model: Any, setup: Setup) -> Forward:
+    return model
+
+
+def _autocast(model: Any, setup: Setup) -> Forward:
+    return torch.autocast(setup.device, setup.dtype)(model)
+
+
+def _inductor(model: Any, setup: Setup) -> Forward:
+    return torch.compile(model, backend=setup.compiler)
+
+
+def _inductor_autocast(model: Any, setup: Setup) -> Forward:
+    return _autocast(_inductor(model, setup), setup)
+
+
+def _inductor_frozen(model: Any, setup: Setup) -> Forward:
+    # Dynamo reads this flag too, so it cannot be one of `options`.
+    return torch._inductor.config.patch(freezing=True)(_inductor(model, setup))
+
+
+def _fbgemm(model: Any, setup: Setup) -> Forward:
+    if "fbgemm" not in torch.backends.quantized.supported_engines:
+        raise ImportError("this build of torch has no FBGEMM")
+    ops = torch.ops.quantized
+    layers = [ops.linear_prepack_fp16(x.weight.detach(), x.bias.detach()) for x in model]
+
+    def forward(input: Tensor) -> Tensor:
+        for layer in layers:
+            input = ops.linear_dynamic_fp16(input, layer)
+        return input
+
+    return forward
+
+
+def _sru_scan(model: Any, setup: Setup) -> Forward:
+    from sru.ops import elementwise_recurrence_inference as recurrence
+
+    def forward(gates: Tensor, skip: Tensor, cell: Tensor) -> Tensor:
+        options = 0, cell.shape[-1], False, True
+        return recurrence(gates, skip, model.weight_c, model.bias, cell, *options)[0]
+
+    return forward
+
+
+PEERS: dict[str, Callable[[Any, Setup], Forward]] = {
+    "eager": _eager,
+    "autocast": _autocast,
+    "cuDNN autocast": _autocast,
+    "Inductor": _inductor,
+    "Inductor autocast": _inductor_autocast,
+    "Inductor frozen": _inductor_frozen,
+    "ONNX Runtime": lambda model, setup: onnx_runtime(model.inner),
+    "FBGEMM": _fbgemm,
+    "sru": _eager,
+    "sru kernel": _sru_scan,
+}

@@ -1,0 +1,87 @@
+"""What the machine is, and its roofline: the best arithmetic rate and bandwidth seen on it."""
+
+import ctypes
+import functools
+import os
+import platform
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from benchmarks.timing import Effort, Step, seconds
+from fxcast.casts import HALF_DTYPES
+from fxcast.kernels.cpu import has_half_arithmetic
+
+_FMA_REPEATS = 10_000_000
+_BYTES_BEYOND_CACHES = 2**29
+
+
+class Roofline(NamedTuple):
+    flops_per_second: float
+    bytes_per_second: float
+
+    def floor(self, flops: int, traffic: int) -> float:
+        return max(flops / self.flops_per_second, traffic / self.bytes_per_second)
+
+
+def describe(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return (
+        f"{model[1] if model else platform.machine()} ({torch.backends.cpu.get_cpu_capability()}), "
+        f"{torch.get_num_threads()} threads, torch {torch.__version__}"
+    )
+
+
+def _rate(work: float, step: Step, device: str, effort: Effort) -> float:
+    return work / min(seconds(step, device) for _ in range(effort.rounds))
+
+
+def _fma_rate(effort: Effort) -> float:
+    """BLAS stays well short of the peak on some CPUs, so this times a bare loop."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("fma.c"), Path(folder, "fma.so")
+        tuning = ["-march=native"] if platform.machine() == "x86_64" else []
+        flags = ["-O3", "-ffp-contract=fast", *tuning, "-shared", "-fPIC"]
+        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
+        loop = ctypes.CDLL(str(library)).multiply_add
+    loop.argtypes, loop.restype = (ctypes.c_long, ctypes.c_float), ctypes.c_double
+    threads = torch.get_num_threads()
+    repeats, factors = [_FMA_REPEATS] * threads, [0.5] * threads
+    with ThreadPoolExecutor(threads) as pool:
+
+        def run() -> float:
+            return sum(pool.map(loop, repeats, factors))
+
+        return _rate(run(), run, "cpu", effort)
+
+
+def _product_rate(size: int, dtype: torch.dtype, device: str, effort: Effort) -> float:
+    matrix = torch.randn(size, size, device=device).to(dtype)
+    return _rate(2 * size**3, lambda: matrix @ matrix, device, effort)
+
+
+def _arithmetic_rate(device: str, effort: Effort) -> float:
+    if device == "cuda":
+        return _product_rate(8192, torch.float16, device, effort)
+    native = filter(has_half_arithmetic, HALF_DTYPES)
+    return max([_fma_rate(effort), *(_product_rate(2048, x, device, effort) for x in native)])
+
+
+def _bandwidth(device: str, effort: Effort) -> float:
+    buffer = torch.ones(_BYTES_BEYOND_CACHES // 4, device=device)
+    first, second = buffer.chunk(2)
+    sweeps: list[Step] = [buffer.sum, lambda: first @ second, lambda: first.copy_(second)]
+    return max(_rate(buffer.nbytes, sweep, device, effort) for sweep in sweeps)
+
+
+@functools.cache
+def roofline(device: str, effort: Effort) -> Roofline:
+    return Roofline(_arithmetic_rate(device, effort), _bandwidth(device, effort))

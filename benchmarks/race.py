@@ -1,0 +1,135 @@
+"""One workload under fxcast and its peers: check that they agree, then time them."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fxcast
+from benchmarks import contenders, machine
+from benchmarks.timing import Effort, interleave
+from benchmarks.workloads import Workload
+
+_WEIGHT_DECAY = 0.9999
+
+
+def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest relative RMS error among the tensors, or NaN."""
+
+    def rms(tensor: Tensor) -> Tensor:
+        return tensor.float().square().mean().sqrt()
+
+    pairs = zip(actual, expected, strict=True)
+    errors = torch.stack([rms(found.reshape(wanted.shape) - wanted) for found, wanted in pairs])
+    scales = torch.stack([rms(wanted) for wanted in expected])
+    # Some gradients, such as that of attention's key bias, are zero but for rounding.
+    return float((errors / scales.clamp(min=scales.max() / 100)).max())
+
+
+class _Task:
+    """The call that is timed, and what happens between two of them."""
+
+    def __init__(self, workload: Workload, train: bool) -> None:
+        self.workload, self.train = workload, train
+        self.weights = list(workload.model.train(train).parameters())
+        self.inputs = [input for input in workload.inputs if isinstance(input, Tensor)]
+        self.leaves = [x for x in (*self.weights, *self.inputs) if train and x.requires_grad]
+        self.reset()
+        with torch.no_grad():
+            self.grad_output = torch.randn_like(workload.model(*workload.inputs))
+
+    def reset(self) -> None:
+        self.workload.rewind()
+        for leaf in self.leaves:
+            leaf.grad = None
+
+    def prepare(self) -> None:
+        self.reset()
+        with torch.no_grad():
+            for weight in self.weights if self.train else ():
+                weight.mul_(_WEIGHT_DECAY)
+
+    def step(self, forward: contenders.Forward) -> Tensor:
+        output = forward(*self.workload.inputs)
+        if self.train:
+            output.backward(self.grad_output)
+        return output
+
+    def results(self, forward: contenders.Forward) -> list[Tensor]:
+        self.reset()
+        output = self.step(forward).detach()
+        return [output, *(leaf.grad for leaf in self.leaves if leaf.grad is not None)]
+
+    def floor(self, roofline: machine.Roofline) -> float:
+        weights = sum(weight.nbytes for weight in self.weights)
+        inputs, output = sum(input.nbytes for input in self.inputs), self.grad_output.nbytes
+        if not self.train:
+            return roofline.floor(self.workload.flops, weights // 2 + inputs + output)
+        traffic = 2 * (weights + output + self.workload.saved_bytes) + 3 * inputs
+        return roofline.floor(3 * self.workload.flops, traffic)
+
+
+@dataclass(frozen=True)
+class Race:
+    """A row whose figure is the fastest peer's time, or with no peers the floor, over fxcast's."""
+
+    name: str
+    build: Callable[[str], Workload]
+    train: bool
+    peers: tuple[str, ...]
+    must: float | None = None
+    aim: float | None = None
+    dtype: torch.dtype = torch.float16
+    tolerance: float = 1e-2
+
+    def measure(self, device: str, effort: Effort) -> dict[str, Any]:
+        roofline = machine.roofline(device, effort)
+        task = _Task(self.build(device), self.train)
+        model, setup = task.workload.model, contenders.Setup(device, self.dtype, effort.compiler)
+        forwards, notes = {"fxcast": contenders.fxcast(model, setup)}, []
+        for peer in self.peers:
+            try:
+                forwards[peer] = contenders.PEERS[peer](model, setup)
+            except ImportError as error:
+                notes.append(f"{peer} is absent: {error}")
+        if self.peers and len(forwards) == 1:
+            raise ImportError("; ".join(notes))
+
+        with torch.set_grad_enabled(self.train):
+            errors = self._check(task, forwards)
+            steps = {name: functools.partial(task.step, run) for name, run in forwards.items()}
+            timings = interleave(steps, task.prepare, device, effort)
+
+        report = fxcast.report()
+        if not report.graphs:
+            raise RuntimeError("Dynamo never called fxcast, so the model ran in eager mode")
+        floor = task.floor(roofline)
+        rivals = {name: timing.median for name, timing in timings.items() if name != "fxcast"}
+        fastest = min(rivals, key=rivals.__getitem__, default=None)
+        return {
+            "contenders": {x: {**timings[x]._asdict(), "error": errors[x]} for x in forwards},
+            "peer": fastest,
+            "ratio": (rivals[fastest] if fastest else floor) / timings["fxcast"].median,
+            "must": self.must,
+            "aim": self.aim,
+            "floor": floor,
+            "roofline": roofline._asdict(),
+            "kernels": sorted({row.kernel for row in report.rows if row.family}),
+            "notes": notes + [note for note in report.notes if "fell back" in note],
+        }
+
+    def _check(self, task: _Task, forwards: dict[str, contenders.Forward]) -> dict[str, float]:
+        expected = task.results(task.workload.reference or task.workload.model)
+        errors = {}
+        for name, forward in forwards.items():
+            task.results(forward)  # Compiles, and fills the caches that the timed calls will use.
+            errors[name] = disagreement(task.results(forward), expected)
+            if not errors[name] <= self.tolerance:
+                raise RuntimeError(
+                    f"{name} disagrees with the reference: a relative error of "
+                    f"{errors[name]:.1e}, where {self.tolerance:.0e} is allowed"
+                )
+        return errors

@@ -1,0 +1,139 @@
+"""Every row and its targets. A recurrent shape is steps, batch, hidden size."""
+
+import dataclasses
+import fnmatch
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from benchmarks import costs, workloads
+from benchmarks.costs import Cost
+from benchmarks.race import Race
+from benchmarks.workloads import Workload
+
+Row = Race | Cost
+Shape = tuple[int, ...]
+
+_WORKLOADS: dict[str, Callable[..., Workload]] = {
+    **{kind: functools.partial(workloads.sequence, kind) for kind in ("lstm", "gru", "rnn")},
+    "packed": workloads.packed,
+    "cells": workloads.cells,
+    "sru": workloads.sru,
+    "scan": workloads.scan,
+    "linear": workloads.linear,
+    "distilgpt2": workloads.distilgpt2,
+    "minilm": workloads.minilm,
+    "resnet50": workloads.resnet50,
+}
+# Rounding flips some ReLUs, and each flip changes its gradient entirely.
+_TOLERANCES = {"resnet50-train": 0.2}
+
+
+def _races(
+    family: str,
+    shapes: Iterable[Shape],
+    peers: tuple[str, ...],
+    must: float | None = None,
+    aim: float | None = None,
+) -> list[Race]:
+    workload, mode, *_ = family.split("-")
+    return [
+        Race(
+            f"{family}-{'x'.join(map(str, shape))}",
+            functools.partial(_WORKLOADS[workload], *shape),
+            mode == "train",
+            peers,
+            must,
+            aim,
+            tolerance=_TOLERANCES.get(family, Race.tolerance),
+        )
+        for shape in shapes
+    ]
+
+
+def _in_bfloat16(races: Iterable[Race]) -> list[Race]:
+    return [
+        dataclasses.replace(x, name=f"{x.name}-bf16", dtype=torch.bfloat16, tolerance=0.08)
+        for x in races
+    ]
+
+
+_SINGLE = [(100, 1, 256), (100, 1, 512)]
+_BATCHED = [(100, 16, 256), (35, 20, 650), (128, 64, 128)]
+_ODD = [(97, 1, 250), (53, 13, 333)]
+_LONG = [(1000, 16, 256)]
+_ONNX, _EAGER, _INDUCTOR = ("ONNX Runtime", "eager"), ("eager",), ("Inductor", "eager")
+
+_CPU: list[Row] = [
+    *_races("lstm-infer", _SINGLE, _ONNX, 1.5, 2.2),
+    *_races("lstm-infer", _BATCHED, _ONNX, 1.0, 1.3),
+    *_races("gru-infer", _SINGLE, _ONNX, 1.8, 2.7),
+    *_races("gru-infer", _BATCHED, _ONNX, 1.15, 1.6),
+    *_races("rnn-infer", _SINGLE + _BATCHED, _ONNX, 1.8, 3),
+    *_races("lstm-train", _SINGLE, _EAGER, 2.8, 4.5),
+    *_races("lstm-train", _BATCHED, _EAGER, 1.05, 1.5),
+    *_races("gru-train", _SINGLE, _EAGER, 4, 7),
+    *_races("gru-train", _BATCHED, _EAGER, 1.4, 2.2),
+    *_races("packed-infer", [(100, 16, 256)], _ONNX, 1.4, 2.3),
+    *_races("packed-train", [(100, 16, 256)], _EAGER, 3, 6),
+    *_races("cells-infer", [(50, 1, 512)], _INDUCTOR, 5, 9),
+    *_races("cells-infer", [(50, 16, 512)], _INDUCTOR, 1.7, 2.2),
+    *_races("cells-train", [(50, 16, 512)], _INDUCTOR, 1.4, 2.4),
+    *_races("sru-infer", [(128, 1, 512), (128, 32, 512)], ("sru",), 1.6, 2.2),
+    *_races("sru-train", [(128, 1, 512)], ("sru",), 4, 8),
+    *_races("sru-train", [(128, 32, 512)], ("sru",), 1.8, 3),
+    *_races("scan-infer", [(128, 32, 512)], ("sru kernel",), 8, 14),
+    *_races("linear-infer", [(1, 768, 3072), (4, 768, 3072)], ("FBGEMM", "autocast"), 1.2, 1.7),
+    *_races("distilgpt2-infer", [(1,)], ("Inductor frozen", "eager"), 1.6, 2.5),
+    *_races("minilm-infer", [(8, 128)], _INDUCTOR, 0.9, 1.1),
+    *_races("minilm-train", [(8, 128)], _INDUCTOR, 0.9, 1.1),
+    *_races("resnet50-infer", [(4,)], _INDUCTOR, 0.9, 1.1),
+    *_races("resnet50-train", [(4,)], _INDUCTOR, 0.9, 1.1),
+    # No targets: these show whether the figures above hold away from their shapes and settings.
+    *_races("lstm-infer", _ODD + _LONG, _ONNX),
+    *_races("gru-train", _ODD, _EAGER),
+    *_races("lstm-train", _LONG, _EAGER),
+    *_races("sru-infer", [(101, 7, 500)], ("sru",)),
+    *_races("linear-infer", [(3, 750, 3001)], ("FBGEMM", "autocast")),
+    *_races("cells-infer-frozen", [(50, 16, 512)], ("Inductor frozen",)),
+    Cost("cost-passes", costs.pass_time, "s", 1),
+    Cost("cost-passes-growth", costs.pass_growth, "x", 12),
+    Cost("cost-compile-cells", costs.cell_loop_compile, "x", 1 / 3),
+    Cost("cost-compile-length", costs.long_sequence_compile, "x", 1.2),
+    Cost("cost-cache-hit", costs.cache_hit, "us a weight", 3),
+    Cost("cost-backward-memory", costs.backward_memory, "weights a use", 0.1),
+    Cost("cost-half-copies", costs.half_copies, "copies", 1),
+]
+
+_CUDA_SHAPES = [(100, 1, 256), (128, 64, 128), (35, 20, 650), (256, 64, 1024)]
+_CUDNN, _AUTOCAST = ("cuDNN autocast",), ("Inductor autocast", "autocast")
+
+_CUDA: list[Row] = [
+    *_races("scan-train", [(512, 128, 1024)], (), 0.6, 0.85),
+    *_races("lstm-infer", _CUDA_SHAPES, _CUDNN, 0.95),
+    *_races("lstm-train", _CUDA_SHAPES, _CUDNN, 0.95),
+    *_races("gru-infer", _CUDA_SHAPES, _CUDNN, 0.95, 1.5),
+    *_races("gru-train", _CUDA_SHAPES, _CUDNN, 0.95, 1.5),
+    *_in_bfloat16(_races("lstm-train", _CUDA_SHAPES[1:3], _CUDNN, 0.95, 1.5)),
+    *_races("packed-infer", [(100, 16, 256)], _CUDNN, 0.95, 1.5),
+    *_races("packed-train", [(100, 16, 256)], _CUDNN, 0.95, 1.5),
+    *_races("cells-infer", [(256, 16, 512)], ("autocast",), 10, 50),
+    *_races("cells-train", [(256, 16, 512)], ("autocast",), 10, 50),
+    *_races("minilm-train", [(64, 256)], _AUTOCAST, 0.97, 1.05),
+    *_races("resnet50-train", [(64,)], _AUTOCAST, 0.97, 1.05),
+    *_races("distilgpt2-infer", [(1,)], _AUTOCAST, 1.3, 2.5),
+]
+
+ROWS = {"cpu": _CPU, "cuda": _CUDA}
+
+
+def select(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
+    """The names that match a glob; all of them if there is none."""
+    chosen = set()
+    for pattern in patterns:
+        matches = fnmatch.filter(names, pattern)
+        if not matches:
+            raise ValueError(f"no row matches {pattern!r}. The rows are: {', '.join(names)}")
+        chosen.update(matches)
+    return chosen or set(names)

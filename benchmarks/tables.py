@@ -1,0 +1,84 @@
+"""Results as Markdown tables, for the terminal and for the docs."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from tabulate import tabulate
+
+from benchmarks.results import Result, verdict
+
+_START, _END = "<!-- results -->", "<!-- end of results -->"
+
+
+def _milliseconds(timing: dict[str, float]) -> str:
+    value = 1e3 * timing["median"]
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} ±{timing['spread'] / 2:.0%}"
+
+
+def _race_cells(result: Result) -> dict[str, str]:
+    ours, peer = result["contenders"]["fxcast"], result["peer"]
+    return {
+        "Row": result["name"],
+        "fxcast, ms": _milliseconds(ours),
+        "Fastest peer": peer or "the floor",
+        "Peer, ms": _milliseconds(result["contenders"][peer]) if peer else "",
+        "Ratio": f"{result['ratio']:.2f}",
+        "Must, aim": ", ".join(f"{result[key]:g}" for key in ("must", "aim") if result[key]),
+        "Met": verdict(result),
+        "Roofline": f"{result['floor'] / ours['median']:.0%}",
+    }
+
+
+def _cost_cells(result: Result) -> dict[str, str]:
+    return {
+        "Row": result["name"],
+        "Cost": f"{result['value']:.3g} {result['unit']}",
+        "Limit": f"{result['limit']:.3g}",
+        "Met": verdict(result),
+        "Measured": result["detail"],
+    }
+
+
+def line(result: Result) -> str:
+    """One result, to show as soon as it is known."""
+    if "ratio" not in result and "value" not in result:
+        return f"{result['name']}: {'; '.join(result['notes'])}"
+    cells = _race_cells(result) if "ratio" in result else _cost_cells(result)
+    return " | ".join(cells.values())
+
+
+def _heading(machine: str, races: Sequence[Result]) -> str:
+    if not races:
+        return f"{machine}."
+    flops, traffic = (
+        statistics.median(race["roofline"][key] for race in races) / 1e9
+        for key in ("flops_per_second", "bytes_per_second")
+    )
+    return f"{machine}. Roofline: {flops:.0f} GFLOP/s, {traffic:.0f} GB/s."
+
+
+def _section(machine: str, results: Sequence[Result]) -> list[str]:
+    races = [result for result in results if "ratio" in result]
+    costs = [result for result in results if "value" in result]
+    tables = [list(map(_race_cells, races)), list(map(_cost_cells, costs))]
+    return [
+        _heading(machine, races),
+        *(tabulate(table, "keys", "github", disable_numparse=True) for table in tables if table),
+        "\n".join(f"- {result['name']}: {note}" for result in results for note in result["notes"]),
+    ]
+
+
+def markdown(results: Sequence[Result]) -> str:
+    parts = []
+    for machine in dict.fromkeys(result["machine"] for result in results):
+        parts += _section(machine, [result for result in results if result["machine"] == machine])
+    return "\n\n".join(filter(None, parts))
+
+
+def update_page(page: Path, results: Sequence[Result]) -> None:
+    before, _, rest = page.read_text(encoding="utf-8").partition(_START)
+    _, end, after = rest.partition(_END)
+    if not end:
+        raise ValueError(f"{page} has no place for the tables. Add the lines {_START} and {_END}")
+    page.write_text(f"{before}{_START}\n\n{markdown(results)}\n\n{_END}{after}", encoding="utf-8")

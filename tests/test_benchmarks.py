@@ -1,0 +1,97 @@
+"""The benchmark harness, on tiny workloads. No time is asserted."""
+
+import functools
+import json
+
+import pytest
+import torch
+
+from benchmarks import contenders, machine, results, rows, timing, workloads
+from benchmarks.__main__ import main
+from benchmarks.race import Race, disagreement
+
+TINY_GRU = functools.partial(workloads.sequence, "gru", 5, 3, 8)
+
+
+def absent(model, setup):
+    raise ImportError("no such package")
+
+
+@pytest.fixture(autouse=True)
+def tiny_rows(monkeypatch):
+    races = [
+        Race("wrong", TINY_GRU, False, ("doubled",)),
+        Race("gru-infer", TINY_GRU, False, ("absent", "eager"), must=1),
+        Race("gru-train", TINY_GRU, True, ("eager",), must=1, aim=2),
+        Race("alone", TINY_GRU, False, ("absent",)),
+        Race("scan-train", functools.partial(workloads.scan, 5, 3, 8), True, (), must=0.6),
+    ]
+    monkeypatch.setitem(rows.ROWS, "cpu", races + rows.ROWS["cpu"])
+    monkeypatch.setitem(contenders.PEERS, "absent", absent)
+    monkeypatch.setitem(contenders.PEERS, "doubled", lambda model, _: lambda x: 2 * model(x))
+    monkeypatch.setattr(machine, "roofline", lambda *_: machine.Roofline(1e11, 1e10))
+
+
+def by_name(path):
+    return {result["name"]: result for result in results.load(path)}
+
+
+def test_partial_runs_add_up_and_a_failure_stops_no_other_row(tmp_path):
+    path, page = tmp_path / "results.json", tmp_path / "page.md"
+    assert main(["--quick", "wrong", "gru-infer", "alone", "--json", str(path)]) == 1
+    assert main(["--quick", "gru-train", "scan-train", "cost-cache-hit", "--json", str(path)]) == 0
+    found = by_name(path)
+    assert "doubled disagrees" in found["wrong"]["notes"][0]
+    assert "skipped" in found["alone"]["notes"][0]
+    assert (found["gru-infer"]["peer"], results.verdict(found["gru-infer"])) == ("eager", "")
+    ours, eager = found["gru-train"]["contenders"].values()
+    assert found["gru-train"]["ratio"] == eager["median"] / ours["median"]
+    assert 0 == eager["error"] < ours["error"] < 2e-3
+
+    page.write_text("above\n<!-- results -->\nstale\n<!-- end of results -->\nbelow\n")
+    main(["--load", str(path), "--docs", str(page)])
+    text = page.read_text(encoding="utf-8")
+    assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
+    assert len(found) == 6 and all(name in text for name in found)
+
+
+def test_a_later_result_replaces_one_from_the_same_machine(tmp_path):
+    path = tmp_path / "results.json"
+    for name, ratio in (("one", 1), ("other", 2), ("one", 3)):
+        results.save(path, [{"name": "row", "device": "cpu", "machine": name, "ratio": ratio}])
+    assert {x["machine"]: x["ratio"] for x in results.load(path)} == {"one": 3, "other": 2}
+
+
+def test_contenders_take_turns_and_every_call_is_prepared():
+    calls = []
+    steps = {name: functools.partial(calls.append, name) for name in "ab"}
+    timing.interleave(steps, lambda: calls.append("."), "cpu", timing.QUICK)
+    assert "".join(calls) == ".a.b.b.a"
+
+
+def test_disagreement_sees_one_wrong_tensor_and_nan():
+    expected = [torch.full((1000,), 10.0), torch.ones(3)]
+    assert disagreement([expected[0], expected[1] * 1.5], expected) == pytest.approx(0.5)
+    assert not disagreement([expected[0], expected[1] * torch.nan], expected) <= 1
+
+
+@pytest.mark.parametrize("device", rows.ROWS)
+def test_rows_have_their_own_names_and_known_peers(device):
+    table = rows.ROWS[device]
+    assert len({row.name for row in table}) == len(table)
+    assert {peer for row in table for peer in getattr(row, "peers", ())} <= set(contenders.PEERS)
+
+
+def test_an_unknown_row_names_the_valid_ones(capsys):
+    with pytest.raises(SystemExit):
+        main(["lstn-*"])
+    assert "lstm-infer-100x1x256" in capsys.readouterr().err
+
+
+def test_another_json_file_is_not_overwritten(tmp_path, capsys):
+    path = tmp_path / "other.json"
+    path.write_text("[1]")
+    with pytest.raises(SystemExit):
+        main(["--quick", "gru-train", "--json", str(path)])
+    assert "holds no results" in capsys.readouterr().err
+    assert json.loads(path.read_text()) == [1]
