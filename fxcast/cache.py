@@ -8,12 +8,13 @@ Marking storage copy-on-write would see every write, but it alters the user's te
 on mapped files.
 """
 
+import ctypes
 import math
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class Statistics(NamedTuple):
 @dataclass(slots=True)
 class _Copy:
     version: int
-    sample: Tensor | None
+    sample: bytes | Tensor | None
     # Backward may save a view and drop the tensor, so it is the storage that is watched.
     storage: "weakref.ref[torch.UntypedStorage]"
     held: Tensor | None
@@ -55,13 +56,19 @@ class _Entry:
             for watched in (weight, weight.untyped_storage())
         ]
         self.layout = _layout(weight)
-        self.device = weight.device
+        self.on_host = _is_on_host(weight)
         self.has_version = not weight.is_inference()
         self.obstacle = why_not_cached(weight)
         self.copies: dict[Hashable, _Copy] = {}
         self.lookups = self.misses = 0
         if self.obstacle is None:
             self.probe = _probe(weight)
+
+    def sample(self, training: bool) -> bytes | Tensor | None:
+        if self.on_host:
+            return self.probe.tobytes()
+        # Comparing a sample waits for the device, which a training step should never do.
+        return None if training else self.probe.clone()
 
     def bytes_held(self) -> int:
         return sum(storage.nbytes() for copy in self.copies.values() if (storage := copy.storage()))
@@ -71,11 +78,15 @@ def _layout(weight: Tensor) -> tuple[object, ...]:
     return weight.data_ptr(), weight.shape, weight.stride()
 
 
-def _probe(weight: Tensor) -> Tensor:
+def _is_on_host(weight: Tensor) -> bool:
+    return weight.is_cpu
+
+
+def _probe(weight: Tensor) -> Any:
     """A view of the bits of about `_SAMPLE_SIZE` values, spread over rows and columns.
 
     It does not own its memory, or `model.cpu()` would free nothing. Read it only after checking
-    the weight's layout.
+    the weight's layout. On the host it is a memoryview, which is read faster than any op starts.
     """
     count = weight.numel()
     step = 1
@@ -87,6 +98,9 @@ def _probe(weight: Tensor) -> Tensor:
         step = rows // _SAMPLE_SIZE * columns + int(sideways)
         while math.gcd(step, count) != 1:
             step += 1
+    if _is_on_host(weight):
+        memory = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
+        return memoryview(memory).cast("B").cast("i")[::step] if count else memoryview(b"")
     bits = torch.empty(0, dtype=torch.int32, device=weight.device)
     return bits.set_(compat.borrow_memory(weight), 0, (-(-count // step),), (step,))
 
@@ -121,9 +135,13 @@ class _Cache:
             if copy and copy.version == (weight._version if entry.has_version else 0):
                 tensor = _revive(copy, weight, dtype) if copy.held is None else copy.held
             if copy and tensor is not None and sampled:
-                if copy.sample is not None:
-                    unchecked.setdefault(entry.device, []).append((index, entry.probe, copy.sample))
-                elif copy.held is not None or _needs_sample(weight, training):
+                if entry.on_host:
+                    tensor = tensor if entry.probe.tobytes() == copy.sample else None
+                elif isinstance(copy.sample, Tensor):
+                    unchecked.setdefault(weight.device, []).append(
+                        (index, entry.probe, copy.sample)
+                    )
+                elif copy.held is not None or not training:
                     tensor = None
             if copy and tensor is not None:
                 copy.held = None if training else tensor
@@ -156,7 +174,7 @@ class _Cache:
         training = torch.is_grad_enabled() and weight.requires_grad
         # Read before the cast, so that a write from another thread makes the copy stale.
         version = weight._version if entry.has_version else 0
-        sample = entry.probe.clone() if sampled and _needs_sample(weight, training) else None
+        sample = entry.sample(training) if sampled else None
         # Always a new tensor, which autograd may save: an earlier backward may need the old one.
         with torch.inference_mode(False):
             tensor = _fresh(weight, dtype)
@@ -173,11 +191,6 @@ class _Cache:
                     entry = self.entries.get(id(parameter))
                     if entry and (parameter.requires_grad or parameter.grad is not None):
                         entry.copies.clear()
-
-
-def _needs_sample(weight: Tensor, training: bool) -> bool:
-    # Comparing a sample waits for the device, which a training step should never do.
-    return weight.is_cpu or not training
 
 
 def _revive(copy: _Copy, weight: Tensor, dtype: torch.dtype) -> Tensor | None:

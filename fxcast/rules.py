@@ -114,7 +114,20 @@ def _rule(gm: GraphModule, node: Node, enclosing: str) -> str:
     else:
         packet = getattr(node.target, "overloadpacket", None)
         own = registry.targets.get(node.target) or registry.targets.get(packet)
-    return own or custom.get(KEY) or ("float" if _in_float_module(node) else enclosing)
+    marked = own or _rule_of_forward(gm, node) or custom.get(KEY)
+    return marked or ("float" if _in_float_module(node) else enclosing)
+
+
+def _rule_of_forward(gm: GraphModule, node: Node) -> str | None:
+    """An autograd function is under the rule that covers the whole of its forward."""
+    if getattr(node.target, "__name__", "") != "autograd_function_apply":
+        return None
+    forward = gm.get_submodule(str(node.all_input_nodes[0].target))
+    assert isinstance(forward, GraphModule)
+    # Dynamo adds switches of the grad mode, which give no tensor.
+    calls = [x for x in forward.graph.nodes if x.op.startswith("call") and x.users]
+    found = {call.meta.get("custom", {}).get(KEY) for call in calls}
+    return found.pop() if len(found) == 1 else None
 
 
 def _in_float_module(node: Node) -> bool:

@@ -3,6 +3,8 @@
 import collections
 import inspect
 import pickle
+import subprocess
+import sys
 import threading
 import types
 
@@ -260,3 +262,14 @@ def test_reset_leaves_no_trace():
     amp.reset()
     assert snapshot() == before
     assert layer(*ones(FLOAT)).dtype == FLOAT
+
+
+def test_importing_hooks_no_optimizer_and_decorating_loads_no_compiler():
+    script = """
+import sys
+from torch.optim.optimizer import _global_optimizer_post_hooks as hooks
+from fxcast import amp, cache
+amp.half_function(lambda x: x)(1)
+assert not hooks and "triton" not in sys.modules and "torch._dynamo" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

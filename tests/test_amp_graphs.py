@@ -118,6 +118,14 @@ def test_registered_ops_methods_and_functions_follow_their_rule(capture, initial
     assert precisions(program(X)) == [FLOAT, FLOAT, FLOAT, HALF]
 
 
+@each_capture
+def test_a_rule_for_an_op_holds_inside_torchs_own_layers(capture):
+    model = nn.Sequential(nn.Linear(4, 4))
+    nn.init.constant_(model[0].weight, 200)
+    amp.register_float_function(F, "linear")
+    assert precisions([capture(model)(X)]) == [FLOAT]
+
+
 def test_an_op_registered_as_half_keeps_a_compiled_result_float32_after_init():
     layer = nn.Linear(4, 4)
     expected = compiled(layer)(X)
@@ -301,3 +309,23 @@ def test_an_opaque_kernel_gets_the_rules_dtype_forward_and_backward(rule, dtype,
     torch.testing.assert_close(
         (result, grads), (expected.float(), expected_grads), rtol=4e-3, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("initialized", [False, True])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(Scale, "apply"), (torch.ops.amp_graphs_test, "scale")], ids=["apply", "op"]
+)
+def test_a_kernel_can_be_registered_where_it_is_defined(owner, name, initialized):
+    def program(x, weight):
+        return getattr(owner, name)(x, weight)
+
+    amp.register_half_function(owner, name)
+    if initialized:
+        amp.init()
+    weight = nn.Parameter(torch.ones(4, 4))
+    assert program(X, weight).dtype == (HALF if initialized else FLOAT)
+    kernel_calls.clear()
+    result = compiled(program, "aot_eager", fullgraph=True)(X, weight)
+    result.sum().backward()
+    assert set(kernel_calls) == {(HALF, HALF)}
+    torch.testing.assert_close((result, weight.grad), (X, X))

@@ -129,6 +129,7 @@ def under_rule(
         finally:
             region.leave()
 
+    wrapper.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
     # A module's or an op's attributes are its state, and not the wrapper's to share.
     updated = ("__dict__",) if inspect.isfunction(function) else ()
     return functools.update_wrapper(wrapper, function, updated=updated)  # type: ignore[return-value]
@@ -153,7 +154,10 @@ def _cast(rule: str, name: str, arguments: Any, callback: object) -> tuple[Any, 
 @regions.untraced
 def _called_by_compiler() -> bool:
     """Graphs, kernels and compilers also find torch's functions by name, and mean the original."""
-    caller = sys._getframe(2).f_code.co_filename
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    caller = frame.f_code.co_filename
     return (
         caller.startswith((_PACKAGE, "<eval_with_key>"))
         or "torchinductor" in caller

@@ -92,6 +92,13 @@ def _register(owner: Any, name: str, rule: str) -> None:
     function = getattr(owner, name)
     if not (any(owner is home for home in _HOMES_OF_OPS) or hasattr(function, "overloads")):
         _patch(owner, name, functools.partial(under_rule, rule=rule))
+        if (
+            name == "apply"
+            and isinstance(owner, type)
+            and issubclass(owner, torch.autograd.Function)
+        ):
+            # Dynamo never calls `apply`, and goes straight to `forward`.
+            _patch(owner, "forward", functools.partial(under_rule, rule=rule, cast_args=False))
         return
     # An op is a node of its own, so graphs need no patch, and torch stays as it is until `init()`.
     rules.registry.add_op(owner, name, rule)
@@ -102,13 +109,25 @@ def _register(owner: Any, name: str, rule: str) -> None:
         _patch_op(owner, name, rule)
 
 
+class _Packet:
+    """Stands in for an entry of `torch.ops`, whose overloads and schemas torch still reads."""
+
+    def __init__(self, packet: object, wrapper: Callable[..., Any]) -> None:
+        self._packet, self._wrapper = packet, wrapper
+
+    @regions.never_a_frame
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._packet, name)
+
+
 def _patch_op(owner: object, name: str, rule: str) -> None:
     def wrap(op: Any) -> Callable[..., Any]:
         wrapper = under_rule(op, rule, replaces_op=True)
-        for overload in op.overloads() if hasattr(op, "overloads") else ():
-            setattr(wrapper, overload, getattr(op, overload))
         rules.registry.originals[wrapper] = op
-        return wrapper
+        return _Packet(op, wrapper) if hasattr(op, "overloads") else wrapper
 
     regions.learn_torch_functions()
     _patch(owner, name, wrap)
