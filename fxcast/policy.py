@@ -1,13 +1,14 @@
 """What the user decides: the half dtype, and exceptions to the lists."""
 
 import dataclasses
+import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from fxcast import names
+from fxcast import names, policy_file
 from fxcast.errors import unknown
 
 _DTYPES = {
@@ -27,7 +28,7 @@ class Pin(NamedTuple):
     reason: str = ""
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
     """How to transform a model. Frozen and hashable.
 
@@ -58,7 +59,7 @@ class Policy:
             "blacklist": tuple(sorted({_op(op) for op in _items(self.blacklist)})),
             "half_modules": _module_rules(self.half_modules),
             "float_modules": _module_rules(self.float_modules),
-            "pins": tuple(Pin(*pin) for pin in self.pins),
+            "pins": tuple(dict.fromkeys(map(_pin, self.pins))),
         }
         for field, value in checked.items():
             object.__setattr__(self, field, value)
@@ -68,6 +69,39 @@ class Policy:
             raise unknown("weight_cache", self.weight_cache, _CACHE_MODES)
         if not isinstance(self.kernels, bool):
             raise TypeError(f"kernels must be True or False, got {self.kernels!r}")
+
+    def _plain(self) -> dict[str, Any]:
+        """The fields as a file holds them. A class is the same rule as its qualified name."""
+        fields = {field: getattr(self, field) for field in FIELDS}
+        for field in ("half_modules", "float_modules"):
+            rules = (x if isinstance(x, str) else names.qualified(x) for x in fields[field])
+            fields[field] = tuple(dict.fromkeys(rules))
+        return fields | {"dtype": str(self.dtype).removeprefix("torch.")}
+
+    def __eq__(self, other: object) -> bool:
+        return self._plain() == other._plain() if isinstance(other, Policy) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._plain().values()))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the dtype, and each field that is not at its default, as JSON. It is atomic."""
+        defaults = Policy()._plain() | {"dtype": None}
+        fields = {key: value for key, value in self._plain().items() if value != defaults[key]}
+        if self.pins:
+            fields["pins"] = [
+                {key: text for key, text in pin._asdict().items() if text or key == "module"}
+                for pin in self.pins
+            ]
+        policy_file.write(path, fields)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Policy":
+        """Read a file of at most 1 MiB. Nothing that it names is imported or run."""
+        try:
+            return cls(**policy_file.read(path))
+        except ValueError as error:
+            raise ValueError(f"cannot load the policy file {path}: {error}") from None
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Policy))
@@ -127,6 +161,15 @@ def _op_from_text(text: str) -> str:
         return names.of_module(cls)
     is_prefixed = len(parts) > 1 and parts[-2] in ("linalg", "fft")
     return names.canonical("_".join(parts[-2:]) if is_prefixed else parts[-1])
+
+
+def _pin(given: Any) -> Pin:
+    if not isinstance(given, tuple | list | dict):
+        raise TypeError(f"pins must be a list of (module name, op) pairs, but it holds {given!r}")
+    pin = Pin(**given) if isinstance(given, dict) else Pin(*given)
+    if not all(isinstance(text, str) for text in (pin.module, pin.code, pin.reason)):
+        raise TypeError(f"a pin's module, code and reason are strings, got {given!r}")
+    return pin._replace(op=_op(pin.op), code=pin.code.strip())
 
 
 def _module_rules(rules: Any) -> tuple[type[nn.Module] | str, ...]:
