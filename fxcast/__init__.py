@@ -5,9 +5,21 @@
 
 from fxcast import amp, nn
 from fxcast.cache import clear_cache
+from fxcast.diagnose.calibrate import calibrate
+from fxcast.diagnose.compare import compare
 from fxcast.diagnose.explain import explain
 from fxcast.pipeline import transform
 from fxcast.policy import Policy
 from fxcast.reporting import report
 
-__all__ = ["Policy", "amp", "clear_cache", "explain", "nn", "report", "transform"]
+__all__ = [
+    "Policy",
+    "amp",
+    "calibrate",
+    "clear_cache",
+    "compare",
+    "explain",
+    "nn",
+    "report",
+    "transform",
+]

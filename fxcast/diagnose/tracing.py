@@ -49,6 +49,9 @@ class Traced:
         self.original.recompile()
         self._scopes, self._region = scopes, region
 
+    def forget_model(self) -> None:
+        self._scopes = Scopes(None)
+
     def rewrite(self, inputs: Sequence[Any], policy: Policy, half: bool = True) -> GraphModule:
         """Without `half`, a graph with the same nodes, each in the dtype it was traced with."""
         region = self._region if half else Region("cpu", enabled=False)
@@ -72,13 +75,21 @@ class Tracer:
         self.model = model
         self.snapshot = Snapshot()
         self.snapshot.add(model, depth=1)
+        self._graphs: list[Traced] = []
         self._current = threading.local()
+
+    def close(self) -> None:
+        """Let go of the model and the copy of its weights: Dynamo keeps every backend it meets."""
+        del self.model, self.snapshot
+        for graph in self._graphs:
+            graph.forget_model()
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
         from fxcast.backend import callers_autocast
         from fxcast.capture.frames import running_modules
 
         traced = Traced(gm, Scopes(*running_modules()), callers_autocast())
+        self._graphs.append(traced)
         for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
             source = compat.dynamo_source(node)
             if isinstance(example, nn.Parameter) or source.startswith("G[") or "_buffers" in source:
@@ -105,6 +116,15 @@ class Tracer:
             self.snapshot.restore()
 
 
+def running_module_name() -> str:
+    """The name of the innermost module whose call is running, in the model that was compiled."""
+    from fxcast.capture.frames import running_modules
+
+    root, current = running_modules()
+    named = root.named_modules() if root is not None else ()
+    return next((name for name, module in named if module is current), "")
+
+
 def _check_arguments(model: Callable[..., Any], call: Call) -> None:
     if isinstance(model, nn.Module) and compat.has_hooks(model):
         return
@@ -129,5 +149,8 @@ def tracing(model: Callable[..., Any]) -> Iterator[Tracer]:
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a function, got {model!r:.60}")
     tracer = Tracer(unwrapped(model) if isinstance(model, nn.Module) else model)
-    with isolated(tracer):
-        yield tracer
+    try:
+        with isolated(tracer):
+            yield tracer
+    finally:
+        tracer.close()

@@ -69,3 +69,59 @@ def check_nothing_changes(diagnose):
     assert after[1:] == before[1:]
     assert model.fc.weight.grad is grad and model.fc.bias.grad is None
     return result
+
+
+class Scores(nn.Module):
+    """The product overflows, though the scaled scores would fit."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x):
+        query = self.fc(x * 300)
+        scores = query @ query.T
+        return (scores / 1e5).softmax(-1) @ x
+
+
+class Distances(nn.Module):
+    """Large terms cancel."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x):
+        points = 10 + x / 10
+        square = points.square().sum(-1)
+        cross = points @ points.T
+        return square[:, None] + square - 2 * cross, self.fc(x)
+
+
+class Factor(nn.Module):
+    """Rounding undoes the jitter, and the factorization raises."""
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(16, 16)
+
+    def forward(self, x):
+        hidden = self.fc(x)
+        return torch.linalg.cholesky(hidden @ hidden.T + 1e-4 * torch.eye(len(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, gain, breaks):
+        super().__init__()
+        self.fc, self.breaks = nn.Linear(16, 16), breaks
+        self.fc.weight.data *= gain
+
+    def forward(self, x):
+        if self.breaks:
+            torch._dynamo.graph_break()
+        return nn.functional.layer_norm(x + self.fc(x), (16,))
+
+
+def blocks(breaks=False):
+    """Only `2.fc` overflows. With `breaks`, one graph serves every block."""
+    return nn.Sequential(*(Block(gain, breaks) for gain in (1, 1, 2e5, 1)))

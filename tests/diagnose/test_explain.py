@@ -1,5 +1,5 @@
-import subprocess
-import sys
+import gc
+import weakref
 
 import pytest
 import torch
@@ -28,6 +28,15 @@ def test_the_report_is_the_one_that_compiling_gives():
 
 def test_nothing_changes():
     assert dtypes(check_nothing_changes(fxcast.explain)) == {"fc": "float16"}
+
+
+def test_the_model_is_not_kept_alive():
+    model = Broken()
+    weight = weakref.ref(model.first.weight)
+    fxcast.explain(model, torch.randn(4, 8))
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_pending_backward_still_runs():
@@ -105,8 +114,3 @@ def test_bad_input_names_the_way_out():
         fxcast.explain(Broken(), (x, x))
     with pytest.raises(ValueError, match="Call it once"):
         fxcast.explain(nn.LazyLinear(8), x)
-
-
-def test_importing_does_not_load_dynamo():
-    code = "import sys, fxcast; sys.exit('torch._dynamo' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

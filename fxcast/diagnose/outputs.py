@@ -1,0 +1,113 @@
+"""What a model returns, and how far two runs of it are apart."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxcast.diagnose.statistics import relative
+from fxcast.diagnose.tracing import Call, Runner, Traced, Tracer
+from fxcast.policy import Policy
+
+# A value of this size that rounding did not change is a mask, and would drown the error.
+_SMALLEST_MASK = 1e4
+
+
+def tensors_of(output: Any, objects: int = 0) -> Iterator[Tensor]:
+    """The tensors in nested containers, and in plain objects to a depth of `objects`."""
+    items: Any = ()
+    if isinstance(output, Tensor):
+        yield from output.unbind() if output.is_nested else [output]
+    elif isinstance(output, int | float):
+        yield torch.tensor(output, dtype=torch.float64 if isinstance(output, float) else None)
+    elif isinstance(output, Mapping):
+        items = output.values()
+    elif isinstance(output, tuple | list):
+        items = output
+    elif dataclasses.is_dataclass(output):
+        items = [getattr(output, field.name) for field in dataclasses.fields(output)]
+    elif objects:
+        items, objects = getattr(output, "__dict__", {}).values(), objects - 1
+    for item in items:
+        yield from tensors_of(item, objects)
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def compared(output: Any) -> list[Tensor]:
+    """The floating outputs or, if there are none, the others, such as generated tokens."""
+    tensors = list(tensors_of(output)) or list(tensors_of(output, objects=2))
+    return list(filter(_is_inexact, tensors)) or tensors
+
+
+def tensor_error(actual: Tensor, expected: Tensor) -> float:
+    """Relative, in the L2 norm. For integers, the share that differs."""
+    if actual.shape != expected.shape:
+        return math.inf
+    actual, expected = (x.to_dense().cpu() for x in (actual, expected))
+    if not _is_inexact(expected):
+        return int((actual != expected).sum()) / max(expected.numel(), 1)
+    counts = expected.isfinite() & ((expected.abs() < _SMALLEST_MASK) | (actual != expected))
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    actual, expected = (x.where(counts, 0).to(wide) for x in (actual, expected))
+    distance = float((actual - expected).norm())
+    return relative(distance, float(expected.norm())) if math.isfinite(distance) else math.inf
+
+
+def error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """That of the worst output."""
+    if len(actual) != len(expected):
+        return math.inf
+    return max(map(tensor_error, actual, expected))
+
+
+def plain_runner(policy: Policy, half: bool = True) -> Runner:
+    """Runs each graph as `compiler="eager"` would."""
+    policy, modules = dataclasses.replace(policy, weight_cache="off"), {}
+
+    def run(graph: Traced, inputs: Sequence[Any]) -> Any:
+        if graph not in modules:
+            modules[graph] = graph.rewrite(inputs, policy, half)
+        # Calling the module would print a traceback for each failure that `attempt` expects.
+        return modules[graph].forward(*inputs)
+
+    return run
+
+
+class Subject:
+    """A model whose outputs are wanted. It runs without autograd, which would hold activations."""
+
+    def __init__(self, tracer: Tracer, needs_grad: bool = False) -> None:
+        self._tracer, self._needs_grad = tracer, needs_grad
+
+    def _run(self, call: Call, runner: Runner) -> list[Tensor]:
+        with torch.set_grad_enabled(self._needs_grad), self._tracer.running(call, runner) as output:
+            return [tensor.detach().clone() for tensor in compared(output)]
+
+    def expected(self, call: Call, runner: Runner) -> list[Tensor]:
+        """The outputs of a run in float32, which has to succeed."""
+        try:
+            outputs = self._run(call, runner)
+        except RuntimeError as failure:
+            if self._needs_grad or "require grad" not in str(failure):
+                raise
+            self._needs_grad = True  # The model takes a gradient in its forward.
+            outputs = self._run(call, runner)
+        if not outputs:
+            raise ValueError("the model returns no tensor or number, so its error is unknown")
+        return outputs
+
+    def attempt(self, call: Call, runner: Runner, expected: list[Tensor]) -> tuple[float, str]:
+        """The error of a run in half, and what it raised: NaN can make a solver or a check fail."""
+        try:
+            return error(self._run(call, runner), expected), ""
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:
+            first_line = str(failure).strip().partition("\n")[0]
+            return math.inf, f"{type(failure).__name__}: {first_line}"

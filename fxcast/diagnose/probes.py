@@ -1,0 +1,151 @@
+"""Measure every op of a model, once in float32 and once under a policy.
+
+The two runs are whole and separate, so each sees its own writes and takes its own branches. Their
+graphs have the same planned nodes, and a node's n-th call in one matches its n-th in the other.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch.fx import GraphModule, Node
+
+from fxcast import compat, lists
+from fxcast.diagnose import statistics
+from fxcast.diagnose.statistics import Statistics
+from fxcast.diagnose.tracing import Runner, Traced, running_module_name
+from fxcast.passes import nodes, operands
+from fxcast.passes.operands import Role
+from fxcast.policy import Policy
+from fxcast.reporting import Row
+from fxcast.runtime.half import rounded_like
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    """A planned node or, with no row, an input of a graph."""
+
+    row: Row | None
+    modules: tuple[str, ...]
+    """After a graph break, one node can serve every instance of a class."""
+    code: str
+    is_half: bool
+    operands: list["Op"]
+
+
+class Reading(NamedTuple):
+    op: Op
+    module: str
+    result: Statistics
+    operand_peak: float
+    """Over what a half op rounds. Only the float32 run has it."""
+
+
+Readings = dict[tuple[Op, int], Reading]
+"""By op and by the number of its call, in the order that they ran."""
+
+
+def _nodes(module: GraphModule) -> Iterator[tuple[tuple[str, str], Node]]:
+    """Those of subgraphs too, each under a key that the other version of the graph shares."""
+    for path, inner in module.named_modules():
+        if isinstance(inner, GraphModule) and _is_planned(inner):
+            yield from (((path, node.name), node) for node in list(inner.graph.nodes))
+
+
+def _is_planned(module: GraphModule) -> bool:
+    return any("fxcast_row" in node.meta for node in module.graph.nodes)
+
+
+def _producers(node: Node, ops: dict[Node, Op]) -> list[Op]:
+    """The nearest measured nodes before `node`."""
+    found, seen, waiting = [], set(), node.all_input_nodes
+    while waiting:
+        if (operand := waiting.pop()) not in seen:
+            seen.add(operand)
+            found += [ops[operand]] if operand in ops else []
+            waiting += [] if operand in ops else operand.all_input_nodes
+    return found
+
+
+def _final_result(node: Node) -> Node:
+    """An emulated product is rounded by the node after it."""
+    rounding = (x for x in node.users if x.target is rounded_like and x.args[0] is node)
+    return next(rounding, node)
+
+
+class Probes:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = dataclasses.replace(policy, weight_cache="off")
+        self._versions: dict[Traced, tuple[GraphModule, GraphModule]] = {}
+        self._ops: list[Op] = []
+        self._readings: Readings = {}
+        self._calls: collections.Counter[Op] = collections.Counter()
+        self._caller = ""
+
+    def runner(self, readings: Readings, half: bool) -> Runner:
+        """For one run of the model, which fills `readings`."""
+        calls: collections.Counter[Op] = collections.Counter()
+
+        def run(graph: Traced, inputs: Sequence[Any]) -> Any:
+            if graph not in self._versions:
+                self._versions[graph] = self._instrument(graph, inputs)
+            self._readings, self._calls, self._caller = readings, calls, running_module_name()
+            try:
+                return self._versions[graph][half].forward(*inputs)
+            finally:
+                # A checkpointed subgraph runs again in the backward.
+                self._readings = {}
+
+        return run
+
+    def _read(self, index: int, result: Any, rounded: list[Any]) -> None:
+        # `cond` and `vmap` also call their subgraphs on tensors that have no values.
+        if compat.is_recording_ops():
+            return
+        with compat.without_autocast():
+            summary, operand_peak = statistics.summarize(result), statistics.peak(rounded)
+        if summary is not None:
+            op = self._ops[index]
+            running = (name for name in op.modules if f"{name}.".startswith(f"{self._caller}."))
+            module = next(running, op.modules[0])
+            self._readings[op, self._calls[op]] = Reading(op, module, summary, operand_peak)
+            self._calls[op] += 1
+
+    def _instrument(self, graph: Traced, inputs: Sequence[Any]) -> tuple[GraphModule, GraphModule]:
+        wide, narrow = (graph.rewrite(inputs, self._policy, half) for half in (False, True))
+        twins, ops = dict(_nodes(narrow)), dict[Node, Op]()
+
+        def probe(index: int, result: Any, rounded: list[Any]) -> None:
+            self._read(index, result, rounded)
+
+        for key, node in _nodes(wide):
+            if key not in twins or not _is_measured(node):
+                continue
+            row = twins[key].meta.get("fxcast_row")
+            is_half = bool(row and row.planned_half and not node.meta["fxcast_row"].planned_half)
+            modules = node.meta.get("fxcast_modules", ("",))
+            ops[node] = Op(row, modules, nodes.source(node)[1], is_half, _producers(node, ops))
+            rounded = operands.with_role(node, Role.HALF, Role.ROUNDED, Role.EITHER) * is_half
+            for result, extra in ((node, rounded), (_final_result(twins[key]), [])):
+                with result.graph.inserting_before(_next_call(result)):
+                    result.graph.call_function(probe, (len(self._ops), result, extra))
+            self._ops.append(ops[node])
+        for module in (*wide.modules(), *narrow.modules()):
+            if isinstance(module, GraphModule):
+                module.recompile()
+        return wide, narrow
+
+
+def _is_measured(node: Node) -> bool:
+    if node.op == "placeholder":
+        is_weight = "_parameters" in compat.dynamo_source(node)
+        return nodes.may_be_floating(node) and not is_weight
+    return "fxcast_row" in node.meta and nodes.op_name(node) not in lists.VIEWS
+
+
+def _next_call(node: Node) -> Node:
+    node = node.next
+    while node.op == "placeholder":
+        node = node.next
+    return node
