@@ -144,6 +144,8 @@ void for_shares(Index threads, const Layer& layer, Body body) {
       useful_threads(threads, 1.0 * layer.directions() * layer.steps.rows() * weight.size[0] *
                                   (weight.size[1] + layer.output_size()));
   std::vector<Barrier> barriers(2 * wanted);
+  const bool is_crowded = wanted > 1 && wanted > usable_cores();
+  for (Barrier& barrier : barriers) barrier.set_crowded(is_crowded);
   parallel(threads, wanted, [&](const Worker& worker) {
     // Three threads do better to take the directions one after the other than to leave one idle.
     const Index sides = worker.count == 1 || worker.count == 3 ? 1 : layer.directions();

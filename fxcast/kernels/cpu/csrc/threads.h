@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <atomic>
 #include <new>
@@ -42,13 +43,21 @@ struct Worker {
   const std::atomic<bool>& failed;
 };
 
+inline Index usable_cores() {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+#endif
+  return std::thread::hardware_concurrency();
+}
+
 // Spins, because a step can take a microsecond; then yields, because the thread that it waits for
 // may need this core.
 template <class Condition>
-void wait_until(Condition is_met) {
+void wait_until(Condition is_met, bool is_crowded = false) {
   constexpr int kSpins = 200;
   for (int spins = 0; !is_met();) {
-    if (spins == kSpins) {
+    if (is_crowded || spins == kSpins) {
       std::this_thread::yield();
       continue;
     }
@@ -63,17 +72,22 @@ void wait_until(Condition is_met) {
 
 class alignas(2 * kCacheLine) Barrier {
  public:
+  // With more threads than cores, spinning only keeps the others from arriving.
+  void set_crowded(bool is_crowded) { is_crowded_ = is_crowded; }
+
   void wait(Index members, const Worker& worker) {
     if (members == 1) return;
     Index everyone = round_up(arrivals_.fetch_add(1, std::memory_order_acq_rel) + 1, members);
-    wait_until([&] {
+    auto all_arrived = [&] {
       if (worker.failed.load(std::memory_order_relaxed)) throw std::bad_alloc();
       return arrivals_.load(std::memory_order_acquire) >= everyone;
-    });
+    };
+    wait_until(all_arrived, is_crowded_);
   }
 
  private:
   std::atomic<Index> arrivals_{0};
+  bool is_crowded_ = false;
 };
 
 // How many of `threads` are worth waking for `work` multiply-adds.
