@@ -104,8 +104,16 @@ def _inductor(
         for node in graph_module.graph.nodes
         if (getattr(node.target, "__module__", None) or "").startswith("fxcast.")
     }
-    with compat.cacheable(dict.fromkeys(("fxcast", *sorted(functions)), key)):
-        return inductor(module, example_inputs)
+    try:
+        with compat.cacheable(dict.fromkeys(("fxcast", *sorted(functions)), key)):
+            return inductor(module, example_inputs)
+    except Exception as error:
+        if "InvalidCxxCompiler" not in str(error):
+            raise
+        raise RuntimeError(
+            "Inductor found no C++ compiler. Install one, or do without Inductor by passing "
+            'options={"compiler": "eager"} to torch.compile'
+        ) from error
 
 
 fxcast.reset = reporting.compiled_graphs.clear  # type: ignore[attr-defined]

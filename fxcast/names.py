@@ -91,16 +91,20 @@ def canonical(name: str) -> str:
     return _CANONICAL.get(name, name)
 
 
-@functools.cache
 def of_module(cls: type) -> str:
     """The op that a `torch.nn` class stands for, or else its qualified name."""
-    if cls.__module__.startswith("torch.nn."):
-        squashed = cls.__name__.lower()
+    return _of_class(cls.__module__, cls.__name__)
+
+
+@functools.cache
+def _of_class(module: str, class_name: str) -> str:
+    if module.startswith("torch.nn."):
+        squashed = class_name.lower()
         by_squashed = {name.replace("_", ""): name for name in sorted(known())}
         for key in (squashed, re.sub(r"[123]d$", "", squashed)):
             if name := _MODULE_SPELLINGS.get(key) or by_squashed.get(key):
                 return name
-    return f"{cls.__module__}.{cls.__name__}"
+    return f"{module}.{class_name}"
 
 
 def qualified(cls: type) -> str:

@@ -97,6 +97,9 @@ def rewrite(
     region: Region | None = None,
 ) -> GraphModule:
     """Run every pass on a copy of `gm`, and leave the record in its `meta`."""
+    # Not at import time, because torch's FLOP counter imports Triton.
+    from fxcast.kernels import flop_counts  # noqa: F401
+
     module = compat.copy_graph_module(gm)
     rules.annotate(module)
     exact = any(nodes.value(node) is not None for node in module.graph.nodes)

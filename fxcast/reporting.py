@@ -113,8 +113,9 @@ class Report:
     def _notes(self, records: list[GraphRecord]) -> Iterable[str]:
         if kept := [row for row in self.rows if row.planned_half and row.dtype == "float32"]:
             yield (
-                f"{_share(self.rows, kept):.0%} of the FLOPs are planned in half but run in "
-                "float32, because this CPU has no fast half kernel for them."
+                f"Planned in half but run in float32: {len(kept)} ops with "
+                f"{_share(self.rows, kept):.1%} of the FLOPs, because this CPU has no fast half "
+                "kernel for them."
             )
         for record in records:
             yield from record.notes

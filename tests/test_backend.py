@@ -17,7 +17,8 @@ def run(code, **options):
 def test_backend_is_found_with_no_import():
     run(
         "import torch\n"
-        "model = torch.compile(torch.nn.Linear(4, 4), backend='fxcast', options={'compiler': 'eager'})\n"
+        "model = torch.nn.Linear(4, 4)\n"
+        "model = torch.compile(model, backend='fxcast', options={'compiler': 'eager'})\n"
         "y = model(torch.randn(4, 4))\n"
         "assert y.dtype == torch.float32 and torch.equal(y, y.half().float())"
     )

@@ -20,8 +20,8 @@ DIFFERENCES = {
     "mul": "autocast leaves it; h * h overflows, and once fused float32 is free",
 }
 
-APEX_HALF = """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc linear
-    prelu addmm addmv addr matmul mm mv bmm addbmm baddbmm __matmul__"""
+APEX_HALF = """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc
+    linear prelu addmm addmv addr matmul mm mv bmm addbmm baddbmm __matmul__"""
 APEX_FLOAT = """interpolate softplus softmin log_softmax softmax layer_norm group_norm normalize
     cosine_similarity poisson_nll_loss cosine_embedding_loss cross_entropy hinge_embedding_loss
     kl_div l1_loss mse_loss margin_ranking_loss multilabel_margin_loss multilabel_soft_margin_loss

@@ -9,27 +9,30 @@ from torch._dynamo.symbolic_convert import tls
 
 def running_modules() -> tuple[nn.Module | None, nn.Module | None]:
     """The model that the user compiled, and the module that the frame belongs to."""
-    stack = []
-    if translator := getattr(tls, "current_tx", None):
-        code, names = translator.f_code, translator.f_locals
-        stack += [names.get(name) for name in ("self", *code.co_varnames[:1], *code.co_freevars)]
-    own = next((module for module in stack if isinstance(module, nn.Module)), None)
-    stack = []
-    frame = inspect.currentframe()
+    translator = getattr(tls, "current_tx", None)
+    variables = translator.f_locals if translator else {}
+    own = variables["self"] if isinstance(variables.get("self"), nn.Module) else None
+    if callers := _callers():
+        root = next(filter(_is_compiled, reversed(callers)), callers[-1])
+        return unwrapped(root), unwrapped(callers[0]) if own is None else own
+    if own is not None:
+        return own, own
+    # A compiled function has a model only if it can see just one.
+    seen = {value for value in variables.values() if isinstance(value, nn.Module)}
+    return seen.pop() if len(seen) == 1 else None, None
+
+
+def _callers() -> list[nn.Module]:
+    """The modules whose calls are on the stack, innermost first."""
+    callers, frame = [], inspect.currentframe()
     while frame := frame.f_back if frame else None:
         if frame.f_code.co_name in ("_wrapped_call_impl", "_call_impl"):
-            stack.append(frame.f_locals.get("self"))
-    callers = [module for module in stack if isinstance(module, nn.Module)]
-    for module in reversed(callers):
-        if isinstance(module, OptimizedModule):
-            root = unwrapped(module._orig_mod)
-            break
-        if module._compiled_call_impl is not None:
-            root = unwrapped(module)
-            break
-    else:
-        root = callers[-1] if callers else own
-    return root, unwrapped(callers[0]) if own is None and callers else own
+            callers.append(frame.f_locals.get("self"))
+    return [module for module in callers if isinstance(module, nn.Module)]
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule) or module._compiled_call_impl is not None
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -66,7 +66,7 @@ class Splicer(GraphAppendingTracer):
 
     def proxies(self, argument: Any) -> Any:
         """`argument` with one proxy for each node, so that `is` still compares them."""
-        made: dict[Node, Proxy] = {}
+        made: dict[Node, Any] = {}
         return map_arg(argument, lambda node: made.setdefault(node, Proxy(node, self)))
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -101,9 +101,9 @@ def call_target(node: Node, args: Any, kwargs: Any) -> Any:
 
 def _replace_items(old: Node, new: Any) -> None:
     for user in list(old.users):
-        is_item = user.target is operator.getitem and isinstance(user.args[1], int)
-        if isinstance(new, tuple) and is_item:
-            _replace_items(user, new[user.args[1]])
+        index = user.args[1] if user.target is operator.getitem else None
+        if isinstance(new, tuple) and isinstance(index, int):
+            _replace_items(user, new[index])
         else:
             substitute(user, old, new)
     old.graph.erase_node(old)

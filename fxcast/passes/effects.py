@@ -31,6 +31,7 @@ _INSPECTORS = lists.ops("""
     register_hook retain_grad storage_offset stride sym_stride untyped_storage
 """)
 _FRESH = (lists.LISTED - lists.VIEWS - lists.DROPOUTS - {"einsum"}) | lists.QUERIES
+_EXPORTED_SHAPE_CHECK = "_guards_fn"
 GRAD_SWITCH = "_set_grad_enabled"
 _SWITCHES = ("_enter_", "_exit_", "_set_", "set_stream", "wait_", "record_")
 
@@ -52,6 +53,8 @@ def is_in_place(node: Node) -> bool:
 
 def is_opaque(node: Node) -> bool:
     if compat.operator_schema(node.target) or compat.is_higher_order(node.target):
+        return False
+    if node.op == "call_module" and node.target == _EXPORTED_SHAPE_CHECK:
         return False
     module = getattr(node.target, "__module__", None) or ""
     return op_name(node) not in names.known() and not module.startswith("fxcast.")
@@ -96,7 +99,7 @@ def aliased_operands(node: Node) -> list[Node]:
     if name in lists.VIEWS or name in lists.DROPOUTS or is_in_place(node):
         return node.all_input_nodes[:1]
     is_traced = value(node) is not None and not is_opaque(node)
-    if is_traced or name in _FRESH or name == "dtype" or name.startswith("new_"):
+    if is_traced or not node.users or name in _FRESH or name == "dtype" or name.startswith("new_"):
         return []
     return [] if name.endswith("_like") or _is_pointwise(name) else node.all_input_nodes
 
@@ -110,6 +113,7 @@ class Effects:
         self._parent: dict[Hashable, Hashable] = {}
         self._tensors = tensors
         self._writes: dict[Node, list[Hashable]] = {}
+        self._arguments, self._exposed, self._written = (set[Hashable]() for _ in range(3))
         exposed, arguments = [], []
         for node in graph.nodes:
             self.add(node)
@@ -140,6 +144,9 @@ class Effects:
         new, old = self.group(new), self.group(old)
         if new != old:
             self._parent[new] = old
+            for groups in (self._arguments, self._exposed, self._written):
+                if new in groups:
+                    groups.add(old)
 
     def group(self, item: Hashable) -> Hashable:
         """The same for all values that are, or may be, views of one another."""

@@ -20,7 +20,7 @@ def _evaluate(node: Node, values: dict[Node, Any], fake: Any) -> Any:
         return call_target(node, args, kwargs)
     module = nodes.attribute(node)
     state = dict((*module.named_parameters(), *module.named_buffers()))
-    return torch.func.functional_call(module, fake(state), tuple(args), dict(kwargs))
+    return torch.func.functional_call(module, dict(fake(state)), tuple(args), dict(kwargs))
 
 
 def _is_stock_module(node: Node) -> bool:

@@ -4,6 +4,7 @@ A half result is widened once, right where it is made, so that the cast has its 
 later writes to it are seen by every consumer. Each narrowing is its own node until `share_casts`.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ class _Inserter:
     def traced(self, operand: Node) -> Node:
         return self.widened.get(operand, operand)
 
-    def operand(self, user: Node, operand: Node, role: Role) -> Node:
+    def operand(self, user: Node, role: Role, operand: Node) -> Node:
         if role is not Role.TRACED and is_half_value(operand, self.context.plan):
             return operand
         source = self.traced(operand)
@@ -51,7 +52,7 @@ class _Inserter:
         roles, arguments = operands.roles(node), nodes.arguments(node)
         for key, role in roles.items():
             original = arguments[key]
-            arguments[key] = map_arg(original, lambda x, role=role: self.operand(node, x, role))
+            arguments[key] = map_arg(original, functools.partial(self.operand, node, role))
             if role is Role.MASK and getattr(arguments[key], "target", None) is casts.narrow_mask:
                 first: int | str = 0 if node.args else "query"
                 query, mask = arguments[first], self.traced(original)

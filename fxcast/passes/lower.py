@@ -90,7 +90,8 @@ def _replace_with_stock(node: Node) -> None:
     elif name == "sru":
         node.target = modules.stock_sru
     else:
-        node.target = packing.STOCK.get(getattr(node.target, "default", node.target), node.target)
+        op: Any = getattr(node.target, "default", node.target)
+        node.target = packing.STOCK.get(op, op)
 
 
 def lower(graph: Graph, context: Context) -> None:

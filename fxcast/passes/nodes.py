@@ -88,7 +88,7 @@ def constants_in(argument: Any) -> Iterator[Any]:
 
 def arguments(node: Node) -> dict[int | str, Any]:
     """Arguments by position or keyword."""
-    return {**dict(enumerate(node.args)), **node.kwargs}
+    return dict([*enumerate(node.args), *node.kwargs.items()])
 
 
 def argument(node: Node, position: int, keyword: str, default: Any = None) -> Any:

@@ -3,6 +3,7 @@
 Only `symbolic_trace` leaves such calls. A module with hooks stays a call, because they must run.
 """
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.fx import Graph, Proxy
+from torch.fx import Graph, Node, Proxy
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
@@ -71,8 +72,8 @@ def _conv_transpose(self: Opened, input: Proxy) -> Any:
 
 
 def _cell(self: Opened, input: Proxy, hx: Any = None) -> Any:
-    kind = {nn.LSTMCell: "lstm", nn.GRUCell: "gru"}.get(_class_of(self._module))
-    kind = kind or f"rnn_{self.nonlinearity}"
+    kind = _class_of(self._module).__name__.lower().removesuffix("cell")
+    kind = f"rnn_{self.nonlinearity}" if kind == "rnn" else kind
     if not isinstance(hx, Proxy):
         state = list(hx or ())
     elif nodes.op_name(hx.node) == f"{kind}_cell":
@@ -190,6 +191,9 @@ _FORWARDS: dict[type, Callable[..., Any]] = {
 }
 
 
+_signature = functools.cache(inspect.signature)
+
+
 def _class_of(module: nn.Module) -> type:
     return parametrize.type_before_parametrizations(module)
 
@@ -203,11 +207,12 @@ def _forward_of(module: nn.Module, args: Any, kwargs: Any) -> Callable[..., Any]
     if forward is None:
         return None
     try:
-        given = inspect.signature(forward).bind(module, *args, **kwargs).arguments
+        given = _signature(forward).bind(module, *args, **kwargs).arguments
     except TypeError:
         return None
     decided_later = any(
-        isinstance(given.get(option), Proxy) for option in ("need_weights", "average_attn_weights")
+        isinstance(given.get(option), Proxy | Node)
+        for option in ("need_weights", "average_attn_weights")
     )
     # Its nested-tensor path zeroes the padded outputs, and is chosen at run time.
     may_nest = getattr(module, "use_nested_tensor", False) and not module.training
@@ -218,7 +223,7 @@ def _forward_of(module: nn.Module, args: Any, kwargs: Any) -> Callable[..., Any]
 def open_modules(graph: Graph, context: Context) -> None:
     for node in context.walk(graph.find_nodes(op="call_module")):
         module = nodes.attribute(node)
-        if _forward_of(module, *Splicer(node).proxies((node.args, node.kwargs))):
+        if _forward_of(module, node.args, node.kwargs):
             with splicing(node) as splicer:
                 args, kwargs = splicer.proxies((node.args, node.kwargs))
                 splicer.finish(Opened(module, str(node.target), splicer)(*args, **kwargs))

@@ -1,5 +1,7 @@
 """Write down what the passes did to a graph, for the report."""
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
@@ -51,7 +53,7 @@ def describe_plan(context: Context) -> dict[Node, Row]:
 
 def _first_layer(node: Node) -> list[Layer]:
     """What a recurrent node gives `rnn_layer`, as far as the choice of a route depends on it."""
-    traced = torch.fx.node.map_arg(node.args, value)
+    traced: Any = torch.fx.node.map_arg(node.args, value)
     input, kind = traced[0], op_name(node).removesuffix("_cell")
     if not isinstance(input, torch.Tensor):
         return []

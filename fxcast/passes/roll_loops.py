@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from fxcast import lists
 from fxcast.kernels import recurrent
 from fxcast.passes import nodes
-from fxcast.passes.builder import Splicer, replace
+from fxcast.passes.builder import Splicer, replace, splicing
 from fxcast.passes.context import Context, Target
 from fxcast.passes.effects import Effects, switches_mode
 from fxcast.passes.lower import CELL_KINDS
@@ -90,7 +90,7 @@ class _Run:
         self._effects = effects
         # Inductor draws its own random numbers, so their order is not ours to keep.
         self._keeps_draws = context.target is not Target.INDUCTOR
-        self.cells, self.waiting = [chain[start]], []
+        self.cells, self.waiting = [chain[start]], list[Node]()
         self._late, self._read, self._written = set[Node](), set[Hashable](), set[Hashable]()
         self._delay(chain[start])
         self.obstacle = ""
@@ -141,10 +141,9 @@ def _step_of(node: Any) -> tuple[Node, int, int] | None:
     """`(tensor, dim, index)` if a node is `tensor.select(dim, index)` in any spelling."""
     if not isinstance(node, Node) or node.kwargs or op_name(node) not in ("select", "getitem"):
         return None
-    source, *where = node.args
-    assert isinstance(source, Node)
+    source, where = node.all_input_nodes[0], list[Any](node.args[1:])
     if op_name(source) in ("unbind", "unbind_copy"):
-        source, where = source.args[0], [nodes.argument(source, 1, "dim", 0), *where]
+        source, where = source.all_input_nodes[0], [nodes.argument(source, 1, "dim", 0), *where]
     elif not isinstance(nodes.value(source), torch.Tensor):
         return None
     elif op_name(node) == "getitem":
@@ -152,13 +151,13 @@ def _step_of(node: Any) -> tuple[Node, int, int] | None:
         picked = [(dim, index) for dim, index in enumerate(key) if index != slice(None)]
         where = list(picked[0]) if len(picked) == 1 else [None, None]
     dim, index = where
-    return (source, dim, index) if type(dim) is type(index) is int and index >= 0 else None  # type: ignore[return-value]
+    return (source, dim, index) if type(dim) is type(index) is int and index >= 0 else None
 
 
-def _stacked(inputs: list[Any], splicer: Splicer) -> Any:
+def _stacked(inputs: list[Any], splicer: Splicer, effects: Effects) -> Any:
     """`torch.stack(inputs)`, without the copy when they are consecutive steps of one tensor."""
     steps = [_step_of(input) for input in inputs]
-    if steps[0]:
+    if steps[0] and not any(map(effects.is_written, inputs)):
         source, dim, first = steps[0]
         for stride in (1, -1):
             indices = range(first, first + stride * len(inputs), stride)
@@ -168,20 +167,22 @@ def _stacked(inputs: list[Any], splicer: Splicer) -> Any:
     return torch.stack(splicer.proxies(inputs))
 
 
-def _sequence_for(cells: list[Node], splicer: Splicer) -> tuple[Any, list[Any], list[Any]]:
+def _sequence_for(
+    cells: list[Node], splicer: Splicer, effects: Effects
+) -> tuple[Any, list[Any], list[Any]]:
     """The sequence op's output, each step's hidden state, and the last state."""
     state, *parameters = splicer.proxies(cells[0].args[1:])
     if isinstance(state, list):
         state = [part.unsqueeze(0) for part in state]
     else:
         state = modules.layer_state(state)
-    input = _stacked([cell.args[0] for cell in cells], splicer)
+    input = _stacked([cell.args[0] for cell in cells], splicer, effects)
     kind = CELL_KINDS[op_name(cells[0])]
     options = (1, 0.0, False, False, False)
     results = splicer.call(recurrent.SEQUENCES[kind], input, None, state, *parameters, *options)
     output = results[0]
     # Copies, because the cells' results were separate tensors that may be written or returned.
-    steps = torch.unbind_copy(output)
+    steps = splicer.call(torch.unbind_copy, output)
     last = [results[1 + index].squeeze(0) for index in range(2 if kind == "lstm" else 1)]
     return output.node, [steps[index].node for index in range(len(cells))], [x.node for x in last]
 
@@ -195,11 +196,22 @@ def _erase_unused(node: Node) -> None:
         node.graph.erase_node(node)
 
 
+def _skip_restacking(steps: list[Node], output: Node, effects: Effects) -> None:
+    """`torch.stack` of every step is the output that the steps were taken from."""
+    stack = next((user for user in steps[0].users if op_name(user) == "stack"), None)
+    if stack is None or nodes.nodes_in((stack.args, stack.kwargs)) != steps:
+        return
+    if not any(map(effects.is_written, [stack, *steps])):
+        with splicing(stack) as splicer:
+            dim = nodes.argument(stack, 1, "dim", 0)
+            splicer.finish(splicer.proxies(output).movedim(0, dim).contiguous())
+
+
 def _roll(run: _Run, effects: Effects) -> list[Node]:
     graph, last = run.cells[0].graph, run.cells[-1]
     splicer = Splicer(last)
     with graph.inserting_before(last):
-        output, steps, state = _sequence_for(run.cells, splicer)
+        output, steps, state = _sequence_for(run.cells, splicer, effects)
     for node in run.waiting:
         last.prepend(node)
     for node in splicer.created:
@@ -217,18 +229,14 @@ def _roll(run: _Run, effects: Effects) -> list[Node]:
             elif op_name(user) != "getitem" and cell is last:
                 nodes.substitute(user, cell, (hidden, state[1]))
         _erase_unused(cell)
-    for user in list(steps[0].users):
-        is_restacked = op_name(user) == "stack" and list(user.args[0]) == steps  # type: ignore[arg-type]
-        if is_restacked and user.args[1:] in ((), (0,)) and not user.kwargs:
-            if not any(map(effects.is_written, [user, *steps])) and len(output.users) == 1:
-                replace(user, output)
+    _skip_restacking(steps, output, effects)
     return splicer.created
 
 
 def roll_loops(graph: Graph, context: Context) -> None:
     if not (chains := _chains(graph)):
         return
-    effects, leftovers = Effects(graph, context.tensors), []
+    effects, leftovers = Effects(graph, context.tensors), list[Node]()
     for chain in chains:
         context.current, name = chain[0], op_name(chain[0])
         where = context.scopes.of(chain[0])[0].name or "the model"
@@ -238,7 +246,7 @@ def roll_loops(graph: Graph, context: Context) -> None:
             start += len(run.cells)
             obstacles[run.obstacle] += 1
             if len(run.cells) > 1:
-                leftovers += [cell.args[0] for cell in run.cells] + _roll(run, effects)
+                leftovers += [cell.all_input_nodes[0] for cell in run.cells] + _roll(run, effects)
                 context.notes.append(f"Rolled up {len(run.cells)} calls of {name} in {where}.")
         context.notes += [
             f"A chain of {len(chain)} calls of {name} in {where} is not rolled up: {obstacle}."

@@ -76,6 +76,25 @@ def test_loop_that_writes_its_outputs_into_a_buffer_is_rolled_up():
     assert assert_same_program(model, (torch.randn(5, 2, 16),)).lowered_ops == {"gru": 1}
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("writes", [False, True])
+def test_steps_that_are_stacked_or_fed_onward_show_a_write_to_the_last(dim, writes):
+    def unrolled(cell, steps):
+        states = [cell(steps[0])]
+        for step in steps[1:]:
+            states.append(cell(step, states[-1]))
+        return states
+
+    def forward(self, x):
+        states = unrolled(self.cell, x.unbind())
+        if writes:
+            states[-1].mul_(3)
+        return torch.stack(states, dim), unrolled(self.high, states)
+
+    model = net(forward, cell=nn.GRUCell(16, 8), high=nn.GRUCell(8, 4)).requires_grad_(False)
+    assert assert_same_program(model, (torch.randn(3, 2, 16),)).lowered_ops == {"gru": 2}
+
+
 def feedback(self, x, t, state, outputs):
     return self.cell(self.fc(outputs[-1]) if outputs else x[0], state)
 

@@ -100,3 +100,9 @@ def test_rule_that_matches_nothing_is_reported():
         "The rule 'blocks.7' matches nothing.",
         "The rule 'Conv2d' matches nothing.",
     ]
+
+
+def test_class_rule_covers_only_its_own_module_in_a_compiled_function():
+    first, second = Special(), Block()
+    compiled(lambda x: second(first(x)), float_modules=[Special])(rows())
+    assert dtypes(fxcast.report(), "linear") == ["float32", "float32", "float16", "float16"]

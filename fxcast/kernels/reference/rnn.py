@@ -135,10 +135,10 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> No
 
 def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:
     """Fill `into` from the gradients of the results, leaving `saved` as it is."""
-    parameters = [*into.weights, *into.biases] or [None] * (len(layer.weights) + len(layer.biases))
+    results = [into.input, *into.state, *into.weights, *into.biases]
     fill_gradients(
         lambda *tensors: run_layer(layer.with_tensors(tensors)),
         layer.tensors(),
         grads,
-        [into.input, *into.state, *parameters],
+        results + [None] * (len(layer.tensors()) - len(results)),
     )

@@ -1,0 +1,41 @@
+"""The names and signatures that every later release must keep."""
+
+import inspect
+
+import fxcast
+
+PINNED = {
+    "Policy": "(dtype=torch.float16, whitelist=(), blacklist=(), half_modules=(), "
+    "float_modules=(), weight_cache='auto', kernels=True, pins=())",
+    "calibrate": "(model, batches, *, policy=None, headroom=2.0, tolerance=0.01)",
+    "clear_cache": "()",
+    "compare": "(model, args, kwargs=None, *, policy=None, gradients=False)",
+    "explain": "(model, args, kwargs=None, *, policy=None)",
+    "report": "(gm=None)",
+    "transform": "(gm, example_inputs=None, *, policy=None, **fields)",
+    "amp.disable_casts": "()",
+    "amp.float_function": "(function)",
+    "amp.half_function": "(function)",
+    "amp.init": "(enable_caching=True, verbose=False)",
+    "amp.promote_function": "(function)",
+    "amp.register_float_function": "(module, name)",
+    "amp.register_float_module": "(module_class, cast_args=False)",
+    "amp.register_half_function": "(module, name)",
+    "amp.register_promote_function": "(module, name)",
+    "amp.reset": "()",
+}
+
+
+def parameters(function):
+    signature = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
+    return str(signature.replace(parameters=bare, return_annotation=signature.empty))
+
+
+def test_public_names_and_signatures():
+    functions = {
+        name: getattr(fxcast, name) for name in fxcast.__all__ if name not in ("amp", "nn")
+    }
+    functions |= {f"amp.{name}": getattr(fxcast.amp, name) for name in fxcast.amp.__all__}
+    assert {name: parameters(function) for name, function in functions.items()} == PINNED
+    assert fxcast.nn.__all__ == ["SRU", "SRUCell"]
