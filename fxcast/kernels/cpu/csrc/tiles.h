@@ -58,6 +58,8 @@ template <Index Height, Index Width, class T>
 __attribute__((noinline)) void panel_tiles(const Left& left, const Panels<T>& right, Sum sum,
                                            const Matrix* upcoming) {
   constexpr Index kVectors = 2 * Width;
+  // One row is bound by its loads, and the hardware foresees packed panels: 7% faster without.
+  const bool prefetches = Height > 1 || right.depth_stride != kPanel;
   for (Index panel = 0; panel < right.count; panel += Width) {
     for (Index row = panel; upcoming && row < upcoming->size[0]; row += right.count)
       prefetch((*upcoming)[row]);
@@ -77,7 +79,7 @@ __attribute__((noinline)) void panel_tiles(const Left& left, const Panels<T>& ri
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; ++v) {
         const T* from = weights + v / 2 * right.panel_stride + v % 2 * kLanes;
-        if (v % 2 == 0) __builtin_prefetch(from + right.ahead);
+        if (v % 2 == 0 && prefetches) __builtin_prefetch(from + right.ahead);
         columns[v] = load(from);
       }
       FXCAST_UNROLL
