@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
@@ -40,13 +41,21 @@ def in_function_transform() -> bool:
 
 
 def is_recording_ops() -> bool:
-    """Whether a tracer or a dispatch mode sees the ops that run now."""
+    """Whether the ops that run now are being traced, or will be replayed."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or (torch._C._len_torch_dispatch_stack() > 0 and _has_replaying_mode())
         or torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
         or torch._C._is_tracing()
         or in_function_transform()
+    )
+
+
+def _has_replaying_mode() -> bool:
+    """Tracers and selective checkpointing replay the ops they see. Other modes only watch."""
+    return any(
+        mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint"
+        for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     )
 
 
@@ -173,7 +182,9 @@ def dynamo_source(node: torch.fx.Node) -> str:
 
 def copy_graph_module(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     """A module with its own graph and attribute tables, and the same parameters and children."""
-    result = torch.fx.GraphModule(torch.nn.Module(), torch.fx.Graph(), type(module).__name__)
+    # Dynamo's modules generate their code only when it is needed, and so do their copies.
+    cls = _LazyGraphModule if isinstance(module, _LazyGraphModule) else torch.fx.GraphModule
+    result = cls(torch.nn.Module(), torch.fx.Graph(), type(module).__name__)
     for name, value in vars(module).items():
         if name not in ("_graph", "_code", "_lineno_map", "_prologue_start", "forward"):
             vars(result)[name] = copy.copy(value) if isinstance(value, dict | set | list) else value

@@ -61,7 +61,7 @@ def _layers(compiler: Any) -> Iterator[Any]:
         compiler = next((fields[name] for name in _WRAPPED if name in fields), inner)
 
 
-def _is_ours(compiler: Any) -> bool:
+def is_ours(compiler: Any) -> bool:
     return any(layer is backend for layer in _layers(compiler) for backend in _backends)
 
 
@@ -76,7 +76,7 @@ def _traces_stock_ops(compiler: Any) -> bool:
 
 
 def _claims(tx: Any) -> bool:
-    ours = _is_ours(tx.output.compiler_fn)
+    ours = is_ours(tx.output.compiler_fn)
     _events["left"] += not ours
     return ours
 
@@ -178,7 +178,7 @@ def _narrow_skips(
     Where another backend gave up on something that fxcast captures, the mark goes in the frame's
     state instead, and holds for other backends alone. A call with bad arguments leaves no mark.
     """
-    if _SKIPPED_BY_OTHERS in state and not _is_ours(self._torchdynamo_orig_backend):
+    if _SKIPPED_BY_OTHERS in state and not is_ours(self._torchdynamo_orig_backend):
         return state[_SKIPPED_BY_OTHERS]
     before = _events.copy()
     result = convert(self, frame, entry, hooks, state, skip + 1)

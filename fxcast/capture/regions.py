@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from fxcast.capture.hooks import is_ours
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _eval_frame = torch._C._dynamo.eval_frame
@@ -43,22 +45,9 @@ def _translator() -> Any:
     return getattr(getattr(module, "tls", None), "current_tx", None)
 
 
-def _is_fxcast(backend: object) -> bool:
-    while backend:
-        if getattr(backend, "__module__", None) == "fxcast.backend":
-            return True
-        backend = (
-            getattr(backend, "_torchdynamo_orig_backend", None)
-            or getattr(backend, "compiler_fn", None)
-            or getattr(backend, "func", None)
-            or getattr(getattr(backend, "__self__", None), "backend_compile_fn", None)
-        )
-    return False
-
-
 @at_trace_time
 def compiling_for_fxcast() -> bool:
-    return _is_fxcast(_translator().output.compiler_fn)
+    return is_ours(_translator().output.compiler_fn)
 
 
 def is_compiling_frame() -> bool:
@@ -73,7 +62,7 @@ def frame_callback() -> object:
 
 def between_fxcast_graphs(callback: object) -> bool:
     """Whether `callback`, from `frame_callback`, belongs to a function that fxcast compiles."""
-    return _is_fxcast(callback)
+    return is_ours(callback)
 
 
 def frame_self() -> object:

@@ -91,3 +91,12 @@ def test_inductor_holds_few_gradients_of_a_much_used_weight():
             live += event.nbytes()
             peak = max(peak, live)
     assert 1 <= peak / model.wide.weight.nbytes < 5
+
+
+def test_cached_weight_is_cast_once_across_calls():
+    model = net(lambda self, x: self.fc(x))
+    wrapped = traced(model)
+    with torch.no_grad(), Casts() as casts:
+        for _ in range(3):
+            wrapped(rows())
+    assert casts.of(model.fc.weight) == 1
