@@ -13,6 +13,8 @@ _WARPS = 2
 _BLOCK = 32 * _WARPS
 # Twice this many steps' operands are in registers at once.
 _AHEAD = 4
+# With no stated limit, NVIDIA's assembler spills a few registers to reach a round number.
+_OPTIONS = {} if torch.version.hip else {"maxnreg": 168}
 
 _AXES = "tbdhp"
 
@@ -65,6 +67,7 @@ def _launch(name: str, scan: Scan, *args: object, **constants: int) -> None:
             AHEAD=_AHEAD,
             num_warps=_WARPS,
             enable_fp_fusion=True,
+            **_OPTIONS,
         )
 
 
