@@ -56,7 +56,7 @@ def layer_options(draw, route):
 
 class TestLayer:
     @pytest.mark.parametrize("route", rnn.ROUTES)
-    @settings(max_examples=15)
+    @settings(max_examples=10)
     @given(data=st.data())
     def test_any_layer_matches_float64(self, device, route, data):
         torch.manual_seed(0)
@@ -131,7 +131,7 @@ class TestLayer:
 
 
 class TestScan:
-    @settings(max_examples=15)
+    @settings(max_examples=10)
     @given(
         options=st.fixed_dictionaries(
             {

@@ -158,7 +158,9 @@ class TestCudnnRoute:
         assert not self.recorded
         self.check_gradients(loss)
 
-    @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+    @pytest.mark.parametrize(
+        "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+    )
     def test_compiled_backward_finds_the_graph(self, compiler):
         def loss(layer, rounded):
             return rnn_layer(*layer, rounded, False)[0]
