@@ -200,6 +200,12 @@ def copy_graph_module(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return result
 
 
+def call_quietly(module: torch.fx.GraphModule, *args: Any) -> Any:
+    """Call a graph's code, without the traceback that the module would print on an error."""
+    _LazyGraphModule.force_recompile(module)
+    return module.forward(*args)
+
+
 def lookup_backend(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcast import compat
 from fxcast.diagnose.statistics import relative
 from fxcast.diagnose.tracing import Call, Runner, Traced, Tracer
 from fxcast.policy import Policy
@@ -74,7 +75,7 @@ def plain_runner(policy: Policy, half: bool = True) -> Runner:
         if graph not in modules:
             modules[graph] = graph.rewrite(inputs, policy, half)
         # Calling the module would print a traceback for each failure that `attempt` expects.
-        return modules[graph].forward(*inputs)
+        return compat.call_quietly(modules[graph], *inputs)
 
     return run
 

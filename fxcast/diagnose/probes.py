@@ -92,7 +92,7 @@ class Probes:
                 self._versions[graph] = self._instrument(graph, inputs)
             self._readings, self._calls, self._caller = readings, calls, running_module_name()
             try:
-                return self._versions[graph][half].forward(*inputs)
+                return compat.call_quietly(self._versions[graph][half], *inputs)
             finally:
                 # A checkpointed subgraph runs again in the backward.
                 self._readings = {}

@@ -114,4 +114,11 @@ def splicing(origin: Node) -> Iterator[Splicer]:
     splicer = Splicer(origin)
     with origin.graph.inserting_before(origin):
         yield splicer
-    _replace_items(origin, splicer.result)
+    last = origin.prev
+    if splicer.result is last and last in splicer.created[-1:]:
+        # Rewiring the users instead would take time in proportion to all of their operands.
+        origin.op, origin.target, origin.meta = last.op, last.target, last.meta
+        origin.args, origin.kwargs = last.args, last.kwargs
+        origin.graph.erase_node(last)
+    else:
+        _replace_items(origin, splicer.result)

@@ -67,8 +67,7 @@ def _lower(node: Node) -> None:
         return
     call = _cell_call(node, CELL_KINDS[name]) if name in CELL_KINDS else _sequence_call(node, name)
     if call:
-        with node.graph.inserting_before(node):
-            builder.replace(node, builder.call(node, *call, traced=value(node)))
+        node.target, node.args, node.kwargs = call[0], call[1:], {}
 
 
 def _open_cell(node: Node, kind: str) -> None:

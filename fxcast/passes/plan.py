@@ -190,10 +190,11 @@ def _settle_followers(plan: dict[Node, Decision]) -> None:
         for node, decision in plan.items()
         if decision.half
     }
+    edges = {(operand, user) for user in inputs for operand in inputs[user]}
     followers = [node for node in inputs if plan[node] is _FOLLOWS]
 
     def takes_half(user: Node, node: Node) -> bool:
-        return user in inputs and plan[user].half and node in inputs[user]
+        return (node, user) in edges and plan[user].half
 
     def drop_those_without_half_inputs() -> None:
         for node in followers:
