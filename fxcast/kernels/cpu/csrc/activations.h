@@ -5,33 +5,41 @@
 
 namespace fxcast {
 
-// exp(x) = power * (1 + rest), where power is a power of two.
-struct Exponential {
-  Vector power, rest;
+// exp(x) = power * exp(remainder), where power is a power of two.
+struct Reduced {
+  Vector power, remainder;
 };
 
 // For x from -87 to 89. At the top of that range, power is infinite.
-FXCAST_INLINE Exponential exponential(Vector x) {
+FXCAST_INLINE Reduced reduce(Vector x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127;
   Vector shifted = x * kLog2E + kRounder, exponent = shifted - kRounder;
-  Vector r = x - exponent * kLn2High - exponent * kLn2Low, square = r * r;
-  // Taylor's series, whose first missing term is under 6e-9 for |r| <= ln(2) / 2.
-  Vector tail = (r * (1.f / 5040) + 1.f / 720) * square + (r * (1.f / 120) + 1.f / 24);
-  tail = tail * square + (r * (1.f / 6) + 1.f / 2);
-  return {(Vector)((Bits)shifted << 23), tail * square + r};
+  return {(Vector)((Bits)shifted << 23), x - exponent * kLn2High - exponent * kLn2Low};
 }
 
-FXCAST_INLINE Vector sigmoid(Vector x) {
-  auto [power, rest] = exponential(clamp(-x, -87, 89));
-  return 1.f / (power * (1.f + rest) + 1.f);
+// Taylor's series, whose first missing term is under 6e-9 for |r| <= ln(2) / 2.
+FXCAST_INLINE Vector exp_less_one(Vector r) {
+  Vector square = r * r;
+  Vector tail = (r * (1.f / 5040) + 1.f / 720) * square + (r * (1.f / 120) + 1.f / 24);
+  tail = tail * square + (r * (1.f / 6) + 1.f / 2);
+  return tail * square + r;
 }
+
+// The sigmoid in two stages, for a loop that is too long a chain to overlap its iterations.
+FXCAST_INLINE Reduced begin_sigmoid(Vector x) { return reduce(clamp(-x, -87, 89)); }
+
+FXCAST_INLINE Vector sigmoid_denominator(Reduced begun) {
+  return begun.power * (1.f + exp_less_one(begun.remainder)) + 1.f;
+}
+
+FXCAST_INLINE Vector sigmoid(Vector x) { return 1.f / sigmoid_denominator(begin_sigmoid(x)); }
 
 // Through exp(2x) - 1, which unlike exp(2x) keeps its relative accuracy near zero.
 FXCAST_INLINE Vector tanh(Vector x) {
-  auto [power, rest] = exponential(clamp(x + x, -20, 20));
-  Vector less_one = power * rest + (power - 1.f);
+  auto [power, remainder] = reduce(clamp(x + x, -20, 20));
+  Vector less_one = power * exp_less_one(remainder) + (power - 1.f);
   return less_one / (less_one + 2.f);
 }
 

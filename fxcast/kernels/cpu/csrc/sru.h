@@ -37,10 +37,11 @@ struct ScanBackward {
 
 // All the float32 lines of a block fit L1.
 constexpr Index kScanUnits = 256;
-using ScanLine = float[kScanUnits];
+// Padded, because a load waits for an earlier store that is a multiple of 4 KiB away.
+using ScanLine = float[kScanUnits + kCacheLine / sizeof(float)];
 
 template <Index Count>
-void deinterleave(const float* __restrict from, ScanLine* __restrict to, Index size) {
+void spread(const float* __restrict from, ScanLine* __restrict to, Index size) {
   for (Index unit = 0; unit < size; ++unit)
     for (Index i = 0; i < Count; ++i) to[i][unit] = from[unit * Count + i];
 }
@@ -58,13 +59,23 @@ inline void widen_columns(const Matrix& values, ScanLine* to) {
     for (Index i = 0; i < count; ++i) widen(values.select(1, i), to[i]);
     return;
   }
+  if (count == 3 && stride == 3 && units % kLanes == 0) {
+    return with_type(values.dtype, [&](auto type) {
+      auto* from = values.as<const decltype(type)>();
+      for (Index unit = 0; unit < units; unit += kLanes, from += 3 * kLanes) {
+        Vector columns[] = {load(from), load(from + kLanes), load(from + 2 * kLanes)};
+        deinterleave(columns);
+        for (Index i = 0; i < 3; ++i) store(to[i] + unit, columns[i]);
+      }
+    });
+  }
   float flat[4 * kScanUnits + 4];
   const Index size = (units - 1) * stride + count;
   std::fill_n(flat + size, 4, 0.f);
   widen({values.data, values.dtype, {size}, {1}}, flat);
-  (stride == 2   ? deinterleave<2>
-   : stride == 3 ? deinterleave<3>
-                 : deinterleave<4>)(flat, to, units);
+  (stride == 2   ? spread<2>
+   : stride == 3 ? spread<3>
+                 : spread<4>)(flat, to, units);
 }
 
 inline void narrow_columns(const ScanLine* from, const Matrix& values) {
@@ -97,9 +108,8 @@ class ScanBlock {
         std::fill_n(hidden, units_.size, 0.f);
       } else {
         load_step(step);
-        const auto next = upcoming(turn + 1, io.hidden, io.saved);
+        open_gates(cell, upcoming(turn + 1, io.hidden, io.saved));
         for (Index unit = 0; unit < units_.size; unit += kLanes) {
-          for (Upcoming line : next) __builtin_prefetch(line.data + unit * line.unit_bytes);
           Step now = compute(unit, load(cell + unit));
           store(cell + unit, now.cell);
           store(hidden + unit, now.skip + (now.squashed - now.skip) * now.kept * now.reset);
@@ -123,9 +133,8 @@ class ScanBlock {
         load_step(step);
         widen(own(io.saved[step]), cells);
         widen(own(io.grad_hidden[step]), grad_hidden);
-        const auto next = upcoming(turn - 1, io.grad_hidden, io.saved);
+        open_gates(cells, upcoming(turn - 1, io.grad_hidden, io.saved));
         for (Index unit = 0; unit < units_.size; unit += kLanes) {
-          for (Upcoming line : next) __builtin_prefetch(line.data + unit * line.unit_bytes);
           auto add = [&](float* to, Vector value) { store(to + unit, load(to + unit) + value); };
           Vector previous = load(cells + unit), grad = load(grad_hidden + unit);
           Step now = compute(unit, previous);
@@ -162,11 +171,8 @@ class ScanBlock {
   };
 
   FXCAST_INLINE Step compute(Index unit, Vector previous) const {
-    auto gate = [&](Index i) __attribute__((always_inline)) {
-      return sigmoid(load(weight_c_[i] + unit) * previous +
-                     (load(gates_[1 + i] + unit) + load(bias_[i] + unit)));
-    };
-    Vector candidate = load(gates_[0] + unit), forget = gate(0), reset = gate(1);
+    Vector candidate = load(gates_[0] + unit);
+    Vector forget = 1.f / load(gates_[1] + unit), reset = 1.f / load(gates_[2] + unit);
     Vector skip = load(gates_[3] + unit) * scale_,
            cell = candidate + (previous - candidate) * forget;
     return {candidate,
@@ -207,6 +213,30 @@ class ScanBlock {
   std::array<Upcoming, 5> upcoming(Index turn, const View<4>& hidden, const View<4>& saved) const {
     return {upcoming(scan_.gates, turn), upcoming(scan_.gates, turn, kLanes / 2),
             upcoming(scan_.skip, turn), upcoming(hidden, turn), upcoming(saved, turn)};
+  }
+
+  // Leaves the denominators of both sigmoids in `gates_`. Short loops let the CPU overlap many
+  // units, where one loop over the whole step would wait on each unit's chain of arithmetic.
+  FXCAST_INLINE void open_gates(const float* previous, const std::array<Upcoming, 5> next) {
+    alignas(kCacheLine) ScanLine powers[2];
+    const Index size = units_.size;
+    for (Index unit = 0; unit < size; unit += kLanes) {
+      for (Index i : {0, 1}) __builtin_prefetch(next[i].data + unit * next[i].unit_bytes);
+      FXCAST_UNROLL
+      for (Index i = 0; i < 2; ++i) {
+        Reduced begun = begin_sigmoid(load(weight_c_[i] + unit) * load(previous + unit) +
+                                      (load(gates_[1 + i] + unit) + load(bias_[i] + unit)));
+        store(powers[i] + unit, begun.power);
+        store(gates_[1 + i] + unit, begun.remainder);
+      }
+    }
+    for (Index unit = 0; unit < size; unit += kLanes) {
+      for (Index i : {2, 3, 4}) __builtin_prefetch(next[i].data + unit * next[i].unit_bytes);
+      FXCAST_UNROLL
+      for (Index i = 0; i < 2; ++i)
+        store(gates_[1 + i] + unit,
+              sigmoid_denominator({load(powers[i] + unit), load(gates_[1 + i] + unit)}));
+    }
   }
 
   template <int Dims>

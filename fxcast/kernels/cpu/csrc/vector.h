@@ -101,9 +101,28 @@ FXCAST_INLINE void transpose(Vector (&rows)[kLanes]) {
   }
 }
 
+// From triples in a row to one vector for each place in a triple.
+FXCAST_INLINE void deinterleave(Vector (&values)[3]) {
+  const __m256 a = values[0], b = values[1], c = values[2];
+  auto gather = [](__m256 first, __m256 second, __m256 third, __m256i order) {
+    __m256 mixed = _mm256_blend_ps(_mm256_blend_ps(first, second, 0x92), third, 0x24);
+    return _mm256_permutevar8x32_ps(mixed, order);
+  };
+  values[0] = gather(a, b, c, _mm256_setr_epi32(0, 3, 6, 1, 4, 7, 2, 5));
+  values[1] = gather(c, a, b, _mm256_setr_epi32(1, 4, 7, 2, 5, 0, 3, 6));
+  values[2] = gather(b, c, a, _mm256_setr_epi32(2, 5, 0, 3, 6, 1, 4, 7));
+}
+
 #else
 
 constexpr bool kWideningIsFree = false;
+
+FXCAST_INLINE void deinterleave(Vector (&values)[3]) {
+  const Vector a = values[0], b = values[1], c = values[2];
+  values[0] = Vector{a[0], a[3], b[2], c[1]};
+  values[1] = Vector{a[1], b[0], b[3], c[2]};
+  values[2] = Vector{a[2], b[1], c[0], c[3]};
+}
 
 typedef uint16_t HalfBits __attribute__((vector_size(2 * kLanes)));
 
