@@ -158,7 +158,8 @@ def pre_hooks(module: torch.nn.Module) -> list[object]:
 
 def storage_id(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory, real or fake."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+    has_memory = not torch.nn.parameter.is_lazy(tensor) and torch._C._has_storage(tensor)
+    return tensor.untyped_storage()._cdata if has_memory else None
 
 
 def size_hint(size: int | torch.SymInt) -> int:
@@ -168,6 +169,10 @@ def size_hint(size: int | torch.SymInt) -> int:
 
 def fake_mode_of(value: object) -> torch._subclasses.FakeTensorMode | None:
     return getattr(value, "fake_mode", None)
+
+
+def fake_mode_is_active() -> bool:
+    return torch._guards.active_fake_mode() is not None
 
 
 def new_fake_mode() -> torch._subclasses.FakeTensorMode:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxcast import compat
 from fxcast.kernels import library
 from fxcast.kernels.reference.rnn import GATES
 from fxcast.kernels.rnn import rnn_layer
@@ -17,10 +18,30 @@ from fxcast.kernels.rnn import rnn_layer
 Tensors = Sequence[Tensor]
 
 
-def zero_state(kind: str, weight_hh: Tensor, *shape: int) -> list[Tensor]:
+def state_shapes(kind: str, weight_hh: Tensor, *leading: int) -> list[tuple[int, ...]]:
     gates, output_size = weight_hh.shape
     sizes = (output_size, gates // 4) if kind == "lstm" else (output_size,)
-    return [weight_hh.new_zeros(*shape, size) for size in sizes]
+    return [(*leading, size) for size in sizes]
+
+
+def zero_state(kind: str, weight_hh: Tensor, *leading: int) -> list[Tensor]:
+    return [weight_hh.new_zeros(shape) for shape in state_shapes(kind, weight_hh, *leading)]
+
+
+_zeros = library.primitive(
+    "zeros(Tensor like, SymInt[] shape) -> Tensor",
+    lambda device, like, shape: like.new_zeros(shape),
+    lambda like, shape: like.new_zeros(shape),
+)
+
+
+def _opaque_zero_state(kind: str, weight_hh: Tensor, *leading: int) -> list[Tensor]:
+    """For plain zeros Inductor would start a C++ compiler, which can take ten seconds."""
+    if not weight_hh.is_cpu or not compat.fake_mode_is_active() or compat.in_function_transform():
+        return zero_state(kind, weight_hh, *leading)
+    hidden, *cell = state_shapes(kind, weight_hh, *leading)
+    first = _zeros(weight_hh.detach(), hidden)
+    return [first, *(first if x == hidden else _zeros(weight_hh.detach(), x) for x in cell)]
 
 
 def _follow_autocast(rounded: Tensors) -> Tensors:
@@ -41,20 +62,18 @@ def _cell(
                 f"{[x.dim() for x in (input, *state)]} dimensions"
             )
     leading = (None,) * (3 - input.dim())
-    state = state or zero_state(kind, weights[1], *input.shape[:-1])
+    state = state or _opaque_zero_state(kind, weights[1], *input.shape[:-1])
     state, rounded = [part[leading] for part in state], _follow_autocast(rounded)
     _, *state, _ = rnn_layer(kind, input[leading], None, state, weights, biases, rounded, False)
     state = [part[(0,) * len(leading)] for part in state]
     return tuple(state) if kind == "lstm" else state[0]
 
 
-def _check_state(kind: str, state: Tensors, expected: Tensors) -> None:
+def _check_state(kind: str, state: Tensors, expected: list[tuple[int, ...]]) -> None:
     for index, (given, wanted) in enumerate(zip(state, expected, strict=False)):
-        if given.shape != wanted.shape:
+        if given.shape != wanted:
             name = f"hidden[{index}]" if kind == "lstm" else "hidden"
-            raise RuntimeError(
-                f"Expected {name} size {tuple(wanted.shape)}, got {list(given.shape)}"
-            )
+            raise RuntimeError(f"Expected {name} size {wanted}, got {list(given.shape)}")
 
 
 def _sequence(
@@ -84,14 +103,14 @@ def _sequence(
         batch = input.shape[1]
     else:
         batch = state[0].shape[1] if state else int(batch_sizes[0])
-    zeros = zero_state(kind, weights[1], layers * directions, batch)
-    _check_state(kind, state, zeros)
+    _check_state(kind, state, state_shapes(kind, weights[1], layers * directions, batch))
+    state = state or _opaque_zero_state(kind, weights[1], layers * directions, batch)
 
     last = []
     for layer in range(layers):
         if layer and train and dropout:
             input = F.dropout(input, dropout)
-        first = [part[layer * directions : (layer + 1) * directions] for part in state or zeros]
+        first = [part[layer * directions : (layer + 1) * directions] for part in state]
         own = (
             tensors[layer * len(tensors) // layers : (layer + 1) * len(tensors) // layers]
             for tensors in (weights, biases, rounded)

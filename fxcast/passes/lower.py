@@ -70,6 +70,25 @@ def _lower(node: Node) -> None:
         node.target, node.args, node.kwargs = call[0], call[1:], {}
 
 
+def _drop_zero_state(node: Node) -> None:
+    """The ops make their own zeros. Only a traced state is known to have had the right shape."""
+    is_cell = op_name(node) in CELL_KINDS
+    position = 1 if is_cell else 2
+    parts = list(dict.fromkeys(nodes.nodes_in(node.args[position])))
+    weights = nodes.nodes_in(node.args[position + 1])
+    if (is_cell or node.args[1] is None) and all(
+        op_name(part) in ("zeros", "new_zeros")
+        and list(part.users) == [node]
+        and value(part).dtype == value(weights[0]).dtype
+        and not value(part).requires_grad
+        for part in parts
+    ):
+        node.update_arg(position, [])
+        for part in parts:
+            if not part.users:
+                node.graph.erase_node(part)
+
+
 def _open_cell(node: Node, kind: str) -> None:
     with builder.splicing(node) as splicer:
         input, state, weights, biases, _ = splicer.proxies(node.args)
@@ -101,6 +120,8 @@ def lower(graph: Graph, context: Context) -> None:
         )
         if is_lowerable and node.op == "call_function":
             _lower(node)
+            if context.exact and context.policy.kernels and nodes.is_fxcast_op(node):
+                _drop_zero_state(node)
     if not context.policy.kernels:
         for node in context.walk(filter(nodes.is_fxcast_op, graph.nodes)):
             _replace_with_stock(node)
