@@ -47,7 +47,8 @@ def fxcast(
 
     scopes = Scopes(*running_modules())
     module = pipeline.rewrite(gm, example_inputs, policy, target, scopes, callers_autocast())
-    record = module.meta["fxcast_record"]
+    # Taken out, because the module's attributes are part of Inductor's cache key.
+    record = module.meta.pop("fxcast_record")
     record.notes += notes
     compiled = compile_with_cache(compile_graph, module, example_inputs)
     reporting.compiled_graphs.append(record)

@@ -120,4 +120,5 @@ def mute_masked_rows(query: Tensor, mask: Any) -> Tensor:
     """Zero the queries whose scores a huge finite mask would absorb, so they attend evenly."""
     if not _is_narrowed(mask) or not mask.numel():
         return query
-    return torch.where(mask.amax(-1, keepdim=True) < -_ABSORBS_SCORES, 0.0, query)
+    is_absorbed = mask.amax(-1, keepdim=True) < -_ABSORBS_SCORES
+    return query - torch.where(is_absorbed, query.detach(), 0.0)

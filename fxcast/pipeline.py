@@ -85,7 +85,9 @@ def transform(
         result.recompile()
         return result
     examples = [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs or ()
-    return rewrite(gm, examples, chosen, Target.MODULE, Scopes(gm))
+    result = rewrite(gm, examples, chosen, Target.MODULE, Scopes(gm))
+    attach_record(result, result.meta["fxcast_record"])
+    return result
 
 
 def rewrite(
@@ -112,7 +114,7 @@ def rewrite(
     result.unmatched_rules = [repr(getattr(rule, "__name__", rule)) for rule in unmatched]
     for pin in scopes.unmatched_pins(policy.pins):
         result.unmatched_rules.append(f"that pins {pin.op} in {pin.module!r} {pin.code}".strip())
-    attach_record(module, result)
+    module.meta["fxcast_record"] = result
     return module
 
 

@@ -118,7 +118,6 @@ def test_hugging_face_trainer(tmp_path):
 
     arguments = transformers.TrainingArguments(
         tmp_path,
-        torch_compile_backend="fxcast",
         max_steps=12,
         learning_rate=1e-2,
         logging_steps=1,
@@ -127,7 +126,9 @@ def test_hugging_face_trainer(tmp_path):
         use_cpu=True,
     )
     data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 96
-    trainer = transformers.Trainer(small_gpt(), arguments, train_dataset=data)
+    model = small_gpt()
+    model.compile(backend="fxcast", options={"compiler": "aot_eager"})
+    trainer = transformers.Trainer(model, arguments, train_dataset=data)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < 0.8 * losses[0]

@@ -129,3 +129,9 @@ def test_bad_arguments_name_the_way_out():
         fxcast.transform(Model())
     with pytest.raises(ValueError, match="Did you mean 'dtype'"):
         traced(Model(), dtpye="half")
+
+
+def test_lazy_module_stays_in_float32():
+    model = net(lambda self, x: self.fc(self.lazy(x)), lazy=nn.LazyLinear(16))
+    result, x = traced(model), rows()
+    assert error(result(x), model(x)) < 2e-3

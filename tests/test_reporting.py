@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -83,3 +84,13 @@ def test_report_of_something_else_says_what_to_do():
     assert "no graph yet" in str(fxcast.report())
     with pytest.raises(ValueError, match="with no argument"):
         fxcast.report(nn.Linear(2, 2))
+
+
+def test_flops_do_not_depend_on_the_order_of_keywords():
+    def forward(self, x):
+        h = torch.matmul(other=self.fc.weight[:, :8], input=x)[None]
+        return F.scaled_dot_product_attention(query=h, attn_mask=x[0, :4], key=h, value=h)
+
+    compiled(net(forward))(rows())
+    flops = [row.flops for row in fxcast.report().rows if row.flops]
+    assert flops == [2 * 4 * 16 * 8, 2 * 2 * 4 * 4 * 8]

@@ -99,6 +99,8 @@ def aliased_operands(node: Node) -> list[Node]:
     if name in lists.VIEWS or name in lists.DROPOUTS or is_in_place(node):
         return node.all_input_nodes[:1]
     is_traced = value(node) is not None and not is_opaque(node)
+    if name in lists.LIKE_ANOTHER and not is_traced:
+        return node.all_input_nodes[:1]
     if is_traced or not node.users or name in _FRESH or name == "dtype" or name.startswith("new_"):
         return []
     return [] if name.endswith("_like") or _is_pointwise(name) else node.all_input_nodes

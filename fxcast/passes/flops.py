@@ -9,6 +9,11 @@ from fxcast import compat, lists
 from fxcast.passes import nodes
 from fxcast.passes.nodes import op_name, value
 
+_OPERAND_ORDER = (
+    *("input", "self", "query", "key", "value", "x", "y", "weight", "other", "tensors"),
+    *("mat", "mat1", "mat2", "batch1", "batch2", "vec", "vec1", "vec2"),
+)
+
 
 def _shape(tensor: Tensor) -> list[int]:
     return [compat.size_hint(size) for size in tensor.shape]
@@ -32,7 +37,8 @@ def count_flops(node: Node) -> int | None:
     name = op_name(node)
     if name not in lists.PRODUCTS or name == "sru":
         return 0
-    given = nodes.nodes_in((node.args, node.kwargs))
+    keywords = [node.kwargs[keyword] for keyword in _OPERAND_ORDER if keyword in node.kwargs]
+    given = nodes.nodes_in((node.args, keywords))
     shapes = [_shape(x) for x in nodes.tensors_in([value(x) for x in given]) if not x.is_nested]
     result = next((_shape(x) for x in nodes.tensors_in(value(node)) if not x.is_nested), None)
     if result is None or len(shapes) < 2 or node.op == "call_module":
@@ -56,4 +62,4 @@ def count_flops(node: Node) -> int | None:
     if name == "einsum":
         return 2 * _einsum(node, shapes, result)
     left = shapes[-2] if "add" in name else shapes[0]
-    return 2 * math.prod(result) * (left[-1] if left else 1)
+    return 2 * math.prod(result) * (left[-1] if left and name != "addr" else 1)

@@ -99,8 +99,7 @@ class _Planner:
         constants = nodes.constants_in(list(nodes.arguments(node).values()))
         if node.kwargs.get("dtype") or any(isinstance(x, torch.dtype) for x in constants):
             return "explicit dtype"
-        is_elementwise = name not in lists.STRUCTURAL and name not in lists.PRODUCTS
-        if is_elementwise and ranges.has_unfit_constant(node, self.policy.dtype):
+        if name not in lists.STRUCTURAL and ranges.has_unfit_constant(node, self.policy.dtype):
             return "constant outside half's range"
         return ""
 

@@ -12,7 +12,7 @@ from fxcast.passes import nodes
 from fxcast.passes.context import Context
 from fxcast.passes.nodes import op_name
 
-_TAKE_TYPE_FROM_OTHERS = frozenset({"expand_as", "reshape_as", "to", "type_as", "view_as"})
+_SCALARS = (int, float, torch.SymInt, torch.SymFloat)
 _STORE_CONSTANTS = lists.ops("""
     add div fill full full_like masked_fill mul new_full pad scalar_tensor setitem sub tensor
     where
@@ -40,7 +40,16 @@ def _vanishes(number: float, dtype: torch.dtype) -> bool:
 
 
 def has_unfit_constant(node: Node, dtype: torch.dtype) -> bool:
-    return any(_overflows(x, dtype) or _vanishes(x, dtype) for x in _numbers(node))
+    """Whether half cannot hold one of an op's numbers, or one may change from call to call."""
+    if op_name(node) in lists.PRODUCTS:
+        scalars = [node.kwargs.get(name) for name in ("alpha", "beta")]
+        numbers = [abs(x) for x in scalars if isinstance(x, int | float) and x]
+    else:
+        numbers = _numbers(node)
+        scalars = [x for x in nodes.arguments(node).values() if isinstance(x, Node)]
+        if any(isinstance(nodes.value(x), _SCALARS) for x in scalars):
+            return True
+    return any(_overflows(x, dtype) or _vanishes(x, dtype) for x in numbers)
 
 
 def _holds_huge_value(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
@@ -51,22 +60,35 @@ def _holds_huge_value(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     return bool((tensor.isfinite() & (tensor.abs() > torch.finfo(dtype).max)).any())
 
 
+def _factors(node: Node) -> list[float]:
+    """The constants that a product or a quotient scales by."""
+    divides = op_name(node) == "div" and isinstance(node.args[0] if node.args else node, Node)
+    return [1 / number if divides else number for number in _numbers(node)]
+
+
 def out_of_range(graph: Graph, context: Context) -> set[Node]:
     """Values that a constant has put outside half's range, such as an additive mask of -1e9."""
-    dtype, found, groups = context.policy.dtype, set(), set[Hashable]()
+    dtype, huge, tiny = context.policy.dtype, set[Node](), set[Node]()
+    huge_groups: set[Hashable] = set()
     for node in graph.nodes:
         name = op_name(node)
+        sources = _value_operands(node)[: 1 if name == "div" else None]
         if node in context.fixed and node in context.tensors:
-            is_out = _holds_huge_value(context.tensors[node], dtype)
-        elif name in ("mul", "div"):
-            is_out = has_unfit_constant(node, dtype)
+            is_huge = _holds_huge_value(context.tensors[node], dtype)
         else:
-            is_out = name in _STORE_CONSTANTS and any(_overflows(x, dtype) for x in _numbers(node))
-        if is_out or (name in _KEEP_MAGNITUDE and any(x in found for x in _value_operands(node))):
-            groups.add(context.effects.group(node))
-        if groups and context.effects.group(node) in groups and nodes.may_be_floating(node):
-            found.add(node)
-    return found
+            is_huge = name in _STORE_CONSTANTS and any(_overflows(x, dtype) for x in _factors(node))
+        if is_huge or (name in _KEEP_MAGNITUDE and not huge.isdisjoint(sources)):
+            huge_groups.add(context.effects.group(node))
+        if huge_groups and context.effects.group(node) in huge_groups:
+            if nodes.may_be_floating(node):
+                huge.add(node)
+        # Unlike a huge value, a tiny one is harmless once it is added to something else.
+        scales = name in ("mul", "div")
+        if (scales and any(_vanishes(x, dtype) for x in _factors(node))) or (
+            (scales or name in lists.VIEWS) and not tiny.isdisjoint(sources)
+        ):
+            tiny.add(node)
+    return huge | tiny
 
 
 def _value_operands(node: Node) -> list[Node]:
@@ -74,7 +96,7 @@ def _value_operands(node: Node) -> list[Node]:
     name = op_name(node)
     if name in lists.QUERIES or name == "dtype" or name.endswith("_like") or name[:4] == "new_":
         return []
-    return node.all_input_nodes[: 1 if name in _TAKE_TYPE_FROM_OTHERS else None]
+    return node.all_input_nodes[: 1 if name in lists.LIKE_ANOTHER else None]
 
 
 def _is_model_state(node: Node) -> bool:

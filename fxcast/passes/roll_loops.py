@@ -17,7 +17,7 @@ from fxcast.kernels import recurrent
 from fxcast.passes import nodes
 from fxcast.passes.builder import Splicer, replace, splicing
 from fxcast.passes.context import Context, Target
-from fxcast.passes.effects import Effects, switches_mode
+from fxcast.passes.effects import Effects, exposes_operands, switches_mode
 from fxcast.passes.lower import CELL_KINDS
 from fxcast.passes.nodes import op_name
 from fxcast.runtime import modules
@@ -75,11 +75,23 @@ def _chains(graph: Graph) -> list[list[Node]]:
     return [chain for chain in chains if len(chain) > 1]
 
 
+def _is_unused_item(node: Node) -> bool:
+    return op_name(node) == "getitem" and not node.users
+
+
+def _is_watched(following: Node) -> bool:
+    """Whether a hook or unknown code gets the hidden state, and so may want its whole gradient."""
+    users = (user for node in _state_paths(following)[0] for user in node.users)
+    return any(nodes.is_call(user) and exposes_operands(user) for user in users)
+
+
 def _leaks_cell_state(cell: Node, following: Node) -> bool:
     if op_name(cell) != "lstm_cell":
         return False
     path = [following, *_state_paths(following)[1]]
-    used = [user for user in cell.users if not _is_call(user, "getitem", 0) and user.users]
+    used = [
+        user for user in cell.users if not (_is_call(user, "getitem", 0) or _is_unused_item(user))
+    ]
     return used != [path[-2]] or any(len(node.users) > 1 for node in path[1:-1])
 
 
@@ -129,6 +141,8 @@ class _Run:
             return "an operand is written between steps"
         if cell.args[0] in self._late:
             return "a step's input depends on an earlier step"
+        if _is_watched(cell):
+            return "the hidden state of an inner step goes to a hook or to unknown code"
         if _leaks_cell_state(self.cells[-1], cell):
             return "the cell state of an inner step is used"
         self._delay(cell)

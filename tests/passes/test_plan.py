@@ -180,3 +180,34 @@ def test_repeated_rows_sum_their_gradient_in_float32(wrap):
     wrapped(rows(), torch.zeros(1024, dtype=torch.long)).backward()
     assert model.fc.bias.grad.eq(1024).all()
     assert report_of(wrapped).half_flops_share == 1
+
+
+@every_tracer
+@pytest.mark.parametrize("prepare", [lambda x: x * 6e4 / 65535.0, lambda x: x + 1e-9 * x.cos()])
+def test_harmless_constant_leaves_a_residual_stream_in_half(wrap, prepare):
+    def forward(self, x):
+        x = prepare(x)
+        return self.fc(x + self.fc(x))
+
+    assert assert_same_program(net(forward), (rows(),), wrap).half_flops_share == 1
+
+
+@every_tracer
+def test_large_alpha_keeps_its_product_in_float32(wrap):
+    model = net(lambda self, x: torch.addmm(x, x, self.fc.weight, alpha=1e6))
+    assert dtypes(assert_same_program(model, (rows(),), wrap), "addmm") == ["float32"]
+
+
+def test_number_that_changes_between_calls_may_leave_half_range():
+    model = net(lambda self, x, top: self.fc(self.fc(x).masked_fill(x > 9, top).clamp(max=top)))
+    wrapped, x = compiled(model), rows()
+    for top in (1.0, 2.0, 1e9):
+        torch.testing.assert_close(wrapped(x, top), model(x, top), atol=3e-3, rtol=0)
+
+
+def test_type_as_takes_no_range_from_its_argument():
+    def forward(self, x):
+        scores = (x @ x.T).masked_fill(x[:, :4] > 1, -1e9)
+        return scores.softmax(-1).type_as(scores) @ x
+
+    assert assert_same_program(net(forward), (rows(),), traced).half_flops_share == 1

@@ -95,6 +95,31 @@ def test_steps_that_are_stacked_or_fed_onward_show_a_write_to_the_last(dim, writ
     assert assert_same_program(model, (torch.randn(3, 2, 16),)).lowered_ops == {"gru": 2}
 
 
+def test_loop_that_returns_every_whole_state_keeps_its_cells():
+    def forward(self, x):
+        states = [self.cell(x[0])]
+        for t in (1, 2):
+            states.append(self.cell(x[t], states[-1]))
+        return states
+
+    model = net(forward, cell=nn.LSTMCell(16, 8))
+    report = assert_same_program(model, (torch.randn(3, 2, 16),), traced)
+    assert report.lowered_ops == {"lstm_cell": 3}
+
+
+def test_retained_gradient_of_an_inner_state_is_whole():
+    def forward(self, x):
+        first = self.cell(x[0])
+        first.retain_grad()
+        return first, self.cell(x[1], first)
+
+    model, x = net(forward, cell=nn.GRUCell(16, 8)), torch.randn(2, 2, 16)
+    results = [run(x) for run in (traced(model), model)]
+    for _, last in results:
+        last.sum().backward()
+    torch.testing.assert_close(results[0][0].grad, results[1][0].grad, atol=3e-3, rtol=0)
+
+
 def feedback(self, x, t, state, outputs):
     return self.cell(self.fc(outputs[-1]) if outputs else x[0], state)
 
