@@ -3,7 +3,7 @@
 `torch.compile(model, backend="fxcast")` needs no import. `transform` does the same for a graph.
 """
 
-from fxcast import amp, nn
+from fxcast import amp, nn, trainer_support
 from fxcast.cache import clear_cache
 from fxcast.diagnose.calibrate import calibrate
 from fxcast.diagnose.compare import compare
@@ -23,3 +23,5 @@ __all__ = [
     "report",
     "transform",
 ]
+
+trainer_support.install()

@@ -16,6 +16,10 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
 _AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+_PLAIN_CPU_KEYS = DispatchKeySet(DispatchKey.AutogradCPU) | DispatchKeySet(DispatchKey.CPU)
+
+leads_straight_to_cpu = _PLAIN_CPU_KEYS.__eq__
+"""Whether no mode, subclass or fallback is among the dispatch keys of an autograd kernel."""
 
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:

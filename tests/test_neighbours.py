@@ -118,6 +118,7 @@ def test_hugging_face_trainer(tmp_path):
 
     arguments = transformers.TrainingArguments(
         tmp_path,
+        torch_compile_backend="fxcast",
         max_steps=12,
         learning_rate=1e-2,
         logging_steps=1,
@@ -126,12 +127,34 @@ def test_hugging_face_trainer(tmp_path):
         use_cpu=True,
     )
     data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 96
-    model = small_gpt()
-    model.compile(backend="fxcast", options={"compiler": "aot_eager"})
-    trainer = transformers.Trainer(model, arguments, train_dataset=data)
+    trainer = transformers.Trainer(small_gpt(), arguments, train_dataset=data)
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[-1] < 0.8 * losses[0]
+    assert fxcast.report().half_flops_share == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("imports", ["fxcast, accelerate", "accelerate, fxcast"])
+def test_accelerate_takes_our_name_and_no_other_new_one(imports):
+    program = f"""import {imports}, pytest
+assert accelerate.utils.TorchDynamoPlugin("fxcast").to_kwargs()["backend"] == "fxcast"
+with pytest.raises(ValueError, match="not a valid"):
+    accelerate.utils.TorchDynamoPlugin("fxcats")
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.slow
+def test_hugging_face_generate():
+    model, prompt = small_gpt().eval(), torch.tensor([[3, 1, 4, 1, 5]])
+    options = {"min_new_tokens": 6, "max_new_tokens": 6, "pad_token_id": 0}
+    options |= {"output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(prompt, **options)
+    model.compile(backend="fxcast", options={"compiler": "aot_eager"})
+    actual = model.generate(prompt, **options)
+    assert torch.equal(actual.sequences, expected.sequences)
+    assert 0 < error(torch.stack(actual.logits), torch.stack(expected.logits)) < 2e-3
     assert fxcast.report().half_flops_share == 1
 
 

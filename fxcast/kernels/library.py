@@ -12,6 +12,7 @@ from fxcast import compat
 Op = Callable[..., Any]
 
 _LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
+_cpu_kernels: dict[Op, Op] = {}
 
 
 def _define(schema: str, any_strides: bool = True) -> tuple[str, Op]:
@@ -34,6 +35,7 @@ def primitive(schema: str, run: Op, fake: Op, any_strides: bool = True) -> Op:
     name, op = _define(schema, any_strides)
     for key, device in (("CPU", "cpu"), ("CUDA", "cuda"), ("CompositeExplicitAutograd", "other")):
         _LIBRARY.impl(name, functools.partial(run, device), key)
+    _cpu_kernels[op] = functools.partial(run, "cpu")
     torch.library.register_fake(f"fxcast::{name}", fake, lib=_LIBRARY)
 
     def outside_autocast(*args: Any) -> Any:
@@ -51,16 +53,18 @@ def differentiate(op: Any, record: Op, reference: Op) -> None:
     `record` runs it under ordinary autograd. `torch.func` and forward mode get `reference`, which
     is plain torch and so right under all of them.
     """
+    on_cpu = _cpu_kernels[op]
 
-    def with_autograd(*args: Any) -> Any:
+    def with_autograd(keys: Any, *args: Any) -> Any:
         if compat.in_function_transform():
             return reference(*args)
         if torch.is_grad_enabled() and compat.any_requires_grad(*args):
             return record(*args)
         with compat.below_autograd():
-            return op(*args)
+            # A second trip through the dispatcher would cost more than a small product does.
+            return on_cpu(*args) if compat.leads_straight_to_cpu(keys) else op(*args)
 
-    _LIBRARY.impl(op, with_autograd, "Autograd")
+    _LIBRARY.impl(op, with_autograd, "Autograd", with_keyset=True)
     _LIBRARY.impl(op, reference, "FuncTorchBatched")
 
 
