@@ -11,6 +11,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from fxcast.kernels import cpu, dispatch
+from fxcast.names import of_dtype
 from fxcast.selfcheck import TOLERANCES, Outcome, check_device
 
 
@@ -23,7 +24,9 @@ def _version(package: str) -> str:
 
 def _environment(gpus: Sequence[torch.device]) -> str:
     half = [
-        _name(dtype) for dtype in (torch.float16, torch.bfloat16) if cpu.has_half_arithmetic(dtype)
+        of_dtype(dtype)
+        for dtype in (torch.float16, torch.bfloat16)
+        if cpu.has_half_arithmetic(dtype)
     ]
     rows = [
         ("fxcast", _version("fxcast")),
@@ -44,12 +47,8 @@ def _environment(gpus: Sequence[torch.device]) -> str:
     return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _verdict(outcomes: Sequence[Outcome]) -> str:
-    if wrong := [_name(outcome.dtype) for outcome in outcomes if not outcome.matches]:
+    if wrong := [of_dtype(outcome.dtype) for outcome in outcomes if not outcome.matches]:
         return f"MISMATCH in {', '.join(wrong)}"
     return "fallback" if outcomes[0].kernel == "reference" else "ok"
 
@@ -62,7 +61,7 @@ def _table(outcomes: Sequence[Outcome]) -> str:
     for key, group in by_kernel.items():
         errors = {x.dtype: f"{x.forward_error:.0e} / {x.backward_error:.0e}" for x in group}
         rows.append([*key, *(errors.get(dtype, "") for dtype in TOLERANCES), _verdict(group)])
-    return tabulate(rows, ["device", "op", "kernel", *map(_name, TOLERANCES), "result"])
+    return tabulate(rows, ["device", "op", "kernel", *map(of_dtype, TOLERANCES), "result"])
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

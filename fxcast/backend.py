@@ -16,7 +16,7 @@ from fxcast.capture.frames import running_modules
 from fxcast.casts import HALF_DTYPES
 from fxcast.errors import unknown
 from fxcast.kernels.cpu import has_half_arithmetic
-from fxcast.passes.context import Region, Target
+from fxcast.passes.context import Target
 from fxcast.passes.scopes import Scopes
 from fxcast.policy import FIELDS, resolve
 
@@ -46,7 +46,9 @@ def fxcast(
     target = Target.INDUCTOR if compiler == "inductor" else Target.COMPILER
 
     scopes = Scopes(*running_modules())
-    module = pipeline.rewrite(gm, example_inputs, policy, target, scopes, callers_autocast())
+    module = pipeline.rewrite(
+        gm, example_inputs, policy, target, scopes, pipeline.callers_autocast()
+    )
     # Taken out, because the module's attributes are part of Inductor's cache key.
     record = module.meta.pop("fxcast_record")
     record.notes += notes
@@ -61,11 +63,6 @@ def _uses_cuda_graphs(compiler: Any, mode: str | None, inductor: dict[str, Any] 
     if compiler == "inductor":
         return compat.inductor_uses_cuda_graphs(mode, inductor)
     return compiler == "cudagraphs"
-
-
-def callers_autocast() -> Region | None:
-    enabled = [device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)]
-    return Region(enabled[0], enabled=True) if enabled else None
 
 
 def _compiler(

@@ -83,7 +83,7 @@ def traced_dtype(*operands: Any) -> torch.dtype | None:
 class _Reuse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, copy: Tensor) -> Tensor:
-        return copy.view_as(copy)
+        return copy.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -209,6 +209,17 @@ def copy_graph_module(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return result
 
 
+def replace_submodule(root: torch.nn.Module, path: str, new: torch.nn.Module) -> None:
+    """Set a child of `root`, copying the modules between them, which others may share."""
+    name, _, rest = path.partition(".")
+    if rest:
+        between = copy.copy(getattr(root, name))
+        between._modules = dict(between._modules)
+        replace_submodule(between, rest, new)
+        new = between
+    setattr(root, name, new)
+
+
 def call_quietly(module: torch.fx.GraphModule, *args: Any) -> Any:
     """Call a graph's code, without the traceback that the module would print on an error."""
     _LazyGraphModule.force_recompile(module)

@@ -111,6 +111,16 @@ def qualified(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def family(root: type[Any]) -> list[type[Any]]:
+    """A class and all the subclasses that it has so far."""
+    members = [root, *(member for child in root.__subclasses__() for member in family(child))]
+    return list(dict.fromkeys(members))
+
+
+def of_dtype(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 @functools.cache
 def known() -> frozenset[str]:
     """The names of torch's own ops."""

@@ -1,12 +1,14 @@
 """The passes, in order."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from fxcast import compat, lists, rules
+from fxcast import compat, kernels, lists, rules
 from fxcast.errors import warn
 from fxcast.passes import nodes
 from fxcast.passes.chain_gradients import chain_gradients
@@ -90,6 +92,11 @@ def transform(
     return result
 
 
+def callers_autocast() -> Region | None:
+    enabled = [device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)]
+    return Region(enabled[0], enabled=True) if enabled else None
+
+
 def rewrite(
     gm: GraphModule,
     examples: Sequence[Any],
@@ -99,9 +106,7 @@ def rewrite(
     region: Region | None = None,
 ) -> GraphModule:
     """Run every pass on a copy of `gm`, and leave the record in its `meta`."""
-    # Not at import time, because torch's FLOP counter imports Triton.
-    from fxcast.kernels import flop_counts  # noqa: F401
-
+    kernels.register_flop_counts()
     module = compat.copy_graph_module(gm)
     rules.annotate(module)
     exact = any(nodes.value(node) is not None for node in module.graph.nodes)
@@ -120,11 +125,13 @@ def rewrite(
 
 def _run(context: Context) -> GraphRecord:
     _apply(PLANNING, context)
-    rows = describe_plan(context)
+    with _blamed_on(describe_plan, context):
+        rows = describe_plan(context)
     bodies = [_run(body) for body in _body_contexts(context)]
     _apply(REWRITING, context)
     context.module.recompile()
-    result = record(context, rows)
+    with _blamed_on(record, context):
+        result = record(context, rows)
     for body in bodies:
         result.include(body)
     return result
@@ -134,19 +141,24 @@ def _apply(passes: list[Pass], context: Context) -> None:
     graph = context.module.graph
     for run_pass in passes:
         _find_tensors(context)
-        try:
+        with _blamed_on(run_pass, context):
             run_pass(graph, context)
-            if run_pass is passes[-1]:
-                graph.lint()
-        except Exception as error:
-            node, where = context.current, ""
-            if node is not None:
-                place, code = nodes.source(node)
-                where = f" at node {node.name!r}" + (f", from {place} ({code})" if place else "")
-            raise RuntimeError(
-                f"fxcast's pass {run_pass.__name__!r} failed{where}: {error!r}. Please report "
-                "this; until it is fixed, torch.compiler.disable keeps that code out of the graph"
-            ) from error
+            graph.lint()
+
+
+@contextlib.contextmanager
+def _blamed_on(step: Callable[..., Any], context: Context) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        node, where = context.current, ""
+        if node is not None:
+            place, code = nodes.source(node)
+            where = f" at node {node.name!r}" + (f", from {place} ({code})" if place else "")
+        raise RuntimeError(
+            f"fxcast's pass {step.__name__!r} failed{where}: {error!r}. Please report "
+            "this; until it is fixed, torch.compiler.disable keeps that code out of the graph"
+        ) from error
 
 
 def _find_tensors(context: Context) -> None:

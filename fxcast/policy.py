@@ -55,8 +55,8 @@ class Policy:
     def __post_init__(self) -> None:
         checked = {
             "dtype": _dtype(self.dtype),
-            "whitelist": tuple(sorted({_op(op) for op in _items(self.whitelist)})),
-            "blacklist": tuple(sorted({_op(op) for op in _items(self.blacklist)})),
+            "whitelist": _ops(self.whitelist),
+            "blacklist": _ops(self.blacklist),
             "half_modules": _module_rules(self.half_modules),
             "float_modules": _module_rules(self.float_modules),
             "pins": tuple(dict.fromkeys(map(_pin, self.pins))),
@@ -76,7 +76,7 @@ class Policy:
         for field in ("half_modules", "float_modules"):
             rules = (x if isinstance(x, str) else names.qualified(x) for x in fields[field])
             fields[field] = tuple(dict.fromkeys(rules))
-        return fields | {"dtype": str(self.dtype).removeprefix("torch.")}
+        return fields | {"dtype": names.of_dtype(self.dtype)}
 
     def __eq__(self, other: object) -> bool:
         return self._plain() == other._plain() if isinstance(other, Policy) else NotImplemented
@@ -130,6 +130,16 @@ def _dtype(dtype: object) -> torch.dtype:
 def _items(value: Any) -> tuple[Any, ...]:
     is_single = isinstance(value, str) or callable(value) or not isinstance(value, Iterable)
     return (value,) if is_single else tuple(value)
+
+
+def _ops(given: Any) -> tuple[str, ...]:
+    found = set()
+    for op in _items(given):
+        found.add(name := _op(op))
+        # These classes stand for either nonlinearity.
+        if str(getattr(op, "__name__", op)).rpartition(".")[2] in ("RNN", "RNNCell"):
+            found.add(name.replace("tanh", "relu"))
+    return tuple(sorted(found))
 
 
 def _op(op: object) -> str:

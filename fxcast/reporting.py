@@ -13,7 +13,7 @@ from tabulate import tabulate
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fxcast import cache, lists
+from fxcast import cache, kernels, lists
 from fxcast.kernels import dispatch
 from fxcast.policy import Policy
 
@@ -54,6 +54,11 @@ class GraphRecord:
     unmatched_rules: list[str] = dataclasses.field(default_factory=list)
     cached: dict[int, int] = dataclasses.field(default_factory=dict)
     """The bytes of each copy that the graph takes from the weight cache, by its parameter's id."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A loaded module may be the first in its process to call the ops.
+        kernels.register_flop_counts()
+        vars(self).update(state)
 
     def include(self, body: "GraphRecord") -> None:
         self.rows += body.rows
@@ -119,9 +124,10 @@ class Report:
             )
         for record in records:
             yield from record.notes
-        for rule in records[0].unmatched_rules if records else ():
-            if all(rule in record.unmatched_rules for record in records):
-                yield f"The rule {rule} matches nothing."
+        for policy, last in {record.policy: record for record in records}.items():
+            for rule in last.unmatched_rules:
+                if all(rule in x.unmatched_rules for x in records if x.policy == policy):
+                    yield f"The rule {rule} matches nothing."
         for (family, device), cause in dispatch.failures.items():
             if any((row.family, row.device) == (family, device) for row in self.rows):
                 yield f"The {device} kernel for {family} fell back to the reference. {cause}"

@@ -7,12 +7,12 @@ over every rule inside it.
 import operator
 import threading
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
+from fxcast import compat, names
 from fxcast.capture import regions
 
 KEY = "fxcast"
@@ -64,6 +64,10 @@ ambient = _Ambient()
 registry = Registry()
 
 
+def of(node: Node) -> str | None:
+    return node.meta.get("custom", {}).get(KEY)
+
+
 def mark(nodes: Iterable[Node], rule: str) -> None:
     """Put nodes under a rule that encloses any they already have."""
     for node in nodes:
@@ -95,13 +99,21 @@ def _annotate(gm: GraphModule, enclosing: str) -> None:
             _set_rule(node, rule)
         for source in node.all_input_nodes:
             if source.op == "get_attr":
-                body = operator.attrgetter(str(source.target))(gm)
-                if isinstance(body, GraphModule):
-                    _annotate(body, rule)
+                _annotate_body(gm, str(source.target), rule)
         if node.op == "call_module":
-            callee = gm.get_submodule(str(node.target))
-            if isinstance(callee, GraphModule):
-                _annotate(callee, rule)
+            _annotate_body(gm, str(node.target), rule)
+
+
+def _annotate_body(gm: GraphModule, path: str, rule: str) -> None:
+    body = operator.attrgetter(path)(gm)
+    if not isinstance(body, GraphModule):
+        return
+    if rule or registry.signature:
+        # The graph that the user passed still holds this subgraph.
+        body = compat.copy_graph_module(body)
+        compat.replace_submodule(gm, path, body)
+    _annotate(body, rule)
+    body.recompile()
 
 
 def _rule(gm: GraphModule, node: Node, enclosing: str) -> str:
@@ -126,7 +138,7 @@ def _rule_of_forward(gm: GraphModule, node: Node) -> str | None:
     assert isinstance(forward, GraphModule)
     # Dynamo adds switches of the grad mode, which give no tensor.
     calls = [x for x in forward.graph.nodes if x.op.startswith("call") and x.users]
-    found = {call.meta.get("custom", {}).get(KEY) for call in calls}
+    found = set(map(of, calls))
     return found.pop() if len(found) == 1 else None
 
 
@@ -140,16 +152,10 @@ def _is_float_class(kind: type | str) -> bool:
         return issubclass(kind, registry.float_modules)
     # Exported graphs hold the names of classes.
     return any(
-        kind == f"{member.__module__}.{member.__qualname__}"
+        kind == names.qualified(member)
         for module_class in registry.float_modules
-        for member in family(module_class)
+        for member in names.family(module_class)
     )
-
-
-def family(root: type[Any]) -> list[type[Any]]:
-    """A class and all the subclasses that it has so far."""
-    members = [root, *(member for child in root.__subclasses__() for member in family(child))]
-    return list(dict.fromkeys(members))
 
 
 def _set_rule(node: Node, rule: str) -> None:

@@ -273,3 +273,18 @@ amp.half_function(lambda x: x)(1)
 assert not hooks and "triton" not in sys.modules and "torch._dynamo" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_untracked_write_reaches_a_parameter_and_rounds_nothing_else(caching):
+    @amp.half_function
+    def clipped_sum(weight):
+        with torch.no_grad():
+            weight.clamp_(max=1)
+        return weight.sum()
+
+    amp.init(enable_caching=caching)
+    weight = nn.Parameter(torch.tensor([0.1, 3.0]))
+    clipped_sum(weight).backward()
+    assert torch.equal(weight, torch.tensor([0.1, 1.0]))
+    assert weight.grad.tolist() == [1, 1]

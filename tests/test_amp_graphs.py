@@ -243,6 +243,18 @@ def test_transform_leaves_no_marks_on_its_argument():
     assert precisions([exact(X), fxcast.transform(gm)(X)]) == [FLOAT, HALF]
 
 
+def test_transform_leaves_no_marks_in_the_subgraphs_of_its_argument():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda x: torch.mm(x, x), torch.neg, (x,))
+
+    gm = torch.export.export(Branches(), (X,)).module()
+    amp.register_float_function(torch, "mm")
+    exact = fxcast.transform(gm)
+    amp.reset()
+    assert precisions([exact(X), fxcast.transform(gm)(X)]) == [FLOAT, HALF]
+
+
 @pytest.mark.parametrize("initialized", [False, True])
 def test_other_backends_compute_what_eager_code_does(initialized):
     rounded, broken = amp.half_function(square), amp.half_function(squares_around_a_break)

@@ -181,3 +181,18 @@ def test_lightning(tmp_path):
     trainer.fit(compiled(module, compiler="aot_eager"), torch.utils.data.DataLoader(data, 4))
     assert module.training_step(data).item() < before / 3
     assert "gru" in fxcast.report().lowered_ops
+
+
+def test_saved_module_runs_and_is_counted_in_a_new_process(tmp_path):
+    wrapped, x = traced(nn.Sequential(nn.Linear(16, 8), nn.GRUCell(8, 8))), rows()
+    with FlopCounterMode(display=False) as counter:
+        expected = wrapped(x).detach()
+    torch.save((wrapped, x, expected, counter.get_total_flops()), tmp_path / "saved.pt")
+    program = """import torch
+from torch.utils.flop_counter import FlopCounterMode
+module, x, expected, flops = torch.load("saved.pt", weights_only=False)
+with FlopCounterMode(display=False) as counter:
+    assert torch.equal(module(x), expected)
+assert counter.get_total_flops() == flops > 0
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)

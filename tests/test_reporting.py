@@ -94,3 +94,9 @@ def test_flops_do_not_depend_on_the_order_of_keywords():
     compiled(net(forward))(rows())
     flops = [row.flops for row in fxcast.report().rows if row.flops]
     assert flops == [2 * 4 * 16 * 8, 2 * 2 * 4 * 4 * 8]
+
+
+def test_unmatched_rule_is_reported_beside_another_models_graphs():
+    compiled(net(lambda self, x: self.fc(x)), float_modules=["typo"])(rows())
+    compiled(net(lambda self, x: self.fc(x) + 1))(rows())
+    assert "The rule 'typo' matches nothing." in fxcast.report().notes

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ class Handle:
     verbose: bool
 
     def is_active(self) -> bool:
-        """True until `reset()`, or the next `init()`."""
+        """As in apex.amp: true until `reset()`, or the next `init()`."""
         return session.handle is self
 
 
@@ -72,21 +72,30 @@ def cast_traced(rule: str, arguments: Any) -> Any:
     return _cast_nested(rule, arguments, lambda source, dtype: source.to(dtype))
 
 
-Casts = list[tuple[Tensor, Tensor, int]]
+class Cast(NamedTuple):
+    """A cast argument, with its version and its autograd node from before the call."""
+
+    source: Tensor
+    result: Tensor
+    version: int
+    history: object
+
+
+Casts = list[Cast]
 
 
 def cast(rule: str, name: str, arguments: Any, handle: Handle) -> tuple[Any, Casts]:
-    """The arguments in the rule's dtype, and each cast as (source, result, its version)."""
+    """The arguments in the rule's dtype, and the casts that this took."""
     made: Casts = []
 
     def convert(source: Tensor, dtype: torch.dtype) -> Tensor:
-        for earlier, result, _ in made:
+        for earlier, result, *_ in made:
             if earlier is source:
                 return result
         result = _convert(source, dtype, handle)
         if handle.verbose:
             print(f"{name}: {source.dtype} -> {result.dtype}, shape {tuple(source.shape)}")
-        made.append((source, result, result._version))
+        made.append(Cast(source, result, result._version, result.grad_fn))
         return result
 
     return _cast_nested(rule, arguments, convert), made
@@ -108,6 +117,12 @@ def _convert(source: Tensor, dtype: torch.dtype, handle: Handle) -> Tensor:
 @regions.untraced
 def write_back(made: Casts) -> None:
     """Pass on what the call wrote into its cast arguments."""
-    for source, result, version in made:
-        if result._version != version:
+    for source, result, version, history in made:
+        if result._version == version:
+            continue
+        if result.grad_fn is not history:
             source.copy_(result)
+            continue
+        with torch.no_grad():
+            # Elements that the call left alone keep their precision.
+            source.copy_(torch.where(result == source.to(result.dtype), source, result))

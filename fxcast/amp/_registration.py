@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxcast import cache, errors, rules
+from fxcast import cache, errors, names, rules
 from fxcast.amp._decorators import under_rule
 from fxcast.amp._eager import Handle, session
 from fxcast.capture import regions
@@ -50,7 +50,7 @@ def register_float_module(module_class: type[nn.Module], cast_args: bool = False
         )
     rules.registry.add_float_module(module_class)
     wrap = functools.partial(under_rule, rule="float", cast_args=cast_args)
-    for member in rules.family(module_class):
+    for member in names.family(module_class):
         if member is module_class or "forward" in vars(member):
             _patch(member, "forward", wrap)
     _patch(module_class, "_apply", _keeping_float32)

@@ -20,7 +20,7 @@ from fxcast.diagnose.tracing import Call, Runner, as_call, tracing
 from fxcast.errors import warn
 from fxcast.policy import Pin, Policy, resolve
 
-_FOLLOWERS = (lists.FOLLOW | lists.PROMOTE) - lists.WHITELIST
+_FOLLOWERS = lists.FOLLOW | lists.PROMOTE
 
 
 def calibrate(
@@ -108,7 +108,7 @@ class _Calibration:
     def __init__(self, subject: Subject, calls: list[Call], policy: Policy, progress: Any) -> None:
         self.policy = policy
         self._subject, self._calls, self._progress = subject, calls, progress
-        self._dtype = str(policy.dtype).removeprefix("torch.")
+        self._dtype = names.of_dtype(policy.dtype)
         self._float32 = plain_runner(policy, half=False)
         self._expected: dict[int, list[Tensor]] = {}
         self._lines: dict[tuple[frozenset[str], str], set[str]] = collections.defaultdict(set)

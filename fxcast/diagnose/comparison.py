@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxcast import names
 from fxcast.diagnose.gradients import Gradients
 from fxcast.reporting import fit_columns
 
@@ -146,4 +147,4 @@ def _plain(value: Any) -> Any:
         return {name: _plain(item) for name, item in value._asdict().items()}
     if isinstance(value, list):
         return list(map(_plain, value))
-    return str(value).removeprefix("torch.") if isinstance(value, torch.dtype) else value
+    return names.of_dtype(value) if isinstance(value, torch.dtype) else value

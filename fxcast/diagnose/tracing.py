@@ -85,10 +85,9 @@ class Tracer:
             graph.forget_model()
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
-        from fxcast.backend import callers_autocast
         from fxcast.capture.frames import running_modules
 
-        traced = Traced(gm, Scopes(*running_modules()), callers_autocast())
+        traced = Traced(gm, Scopes(*running_modules()), pipeline.callers_autocast())
         self._graphs.append(traced)
         for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
             source = compat.dynamo_source(node)

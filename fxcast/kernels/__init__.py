@@ -7,4 +7,9 @@ are computed and summed in float32.
 
 from fxcast.kernels import linear, packing, recurrent, sru
 
-__all__ = ["linear", "packing", "recurrent", "sru"]
+__all__ = ["linear", "packing", "recurrent", "register_flop_counts", "sru"]
+
+
+def register_flop_counts() -> None:
+    """Not at import time, because torch's FLOP counter imports Triton."""
+    from fxcast.kernels import flop_counts  # noqa: F401

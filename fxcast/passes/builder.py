@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from fxcast import compat
-from fxcast.passes.nodes import substitute, tensors_in, value
+from fxcast.passes.nodes import stands_for, substitute, tensors_in, value
 
 _ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom")
 
@@ -63,6 +63,15 @@ class Splicer(GraphAppendingTracer):
         self.result: Any = origin
         self.created: list[Node] = []
         self.meta = {key: origin.meta[key] for key in _ORIGIN if key in origin.meta}
+        self.meta["fxcast_part_of"] = stands_for(origin)
+
+    @contextlib.contextmanager
+    def part_of(self, op: str) -> Iterator[None]:
+        """Have the nodes that are made inside obey the blacklist's word on `op` too."""
+        outer = self.meta["fxcast_part_of"]
+        self.meta["fxcast_part_of"] = (*outer, op)
+        yield
+        self.meta["fxcast_part_of"] = outer
 
     def proxies(self, argument: Any) -> Any:
         """`argument` with one proxy for each node, so that `is` still compares them."""

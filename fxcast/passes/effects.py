@@ -31,9 +31,30 @@ _INSPECTORS = lists.ops("""
     register_hook retain_grad storage_offset stride sym_stride untyped_storage
 """)
 _FRESH = (lists.LISTED - lists.VIEWS - lists.DROPOUTS - {"einsum"}) | lists.QUERIES
+_DRAW_IN_PYTHON = lists.ops("fractional_max_pool2d fractional_max_pool3d gumbel_softmax") | (
+    lists.DROPOUTS - {"identity"}
+)
 _EXPORTED_SHAPE_CHECK = "_guards_fn"
 GRAD_SWITCH = "_set_grad_enabled"
 _SWITCHES = ("_enter_", "_exit_", "_set_", "set_stream", "wait_", "record_")
+
+
+def may_draw(node: Node) -> bool:
+    """Whether a node may use the random number generator."""
+    name = op_name(node)
+    is_unknown = nodes.is_call(node) and name not in names.known()
+    return is_unknown or name in _DRAW_IN_PYTHON or _is_seeded(name)
+
+
+@functools.cache
+def _is_seeded(name: str) -> bool:
+    packets = (getattr(torch.ops.aten, spelling, None) for spelling in (name, f"{name}_"))
+    return any(
+        torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags
+        for packet in packets
+        if packet is not None and hasattr(packet, "overloads")
+        for overload in packet.overloads()
+    )
 
 
 def switches_mode(node: Node) -> bool:

@@ -61,8 +61,8 @@ def _source_and_copy(operand: Any) -> tuple[Any, Any]:
 
 def _use_matrix_kernel(node: Node, input: Any, weight: Any, bias: Any, context: Context) -> None:
     old = node.all_input_nodes
-    if context.target is not Target.MODULE:
-        # The kernel adds a float32 bias for free. Another device would need the cast.
+    if context.target is Target.INDUCTOR:
+        # The kernel adds a float32 bias for free, and only Inductor need not keep each rounding.
         bias, _ = _source_and_copy(bias)
     weight, rounded = _source_and_copy(weight)
     node.op, node.target = (

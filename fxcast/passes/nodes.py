@@ -46,6 +46,11 @@ def op_name(node: Node) -> str:
     return cached
 
 
+def stands_for(node: Node) -> tuple[str, ...]:
+    """A node's op, and the user's ops that a pass rewrote into it."""
+    return (op_name(node), *node.meta.get("fxcast_part_of", ()))
+
+
 def is_fxcast_op(node: Node) -> bool:
     return (compat.operator_name(node.target) or "").startswith("fxcast::")
 

@@ -32,7 +32,12 @@ def _project(inputs: Sequence[Any], weight: Any, bias: Any) -> list[Any]:
     return [F.linear(*operands) for operands in zip(inputs, weights, thirds(bias), strict=True)]
 
 
-def attend(
+def attend(splicer: Splicer, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    with splicer.part_of("multi_head_attention_forward"):
+        return _attend(splicer, *args, **kwargs)
+
+
+def _attend(
     splicer: Splicer,
     inputs: Sequence[Any],
     projections: Projections,

@@ -17,6 +17,7 @@ from fxcast.passes.nodes import op_name, value
 _MAY_BE_HALF = (lists.WHITELIST | lists.FOLLOW) - {"einsum"}
 _READERS = lists.LISTED | lists.QUERIES
 _REWRITABLE = lists.FOLLOW - lists.VIEWS
+_GIVE_CONTIGUOUS = lists.ops("masked_fill tril triu")
 
 
 def _is_fresh(node: Node) -> bool:
@@ -27,10 +28,12 @@ def _only_reads(node: Node) -> bool:
     return op_name(node) in _READERS and not effects.aliased_operands(node)
 
 
-def _keeps_type(node: Node) -> bool:
+def _keeps_type(node: Node, exact: bool) -> bool:
     """Whether the result's dtype and layout would be the same out of place."""
+    if op_name(node) in _GIVE_CONTIGUOUS:
+        return exact and value(node).is_contiguous()
     if op_name(node) != "add":
-        return len(node.all_input_nodes) == 1 or op_name(node) == "masked_fill"
+        return len(node.all_input_nodes) == 1
     traced = [value(operand) for operand in node.all_input_nodes]
     return all(isinstance(x, torch.Tensor) and x.dtype == torch.float32 for x in traced)
 
@@ -73,7 +76,7 @@ def out_of_place(graph: Graph, context: Context) -> None:
             and written in private
             and op_name(node) in _REWRITABLE
             and effects.is_in_place(node)
-            and _keeps_type(node)
+            and _keeps_type(node, context.exact)
             and _remove_write(node)
         ):
             latest[written] = node

@@ -8,7 +8,7 @@ start with all of them half, and drop those that fail until none does.
 import torch
 from torch.fx import Graph, Node
 
-from fxcast import lists
+from fxcast import lists, rules
 from fxcast.passes import nodes, operands, ranges
 from fxcast.passes.context import Context, Decision, Region, Target
 from fxcast.passes.effects import Effects
@@ -50,12 +50,12 @@ class _Planner:
 
     def user_rule(self, node: Node) -> Decision | None:
         context, policy, name = self.context, self.policy, op_name(node)
-        mark = node.meta.get("custom", {}).get("fxcast")
+        mark = rules.of(node)
         if region := context.regions.get(node):
             return Decision(False, "left to autocast" if region.enabled else "autocast is disabled")
         if mark in ("float", "off"):
             return Decision(False, "amp: float" if mark == "float" else "amp: casts disabled")
-        if name in policy.blacklist:
+        if any(op in policy.blacklist for op in nodes.stands_for(node)):
             return Decision(False, "policy blacklist")
         if policy.float_modules or policy.half_modules or policy.pins:
             scopes = context.scopes_of(node)
@@ -128,7 +128,7 @@ class _Planner:
             return Decision(False, "seen by the caller")
         if name == "getitem" and not _is_basic_index(node):
             return Decision(False, "indexed by a tensor")
-        if name == "add" and len(operands.with_role(node, Role.HALF)) < 2:
+        if name == "add" and not _is_plain_sum(node):
             return Decision(False, "arithmetic")
         if name == "index_put" and nodes.argument(node, 3, "accumulate"):
             return Decision(False, "accumulates")
@@ -156,6 +156,10 @@ class _Planner:
         return decision._replace(
             held=self.effects.is_written(node) or self.effects.is_exposed(node)
         )
+
+
+def _is_plain_sum(node: Node) -> bool:
+    return len(operands.with_role(node, Role.HALF)) == 2 and node.kwargs.get("alpha", 1) in (1, -1)
 
 
 def _is_basic_index(node: Node) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxcast import casts, lists
+from fxcast import casts, lists, names
 from fxcast.kernels import dispatch, recurrent
 from fxcast.kernels.reference.rnn import Layer
 from fxcast.passes import nodes
@@ -14,10 +14,6 @@ from fxcast.passes.flops import count_flops
 from fxcast.passes.legalize import is_slow_in_half
 from fxcast.passes.nodes import op_name, value
 from fxcast.reporting import GraphRecord, Row
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _traced_dtype(node: Node, context: Context) -> torch.dtype | None:
@@ -34,13 +30,14 @@ def _traced_dtype(node: Node, context: Context) -> torch.dtype | None:
 def describe_plan(context: Context) -> dict[Node, Row]:
     """A row for each planned node, taken before the casts hide its operands."""
     rows = {}
-    for node, decision in context.plan.items():
+    for node in context.walk(context.plan):
+        decision = context.plan[node]
         if (dtype := _traced_dtype(node, context)) is not None:
             rows[node] = Row(
                 name=node.name,
                 module=context.scopes_of(node)[0].name,
                 op=op_name(node),
-                dtype=_name(context.policy.dtype if decision.half else dtype),
+                dtype=names.of_dtype(context.policy.dtype if decision.half else dtype),
                 reason=decision.reason,
                 source=nodes.source(node)[0],
                 flops=count_flops(node),

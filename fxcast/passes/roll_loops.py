@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxcast import lists
+from fxcast import rules
 from fxcast.kernels import recurrent
 from fxcast.passes import nodes
 from fxcast.passes.builder import Splicer, replace, splicing
 from fxcast.passes.context import Context, Target
-from fxcast.passes.effects import Effects, exposes_operands, switches_mode
+from fxcast.passes.effects import Effects, exposes_operands, may_draw, switches_mode
 from fxcast.passes.lower import CELL_KINDS
 from fxcast.passes.nodes import op_name
 from fxcast.runtime import modules
@@ -99,7 +99,7 @@ class _Run:
     """The longest start of a chain that one op can replace, and the nodes that must wait for it."""
 
     def __init__(self, chain: list[Node], start: int, effects: Effects, context: Context) -> None:
-        self._effects = effects
+        self._effects, self._context = effects, context
         # Inductor draws its own random numbers, so their order is not ours to keep.
         self._keeps_draws = context.target is not Target.INDUCTOR
         self.cells, self.waiting = [chain[start]], list[Node]()
@@ -112,9 +112,11 @@ class _Run:
                 break
 
     def _writes(self, node: Node) -> list[Hashable]:
-        name = op_name(node)
-        draws = name in lists.DROPOUTS or name.startswith(("rand", "bernoulli", "multinomial"))
-        return self._effects.writes(node) + [_RANDOM] * (draws and self._keeps_draws)
+        return self._effects.writes(node) + [_RANDOM] * (self._keeps_draws and may_draw(node))
+
+    def _rules(self, cell: Node) -> tuple[object, ...]:
+        scopes, policy = self._context.scopes, self._context.policy
+        return rules.of(cell), scopes.matching(scopes.of(cell), policy.float_modules, every=False)
 
     def _delay(self, node: Node) -> None:
         self._late.add(node)
@@ -125,6 +127,8 @@ class _Run:
         return any(self._effects.memory(x) in self._written for x in node.all_input_nodes)
 
     def _extend(self, cell: Node) -> str:
+        if self._rules(cell) != self._rules(self.cells[-1]):
+            return "the steps run under different rules"
         node, waiting = self.cells[-1].next, []
         while node is not cell:
             if switches_mode(node):

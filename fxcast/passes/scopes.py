@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from fxcast.names import qualified
+from fxcast.names import family, qualified
 from fxcast.policy import Pin
 
 Rule = type[nn.Module] | str
@@ -36,13 +36,13 @@ class Scope(NamedTuple):
                 for cls in self.classes
             )
         return any(
-            issubclass(cls, rule) if isinstance(cls, type) else cls in _family(rule)
+            issubclass(cls, rule) if isinstance(cls, type) else cls in _class_names(rule)
             for cls in self.classes
         )
 
 
-def _family(cls: type) -> set[str]:
-    return {qualified(cls), cls.__name__}.union(*map(_family, cls.__subclasses__()))
+def _class_names(root: type) -> set[str]:
+    return {name for cls in family(root) for name in (qualified(cls), cls.__name__)}
 
 
 def _lineage(name: str) -> list[str]:

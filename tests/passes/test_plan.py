@@ -211,3 +211,57 @@ def test_type_as_takes_no_range_from_its_argument():
         return scores.softmax(-1).type_as(scores) @ x
 
     assert assert_same_program(net(forward), (rows(),), traced).half_flops_share == 1
+
+
+def scores_with_a_mask(self, x):
+    return torch.baddbmm(x[None, :, :4], x[None], x.T[None]).softmax(-1)
+
+
+def three_steps(self, x):
+    return self.part(x, self.part(x, self.part(x)))
+
+
+@every_tracer
+@pytest.mark.parametrize(
+    ("op", "forward", "part"),
+    [
+        ("baddbmm", scores_with_a_mask, nn.Identity()),
+        (nn.GRUCell, three_steps, nn.GRUCell(16, 16)),
+        (nn.RNNCell, three_steps, nn.RNNCell(16, 16, nonlinearity="relu")),
+        ("RNN", lambda self, x: self.part(x)[0], nn.RNN(16, 16, nonlinearity="relu")),
+    ],
+)
+def test_blacklist_holds_for_an_op_that_a_pass_rewrites(wrap, op, forward, part):
+    model = net(forward, part=part)
+    assert assert_same_program(model, (rows(),), wrap, 1e-5, blacklist=[op]).half_flops_share == 0
+
+
+@pytest.mark.parametrize("wrap", [compiled, traced])
+def test_blacklist_holds_for_the_parts_of_attention(wrap):
+    model = net(lambda self, x: self.part(x, x, x)[0], part=nn.MultiheadAttention(16, 2))
+    ops = [F.multi_head_attention_forward]
+    assert assert_same_program(model, (rows(),), wrap, 1e-5, blacklist=ops).half_flops_share == 0
+
+
+@every_tracer
+def test_scaled_sum_is_float32(wrap):
+    model = net(lambda self, x: self.fc(torch.add(self.fc(x), self.fc(x), alpha=1000)))
+    assert dtypes(assert_same_program(model, (rows(),), wrap), "add") == ["float32"]
+
+
+@every_tracer
+@pytest.mark.parametrize("write", [lambda h, x: h.masked_fill_(x > 0, 0), lambda h, x: h.tril_()])
+def test_write_keeps_the_layout_of_its_target(wrap, write):
+    def forward(self, x):
+        return write(self.conv(x), x).permute(0, 2, 3, 1).view(-1, 4)
+
+    x = torch.randn(2, 4, 5, 5).to(memory_format=torch.channels_last)
+    assert_same_program(net(forward, conv=nn.Conv2d(4, 4, 1)), (x,), wrap)
+
+
+@every_tracer
+def test_bias_overflows_as_it_would_on_a_gpu(wrap):
+    model, x = net(lambda self, x: self.fc(x)), torch.ones(2, 16)
+    nn.init.constant_(model.fc.weight, -4e3)
+    nn.init.constant_(model.fc.bias, 7e4)
+    assert wrap(model, (x,))(x).isinf().all()

@@ -1,13 +1,16 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+from fxcast import amp
 from tests.passes.test_lower import CELLS
 from tests.programs import (
     EVERY_TRACER,
     Casts,
     assert_same_program,
     compiled,
+    dtypes,
     net,
     rows,
     traced,
@@ -191,3 +194,27 @@ def test_rolling_keeps_the_order_of_random_draws():
 
     model = net(loop(step), cell=nn.GRUCell(16, 12), drop=nn.Dropout(0.5))
     assert_same_program(model, (torch.randn(6, 2, 16),))
+
+
+@pytest.mark.parametrize("wrap", [compiled, traced])
+def test_chain_is_cut_where_the_rule_changes(wrap):
+    def forward(self, x):
+        with amp.disable_casts():
+            early = self.cell(x[1], self.cell(x[0]))
+        return early, self.cell(x[3], self.cell(x[2], early))
+
+    model, x = net(forward, cell=nn.GRUCell(16, 8)), torch.randn(4, 2, 16)
+    assert dtypes(assert_same_program(model, (x,), wrap), "gru") == ["float32", "float16"]
+
+
+@pytest.mark.parametrize("draw", [F.gumbel_softmax, lambda h: torch.normal(h, 1.0), torch.poisson])
+def test_any_random_op_keeps_its_turn(draw):
+    def forward(self, x):
+        state, samples = None, []
+        for step in x:
+            state = self.cell(F.dropout(step), state)
+            samples.append(draw(state * 0 + 3))
+        return torch.stack(samples)
+
+    model = net(forward, cell=nn.GRUCell(16, 8))
+    assert_same_program(model, (torch.randn(3, 2, 16),), gradients=False)

@@ -85,7 +85,7 @@ def backward(
     """Fill `into`: for each differentiable operand, a contiguous tensor like it, or None as it."""
     fill_gradients(
         lambda *tensors: run_scan(Scan._make((*tensors, *scan[DIFFERENTIABLE:]))),
-        scan[:5],
+        scan[:DIFFERENTIABLE],
         grads,
         into,
     )
