@@ -53,6 +53,7 @@ def fxcast(
     record = module.meta.pop("fxcast_record")
     record.notes += notes
     compiled = compile_with_cache(compile_graph, module, example_inputs)
+    compat.forget_arguments(module)
     reporting.compiled_graphs.append(record)
     if options.get("verbose"):
         print(reporting.Report([record]), end="\n\n")

@@ -44,6 +44,8 @@ class _Copy:
     # Backward may save a view and drop the tensor, so it is the storage that is watched.
     storage: "weakref.ref[torch.UntypedStorage]"
     held: Tensor | None
+    held_version: int
+    """An eager half function can write to the copy that it is given."""
 
 
 class _Entry:
@@ -114,11 +116,15 @@ class _Cache:
         self.entries: dict[int, _Entry] = {}
         self.lookups = self.misses = 0
         self.lock = threading.RLock()
+        self.had_compiled_step = False
         self.optimizer_hook: RemovableHandle | None = None
 
     def fetch(
         self, weights: Sequence[Tensor], dtype: torch.dtype, sampled: bool, key: Hashable
     ) -> list[Tensor]:
+        if self.had_compiled_step:
+            self.had_compiled_step = False
+            self._drop_trained(entry.watchers[0]() for entry in self.entries.copy().values())
         recording = torch.is_grad_enabled()
         results: list[Tensor] = []
         unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
@@ -133,7 +139,10 @@ class _Cache:
             copy = entry.copies.get(key)
             tensor = None
             if copy and copy.version == (weight._version if entry.has_version else 0):
-                tensor = _revive(copy, weight, dtype) if copy.held is None else copy.held
+                if copy.held is None:
+                    tensor = _revive(copy, weight, dtype)
+                elif copy.held._version == copy.held_version:
+                    tensor = copy.held
             if copy and tensor is not None and sampled:
                 if entry.on_host:
                     tensor = tensor if entry.probe.tobytes() == copy.sample else None
@@ -143,10 +152,12 @@ class _Cache:
                     )
                 elif copy.held is not None or not training:
                     tensor = None
-            if copy and tensor is not None:
-                copy.held = None if training else tensor
-            else:
+            if not copy or tensor is None:
                 tensor = self._cast(weight, dtype, sampled, key)
+            elif training:
+                copy.held = None
+            elif copy.held is None:
+                copy.held, copy.held_version = tensor, tensor._version
             results.append(tensor)
 
         for group in unchecked.values():
@@ -179,18 +190,23 @@ class _Cache:
         with torch.inference_mode(False):
             tensor = _fresh(weight, dtype)
         storage = weakref.ref(tensor.untyped_storage())
-        entry.copies[key] = _Copy(version, sample, storage, None if training else tensor)
+        held = None if training else tensor
+        entry.copies[key] = _Copy(version, sample, storage, held, tensor._version)
         return tensor
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling():
-            return  # A compiled step bumps `_version`.
+            # Dynamo replays this assignment after each step, with no guard and no graph break.
+            self.had_compiled_step = True
+            return
         with self.lock:
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    entry = self.entries.get(id(parameter))
-                    if entry and (parameter.requires_grad or parameter.grad is not None):
-                        entry.copies.clear()
+            self._drop_trained(x for group in optimizer.param_groups for x in group["params"])
+
+    def _drop_trained(self, parameters: Iterable[Any]) -> None:
+        for parameter in parameters:
+            entry = self.entries.get(id(parameter))
+            if entry and (parameter.requires_grad or parameter.grad is not None):
+                entry.copies.clear()
 
 
 def _revive(copy: _Copy, weight: Tensor, dtype: torch.dtype) -> Tensor | None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,20 @@ def in_function_transform() -> bool:
     return (
         torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0  # type: ignore[attr-defined]
     )
+
+
+_BELOW_FUNCTION: Any = torch.autograd.function._SingleLevelFunction
+
+apply_autograd_function = vars(torch._C._FunctionBase)["apply"]
+"""Takes the class, then its arguments."""
+
+
+def intercept_autograd_functions(apply: Callable[..., Any] | None) -> None:
+    """Have every `Function.apply` end in `apply`, even one that was bound earlier. None undoes."""
+    if apply and "apply" not in vars(_BELOW_FUNCTION):
+        _BELOW_FUNCTION.apply = classmethod(apply)
+    elif not apply and "apply" in vars(_BELOW_FUNCTION):
+        del _BELOW_FUNCTION.apply
 
 
 def is_recording_ops() -> bool:
@@ -116,6 +130,15 @@ def onednn_supports(dtype: torch.dtype) -> bool:
         return False
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
     return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+def reshape_temporary(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """No copy, and to autograd no view either, so that `detach_` works on the result."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], nested: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, nested)
 
 
 torch_functions = torch._C._VariableFunctions
@@ -249,6 +272,12 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 def mark_sourceless(placeholder: torch.fx.Node) -> None:
     """Tell AOTAutograd that an input comes from no variable that Dynamo could guard."""
     placeholder._dynamo_source = None  # type: ignore[attr-defined]
+
+
+def forget_arguments(module: torch.fx.GraphModule) -> None:
+    """Drop Dynamo's weak references to the inputs, as it does in its own copy of the graph."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        node.meta.pop("grapharg", None)
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ class Registry:
     def clear(self) -> None:
         self.targets: dict[object, str] = {}
         self.float_modules: tuple[type[nn.Module], ...] = ()
+        self._patches: dict[str, str] = {}
         self.originals: dict[object, object] = {}
         self._sign()
 
@@ -49,6 +50,11 @@ class Registry:
         self.targets.update({target: rule for target in spellings if target is not None})
         self._sign()
 
+    def add_patch(self, owner: object, name: str, rule: str) -> None:
+        """Dynamo does not guard on methods, and would not see that one has been wrapped."""
+        self._patches[f"{id(owner)}.{name}"] = rule
+        self._sign()
+
     def add_float_module(self, module_class: type[nn.Module]) -> None:
         if module_class not in self.float_modules:
             self.float_modules += (module_class,)
@@ -57,6 +63,7 @@ class Registry:
     def _sign(self) -> None:
         # Graphs are guarded on this. Unlike a counter, it finds the old graphs after a reset.
         rules = [*self.targets.items(), *((kind, "float") for kind in self.float_modules)]
+        rules += self._patches.items()
         self.signature = ", ".join(sorted(f"{target}: {rule}" for target, rule in rules))
 
 
@@ -121,8 +128,9 @@ def _rule(gm: GraphModule, node: Node, enclosing: str) -> str:
     if "off" in (enclosing, custom.get(KEY)) or custom.get(OFF_KEY):
         return "off"
     if node.op == "call_module":
-        is_float = isinstance(gm.get_submodule(str(node.target)), registry.float_modules)
-        own = "float" if is_float else None
+        callee = gm.get_submodule(str(node.target))
+        is_float = isinstance(callee, registry.float_modules)
+        own = "float" if is_float else getattr(callee.forward, KEY, None)
     else:
         packet = getattr(node.target, "overloadpacket", None)
         own = registry.targets.get(node.target) or registry.targets.get(packet)

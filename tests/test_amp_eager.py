@@ -1,6 +1,7 @@
 """fxcast.amp in eager code. test_amp_graphs.py has it in compiled and traced code."""
 
 import collections
+import copy
 import inspect
 import pickle
 import subprocess
@@ -288,3 +289,47 @@ def test_untracked_write_reaches_a_parameter_and_rounds_nothing_else(caching):
     clipped_sum(weight).backward()
     assert torch.equal(weight, torch.tensor([0.1, 1.0]))
     assert weight.grad.tolist() == [1, 1]
+
+
+def test_writes_to_containers_and_single_elements_reach_the_caller():
+    @amp.half_function
+    def step(x, past, state):
+        past.append(x)
+        state["count"] = 1
+        x[2] = 5
+
+    amp.init()
+    x, first = torch.tensor([1e6, 1.0001, 0]), torch.ones(2)
+    past, state = [first], {"hidden": first}
+    step(x, past, state)
+    assert past[0] is first and past[1] is x and state["hidden"] is first and state["count"] == 1
+    assert torch.equal(x, torch.tensor([1e6, 1.0001, 5]))
+
+
+def test_running_statistics_follow_a_half_batch_norm():
+    amp.register_half_function(F, "batch_norm")
+    amp.init()
+    norm = nn.BatchNorm1d(2, momentum=0.5)
+    norm(torch.full((4, 2), 6.0))
+    assert norm.running_mean.tolist() == [3, 3]
+
+
+def test_write_to_a_returned_copy_does_not_reach_later_calls():
+    amp.init()
+    weight, as_half = nn.Parameter(torch.ones(2)), amp.half_function(lambda x: x)
+    with torch.no_grad():
+        as_half(weight).mul_(2)
+        assert as_half(weight).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("module", [nn.Linear, nn.Linear(2, 2)])
+def test_decorating_a_module_names_the_way_out(module):
+    with pytest.raises(TypeError, match="register_float_module"):
+        amp.float_function(module)
+
+
+def test_copy_of_a_module_with_a_registered_forward_uses_its_own_weights():
+    amp.register_float_function(layer := nn.Linear(2, 2, bias=False), "forward")
+    twin = copy.deepcopy(layer)
+    nn.init.zeros_(twin.weight)
+    assert not twin(torch.ones(2)).any()

@@ -341,3 +341,54 @@ def test_a_kernel_can_be_registered_where_it_is_defined(owner, name, initialized
     result.sum().backward()
     assert set(kernel_calls) == {(HALF, HALF)}
     torch.testing.assert_close((result, weight.grad), (X, X))
+
+
+@pytest.mark.parametrize("name", ["forward", "square"])
+def test_rule_on_a_method_takes_effect_after_compiling(name):
+    class Inner(nn.Module):
+        def square(self, x):
+            return x @ x
+
+        def forward(self, x):
+            return self.square(x)
+
+    model = compiled(nn.Sequential(Inner()))
+    before = model(X)
+    amp.register_float_function(Inner, name)
+    assert precisions([before, model(X)]) == [HALF, FLOAT]
+
+
+def test_rule_on_a_layers_forward_holds_in_a_symbolic_trace():
+    model = nn.Sequential(nn.Linear(4, 4))
+    amp.register_float_function(nn.Linear, "forward")
+    assert torch.equal(fxcast.transform(torch.fx.symbolic_trace(model))(X), model(X))
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16])
+def test_autograd_function_that_breaks_the_graph_gets_half_arguments(dtype):
+    seen = []
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        @torch.compiler.disable
+        def forward(ctx, x):
+            seen.append(x.dtype)
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * 2
+
+    half_kernel, x = amp.half_function(Kernel.apply), X.clone().requires_grad_()
+    options = {"compiler": "aot_eager", "dtype": dtype}
+    both = lambda x: (half_kernel(x + 1), Kernel.apply(x))  # noqa: E731
+    result, _ = torch.compile(both, backend="fxcast", options=options)(x)
+    result.sum().backward()
+    assert seen == [dtype, FLOAT]
+    assert result.dtype == FLOAT and x.grad.eq(2).all()
+
+
+def test_float_rule_widens_half_arguments_as_in_eager_code():
+    amp.init()
+    exact = amp.float_function(square)
+    assert torch.equal(compiled(lambda x: exact(x))(X.half()), X @ X)

@@ -383,3 +383,26 @@ def test_pretrained_weights_are_cached_as_they_are_loaded():
     hits, misses, weights, size = cache.statistics()
     assert hits == misses == weights >= 6 * 4 + 1
     assert size > 0.98 * 2 * model.num_parameters()
+
+
+def test_a_compiled_fused_step_is_seen():
+    model, x = nn.Linear(16, 16), torch.randn(4, 16)
+    options = {"compiler": "eager", "weight_cache": "frozen"}
+    wrapped = torch.compile(model, backend="fxcast", options=options)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.1, fused=True)
+    step = torch.compile(optimizer.step, backend="eager")
+    wrapped(x).sum().backward()
+    with torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(wrapped(x), model(x), atol=1e-2, rtol=0)
+            step()
+
+
+def test_weights_can_be_swapped_once_the_cache_is_cleared():
+    model, x = nn.Sequential(nn.Linear(16, 16)), torch.randn(4, 16)
+    with torch.no_grad():
+        torch.compile(model, backend="fxcast", options={"compiler": "aot_eager"})(x)
+    fxcast.clear_cache()
+    gc.collect()
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.zeros(16, 16)))
+    assert not model[0].weight.any()

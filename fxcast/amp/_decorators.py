@@ -15,15 +15,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from fxcast import compat, errors, rules
-from fxcast.amp import _eager
+from fxcast.amp import _eager, _untraced_kernels
 from fxcast.capture import regions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _PACKAGE = os.path.dirname(rules.__file__) + os.sep
+_NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 
 def half_function(function: Function) -> Function:
@@ -103,13 +104,18 @@ def under_rule(
     """`replaces_op` says that the result takes the place of one of torch's own functions."""
     if not callable(function):
         raise TypeError(f"{rule}_function takes a function, got {function!r}")
+    if issubclass(function if isinstance(function, type) else type(function), nn.Module):
+        raise TypeError(
+            f"{rule}_function would hide this module's parameters. Decorate its forward, or use "
+            "register_float_module, or the options half_modules and float_modules"
+        )
     name = getattr(function, "__qualname__", None) or repr(function)
     compilable = _with_own_frame(function)
 
     @regions.never_a_frame
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            eager_semantics = cast_args and not _planned_or_off()
+            eager_semantics = cast_args and not _planned_or_off(rule)
             if eager_semantics and _eager.session.handle and rules.ambient.rule != "off":
                 args, kwargs = _eager.cast_traced(rule, (args, kwargs))
             with torch.fx.traceback.annotate(_marks(rule)):
@@ -120,35 +126,42 @@ def under_rule(
             return function(*args, **kwargs)
         region = _Region(rule)
         try:
-            made: _eager.Casts = []
-            if cast_args and _eager.session.handle is not None:
-                (args, kwargs), made = _cast(region.rule, name, (args, kwargs), callback)
+            cast = _cast(region.rule, name, (args, kwargs), callback) if cast_args else None
+            args, kwargs = cast.arguments if cast else (args, kwargs)
             result = (compilable if callback else function)(*args, **kwargs)
-            _eager.write_back(made)
+            if cast:
+                cast.write_back(has_statistics=name.endswith(_NORMS_WITH_STATISTICS))
             return result
         finally:
             region.leave()
 
     wrapper.__prepare_scriptable__ = lambda: function  # type: ignore[attr-defined]
-    # A module's or an op's attributes are its state, and not the wrapper's to share.
+    vars(wrapper)[rules.KEY] = rule
+    # An op's attributes are its state, and not the wrapper's to share.
     updated = ("__dict__",) if inspect.isfunction(function) else ()
     return functools.update_wrapper(wrapper, function, updated=updated)  # type: ignore[return-value]
 
 
 @regions.at_trace_time
-def _planned_or_off() -> bool:
+def _planned_or_off(rule: str) -> bool:
+    """Only half is left to the planner, which never casts what the program holds in half."""
     marks = fx.traceback.get_current_meta().get("custom", {})
-    return regions.compiling_for_fxcast() or rules.OFF_KEY in marks
+    return (rule == "half" and regions.compiling_for_fxcast()) or rules.OFF_KEY in marks
 
 
 @regions.untraced
-def _cast(rule: str, name: str, arguments: Any, callback: object) -> tuple[Any, _eager.Casts]:
+def _cast(rule: str, name: str, arguments: Any, callback: object) -> _eager.CastArguments | None:
+    if rule == "half" and regions.between_fxcast_graphs(callback):
+        # A graph break must not change the dtypes of a compiled program.
+        _untraced_kernels.install()
+        return None
     handle = _eager.session.handle
-    # A graph break must not change the dtypes of a compiled program.
-    planned = regions.between_fxcast_graphs(callback) or compat.is_symbolic_tracing()
-    if handle is None or rule == "off" or planned:
-        return arguments, []
-    return _eager.cast(rule, name, arguments, handle)
+    if handle is None or rule == "off" or compat.is_symbolic_tracing():
+        return None
+    cast = _eager.CastArguments(rule, arguments)
+    for source, result, *_ in cast.casts.values() if handle.verbose else ():
+        print(f"{name}: {source.dtype} -> {result.dtype}, shape {tuple(source.shape)}")
+    return cast
 
 
 @regions.untraced

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxcast import cache, errors, names, rules
+from fxcast.amp import _untraced_kernels
 from fxcast.amp._decorators import under_rule
 from fxcast.amp._eager import Handle, session
 from fxcast.capture import regions
@@ -73,6 +75,7 @@ def reset() -> None:
     for (_, name), (owner, _) in list(_originals.items()):
         _restore(owner, name)
     _op_rules.clear()
+    _untraced_kernels.uninstall()
     rules.registry.clear()
     session.handle = None
     cache.shut_down()
@@ -92,6 +95,7 @@ def _register(owner: Any, name: str, rule: str) -> None:
     function = getattr(owner, name)
     if not (any(owner is home for home in _HOMES_OF_OPS) or hasattr(function, "overloads")):
         _patch(owner, name, functools.partial(under_rule, rule=rule))
+        rules.registry.add_patch(owner, name, rule)
         if (
             name == "apply"
             and isinstance(owner, type)
@@ -137,10 +141,15 @@ def _patch(owner: object, name: str, wrap: Callable[[Any], Any]) -> None:
     """Wrap an attribute, in place of any earlier wrapping of it."""
     _restore(owner, name)
     found = inspect.getattr_static(owner, name, None) if isinstance(owner, type) else None
+    function = getattr(owner, name)
+    replacement: object
     if isinstance(found, (staticmethod, classmethod)):
         replacement = type(found)(wrap(found.__func__))
+    elif inspect.ismethod(function) and function.__self__ is owner:
+        # A copy of the owner gets a method of its own.
+        replacement = types.MethodType(wrap(function.__func__), owner)
     else:
-        replacement = wrap(getattr(owner, name))
+        replacement = wrap(function)
     original = vars(owner).get(name, _INHERITED)
     setattr(owner, name, replacement)
     _originals[id(owner), name] = owner, original

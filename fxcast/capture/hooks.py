@@ -65,14 +65,18 @@ def is_ours(compiler: Any) -> bool:
     return any(layer is backend for layer in _layers(compiler) for backend in _backends)
 
 
+def options_of(compiler: Any) -> dict[str, Any]:
+    """What `torch.compile` was given as `options`."""
+    found = (getattr(layer, "kwargs", {}).get("options") for layer in _layers(compiler))
+    return next(filter(None, found), {})
+
+
 def _traces_stock_ops(compiler: Any) -> bool:
     """Whether the options ask for torch's own ops, and for a compiler that will trace them."""
-    for layer in _layers(compiler):
-        if options := getattr(layer, "kwargs", {}).get("options"):
-            kernels = options.get("kernels", getattr(options.get("policy"), "kernels", True))
-            compiler = options.get("compiler", "inductor")
-            return not kernels and isinstance(compiler, str) and compiler != "eager"
-    return False
+    options = options_of(compiler)
+    kernels = options.get("kernels", getattr(options.get("policy"), "kernels", True))
+    compiler = options.get("compiler", "inductor")
+    return not kernels and isinstance(compiler, str) and compiler != "eager"
 
 
 def _claims(tx: Any) -> bool:
