@@ -13,8 +13,8 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import fxcast
 
-CALIBRATION = ("Translate to German: The house is wonderful.", "Das Haus ist wunderbar.")
-HELD_OUT = ("Answer the question: what do bees make?", "Bees make honey.")
+CALIBRATION = ("Summarize: the cat sat on the mat.", "A cat sat.")
+HELD_OUT = ("Is this review positive? The film was a waste of time.", "No, it is negative.")
 
 
 def main(argv=None):

@@ -37,7 +37,7 @@ def warn(message: str) -> None:
 def unknown(what: str, value: object, choices: Iterable[str]) -> ValueError:
     """The error for a name that is not among `choices`. A long list is cut to the nearest."""
     names = sorted(choices)
-    nearest = difflib.get_close_matches(str(value), names, _MOST_CHOICES_LISTED, cutoff=0)
+    nearest = difflib.get_close_matches(str(value).lower(), names, _MOST_CHOICES_LISTED, cutoff=0)
     listed = ", ".join(names if len(names) == len(nearest) else nearest)
     if len(names) > len(nearest):
         listed += f" and {len(names) - len(nearest)} more"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxcast import lists, names
+from fxcast import compat, lists, names
 from fxcast.diagnose.outputs import Subject, plain_runner
 from fxcast.diagnose.probes import Probes, Reading, Readings
 from fxcast.diagnose.search import Group, Search
@@ -69,10 +69,22 @@ def _calls(batches: Iterable[Any]) -> list[Call]:
         )
     # Starting a DataLoader draws a seed.
     with keeping_random_state():
-        calls = [as_call(batch) for batch in batches]
+        calls = [_with_own_memory(as_call(batch)) for batch in batches]
     if not calls:
         raise ValueError("calibrate got no batches. Give at least one; an iterator may be used up")
     return calls
+
+
+def _with_own_memory(call: Call) -> Call:
+    """A loader may fill the same buffer with each batch."""
+    copies: dict[int, Tensor] = {}
+
+    def own(tensor: Tensor) -> Tensor:
+        if type(tensor) is Tensor and id(tensor) not in copies:
+            copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return copies.get(id(tensor), tensor)
+
+    return compat.map_tensors(own, call)
 
 
 class _Site(NamedTuple):
@@ -129,7 +141,7 @@ class _Calibration:
                     self._lines[site[:2]].add(site.code)
                     self._sites.setdefault(site, _Usage(reading.module))
                     self._sites[site].add(reading, row.flops or 0)
-                    self._had_sites = True
+                    self._had_sites |= self._sites[site].peak > 0
 
     def _with_pins(self, reasons: Mapping[_Site, str]) -> Policy:
         """A pin names its line only where it must, so that it outlives edits to the model."""
@@ -140,7 +152,8 @@ class _Calibration:
         return dataclasses.replace(self.policy, pins=(*self.policy.pins, *pins))
 
     def _line(self, site: _Site) -> str:
-        return site.code if len(self._lines[site[:2]]) > 1 else ""
+        # Only its line finds an op of the model itself, once that is inside a wrapper.
+        return site.code if len(self._lines[site[:2]]) > 1 or "" in site.modules else ""
 
     def fit_range(self, headroom: float) -> None:
         """Products first: most follow ops that are too large leave half with their producer."""
@@ -194,7 +207,12 @@ class _Calibration:
             groups = self._search(costs, results.index((error, failure)), error, tolerance)
             self.policy = self._with_pins({s: self._error_reason(x) for s, x in groups.items()})
             costs = {site: cost for site, cost in costs.items() if site not in groups}
-        if self._had_sites and not costs:
+        if not self._had_sites:
+            warn(
+                "calibrate saw no op run in half on any finite value, so it has checked nothing. "
+                "Give it real batches and the untransformed model, outside autocast."
+            )
+        elif not costs:
             self._reject_float32(tolerance, first_error)
 
     def _search(

@@ -36,7 +36,7 @@ def _loss(output: Any) -> Tensor:
     if not tensors:
         raise ValueError(
             "no output of the model requires grad, so there are no gradients to compare. "
-            "Unfreeze the model, or leave out gradients=True"
+            "Unfreeze the model and leave inference mode, or leave out gradients=True"
         )
     for tensor in tensors:
         if tensor.dim() == 0:

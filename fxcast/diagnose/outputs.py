@@ -42,7 +42,7 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 def compared(output: Any) -> list[Tensor]:
     """The floating outputs or, if there are none, the others, such as generated tokens."""
-    tensors = list(tensors_of(output)) or list(tensors_of(output, objects=2))
+    tensors = list(tensors_of(output, objects=1)) or list(tensors_of(output, objects=2))
     return list(filter(_is_inexact, tensors)) or tensors
 
 

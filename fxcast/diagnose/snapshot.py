@@ -36,6 +36,13 @@ def _random_state() -> Undo:
     return undo
 
 
+def _numpy_generator_state(generator: Any) -> Undo:
+    if hasattr(generator, "get_state"):
+        return functools.partial(generator.set_state, generator.get_state())
+    bits = getattr(generator, "bit_generator", None)
+    return functools.partial(setattr, bits, "state", bits.state) if bits else lambda: None
+
+
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
     undo = _random_state()
@@ -134,6 +141,10 @@ class Snapshot:
             held = [value.grad] if value.is_leaf else []
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
+        elif type(value) is random.Random:
+            self._undo.append(functools.partial(value.setstate, value.getstate()))
+        elif type(value).__module__.startswith("numpy.random"):
+            self._undo.append(_numpy_generator_state(value))
         elif isinstance(value, dict | list | set | collections.deque):
             self._undo.append(_container_state(value))
             held = _contents(value)

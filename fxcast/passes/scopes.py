@@ -117,22 +117,25 @@ class Scopes:
         self._matched.update(*found)
         return None if every and not all(found) else next((f[0] for f in found if f), None)
 
-    def _is_named_by(self, name: str, pin: Pin) -> bool:
+    def _is_named_by(self, name: str, code: str, pin: Pin) -> bool:
         """A pin also holds when a part of its model is compiled, or a wrapper around it."""
         if isinstance(self._modules.get(""), nn.parallel.DistributedDataParallel):
             if name == f"module.{pin.module}".rstrip("."):
                 return True
+        if not pin.module and code and pin.code == code:
+            return True
         if pin.module in self._modules or name == pin.module:
             return name == pin.module
-        return pin.module.endswith(f".{name}") or name.endswith(f".{pin.module}")
+        return not name or pin.module.endswith(f".{name}") or name.endswith(f".{pin.module}")
 
     def pin_of(self, scopes: list[Scope], op: str, code: str, pins: Iterable[Pin]) -> Pin | None:
         # A chain of cells is one sequence op for a long input, and a cell for a single step.
         found = [
             pin
             for pin in pins
-            if pin.op.removesuffix("_cell") == op.removesuffix("_cell") and pin.code in ("", code)
-            if any(self._is_named_by(scope.name, pin) for scope in scopes)
+            if pin.op.removesuffix("_cell") == op.removesuffix("_cell")
+            if not code or pin.code in ("", code)
+            if any(self._is_named_by(scope.name, code, pin) for scope in scopes)
         ]
         self._matched.update(found)
         return found[0] if found else None

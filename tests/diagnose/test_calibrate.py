@@ -29,8 +29,12 @@ def pinned_rows():
     ("kind", "code", "reason"),
     [
         (models.Scores, "scores = query @ query.T", "x float16's maximum"),
-        (models.Distances, "", "gives an error of"),
-        (models.Factor, "", "gives no usable result"),
+        (models.Distances, "cross = points @ points.T", "gives an error of"),
+        (
+            models.Factor,
+            "return torch.linalg.cholesky(hidden @ hidden.T + 1e-4 * torch.eye(len(x)))",
+            "gives no usable result",
+        ),
     ],
 )
 def test_one_pin_on_an_op_without_a_module_fixes_other_inputs_too(kind, code, reason):
@@ -192,3 +196,27 @@ def test_a_model_that_never_repeats_itself_is_out_of_reach():
 def test_bad_input_names_the_way_out(batches, settings, error, message):
     with pytest.raises(error, match=message):
         fxcast.calibrate(models.Broken(), batches, **settings)
+
+
+def test_pin_follows_its_op_into_a_wrapper_out_of_one_and_into_a_trace():
+    model, x = models.Scores(), torch.randn(32, 16)
+    wrapper = nn.Sequential(model)
+    of_model, of_wrapper = (fxcast.calibrate(each, [x]) for each in (model, wrapper))
+    assert compiled_error(wrapper, x, of_model) < 1e-2
+    assert compiled_error(model, x, of_wrapper) < 1e-2
+    assert fxcast.transform(torch.fx.symbolic_trace(model), policy=of_model)(x).isfinite().all()
+
+
+def test_every_batch_of_a_loader_that_reuses_its_buffer_counts():
+    model, x = (
+        nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 2)),
+        torch.randn(8, 16),
+    )
+    buffer = torch.empty_like(x)
+    policy = fxcast.calibrate(model, (buffer.copy_(x * scale) for scale in (1e5, 1)))
+    assert [pin.module for pin in policy.pins] == ["0"]
+
+
+def test_calibration_that_checks_nothing_warns():
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="checked nothing"):
+        fxcast.calibrate(nn.Linear(16, 16), [torch.randn(8, 16)])

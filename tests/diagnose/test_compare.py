@@ -4,6 +4,7 @@ import math
 import weakref
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -182,3 +183,20 @@ def test_a_sketch_estimates_the_error_beside_a_large_channel(shape):
     rounded = x.bfloat16().float()
     estimate = statistics.summarize(rounded).error(statistics.summarize(x))
     assert estimate == pytest.approx(((rounded - x).norm() / x.norm()).item(), rel=0.2)
+
+
+def test_tensors_in_an_object_count_beside_plain_outputs():
+    def model(x):
+        return torch.distributions.Normal(x @ x, 1.0, validate_args=False), x
+
+    assert fxcast.compare(model, torch.full((4, 4), 200.0)).error == float("inf")
+
+
+def test_a_models_own_numpy_generator_is_put_back():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + torch.from_numpy(self.generator.random(4))
+
+    model = Noisy(4, 4)
+    model.generator = numpy.random.default_rng(0)
+    assert fxcast.compare(model, torch.randn(2, 4)).error < 2e-3

@@ -17,7 +17,7 @@ def test_flan_t5_goes_from_nan_to_float32s_text(capsys, tmp_path):
     assert float(printed.split("error of the logits: ")[1].split()[0]) < 1e-3
     assert fxcast.report().half_flops_share >= 0.95
     policy = fxcast.Policy.load(tmp_path / "policy.json")
-    assert len(policy.pins) == 2
+    assert len(policy.pins) == 3
 
     name = "google/flan-t5-small"
     tokenizer = example["AutoTokenizer"].from_pretrained(name)
@@ -30,5 +30,5 @@ def test_flan_t5_goes_from_nan_to_float32s_text(capsys, tmp_path):
         part.compile(backend="fxcast", options={"policy": policy, "compiler": "eager"})
     assert torch.equal(model.generate(**prompt, max_new_tokens=12), expected)
     report = fxcast.report()
-    assert sum(row.reason.startswith("pinned") for row in report.rows) == 2
+    assert sum(row.reason.startswith("pinned") for row in report.rows) == 3
     assert not any("matches nothing" in note for note in report.notes)
