@@ -75,6 +75,8 @@ def flatten_parameters(self: nn.RNNBase) -> None:
 
 
 def _as_parts(module: nn.RNNBase, hx: Any) -> list[Tensor]:
+    if module.mode == "LSTM" and (isinstance(hx, Tensor) or len(hx) != 2):
+        raise RuntimeError("lstm expects two hidden states, as a tuple (hidden, cell)")
     return [hx[0], hx[1]] if module.mode == "LSTM" else [hx]
 
 

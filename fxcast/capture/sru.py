@@ -59,6 +59,8 @@ def packed_forward(
     forward: Any, self: nn.Module, input: PackedSequence, c0: Any = None, mask_pad: Any = None
 ) -> tuple[PackedSequence, Tensor]:
     """`SRU.forward` builds the mask of a PackedSequence in Python, from each length's value."""
+    # With a symbolic width, torch cannot tell the sizes of the package's views.
+    torch._check(input.data.shape[-1] == self.input_size)
     padded, mask_pad, index = packing.spread(input)
     hidden, cells = forward(self, padded, c0, mask_pad)
     return packing.with_data(input, hidden[index]), cells

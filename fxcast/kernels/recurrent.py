@@ -65,7 +65,7 @@ def _cell(
     state = state or _opaque_zero_state(kind, weights[1], *input.shape[:-1])
     state, rounded = [part[leading] for part in state], _follow_autocast(rounded)
     _, *state, _ = rnn_layer(kind, input[leading], None, state, weights, biases, rounded, False)
-    state = [part[(0,) * len(leading)] for part in state]
+    state = [compat.reshape_temporary(part, part.shape[len(leading) :]) for part in state]
     return tuple(state) if kind == "lstm" else state[0]
 
 

@@ -5,7 +5,7 @@ about may write, alias and keep each of its operands.
 """
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor
@@ -135,6 +135,7 @@ class Effects:
     def __init__(self, graph: Graph, tensors: dict[Node, Tensor]) -> None:
         self._parent: dict[Hashable, Hashable] = {}
         self._tensors = tensors
+        self._switches: dict[Node, int] = {}
         self._writes: dict[Node, list[Hashable]] = {}
         self._arguments, self._exposed, self._written = (set[Hashable]() for _ in range(3))
         exposed, arguments = [], []
@@ -150,6 +151,7 @@ class Effects:
 
     def add(self, node: Node) -> None:
         """Learn of a node. One that is added later may alias, but not write."""
+        self._switches[node] = self._switches_up_to(node.prev) + switches_mode(node)
         for tensor in nodes.tensors_in([value(node), self._tensors.get(node)]):
             if (storage := compat.storage_id(tensor)) is not None:
                 self.join(node, storage)
@@ -162,6 +164,15 @@ class Effects:
             written += map(compat.storage_id, nodes.attribute(node).parameters())
         if written:
             self._writes[node] = written
+
+    def _switches_up_to(self, node: Node) -> int:
+        while node not in self._switches and node.op != "root":
+            node = node.prev
+        return self._switches.get(node, 0)
+
+    def share_modes(self, group: Iterable[Node]) -> bool:
+        """Whether nothing between these nodes switches the grad mode, autocast or the stream."""
+        return len(set(map(self._switches_up_to, group))) == 1
 
     def join(self, new: Hashable, old: Hashable) -> None:
         new, old = self.group(new), self.group(old)

@@ -15,6 +15,8 @@ from fxcast import compat, names
 from fxcast.errors import is_library_file
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n?(?!\s*File ")(.*)')
+_NUMPY_KEYWORDS = {"dim": ("axis",), "input": ("x", "a", "x1"), "other": ("x2",)}
+"""Other names that torch's built-in functions take for an argument."""
 
 
 def is_call(node: Node) -> bool:
@@ -97,7 +99,10 @@ def arguments(node: Node) -> dict[int | str, Any]:
 
 
 def argument(node: Node, position: int, keyword: str, default: Any = None) -> Any:
-    return node.args[position] if position < len(node.args) else node.kwargs.get(keyword, default)
+    if position < len(node.args):
+        return node.args[position]
+    spellings = (keyword, *_NUMPY_KEYWORDS.get(keyword, ()))
+    return next((node.kwargs[key] for key in spellings if key in node.kwargs), default)
 
 
 @functools.cache

@@ -21,7 +21,7 @@ class Role(enum.Enum):
 
 _MASKS = {"scaled_dot_product_attention": (3, "attn_mask")}
 _CONDITIONS = {"masked_fill": (1, "mask"), "index_put": (1, "indices")}
-_FIRST = (0, "input", "self", "tensor")
+_FIRST = (0, "input", "self", "tensor", "x", "a")
 
 
 def _role(node: Node, name: str, key: int | str) -> Role:

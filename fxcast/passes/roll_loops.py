@@ -23,6 +23,7 @@ from fxcast.passes.nodes import op_name
 from fxcast.runtime import modules
 
 _RANDOM = "the random number generator"
+_ERASABLE = ("clone", "getitem", "select", "squeeze", "unbind_copy")
 
 
 def _is_cell(node: Any) -> bool:
@@ -172,10 +173,20 @@ def _step_of(node: Any) -> tuple[Node, int, int] | None:
     return (source, dim, index) if type(dim) is type(index) is int and index >= 0 else None
 
 
+def _is_only_read(step: Node, by: Node, effects: Effects) -> bool:
+    """Whether `by` can take a step's values from its source, and nothing would differ."""
+    makers = [x for x in step.all_input_nodes[:1] if op_name(x).startswith("unbind")]
+    return (
+        not effects.is_written(step)
+        and effects.share_modes([*makers, step, by])
+        and not any(user.op == "output" or exposes_operands(user) for user in step.users)
+    )
+
+
 def _stacked(inputs: list[Any], splicer: Splicer, effects: Effects) -> Any:
     """`torch.stack(inputs)`, without the copy when they are consecutive steps of one tensor."""
     steps = [_step_of(input) for input in inputs]
-    if steps[0] and not any(map(effects.is_written, inputs)):
+    if steps[0] and all(_is_only_read(input, splicer.origin, effects) for input in inputs):
         source, dim, first = steps[0]
         for stride in (1, -1):
             indices = range(first, first + stride * len(inputs), stride)
@@ -187,8 +198,8 @@ def _stacked(inputs: list[Any], splicer: Splicer, effects: Effects) -> Any:
 
 def _sequence_for(
     cells: list[Node], splicer: Splicer, effects: Effects
-) -> tuple[Any, list[Any], list[Any]]:
-    """The sequence op's output, each step's hidden state, and the last state."""
+) -> tuple[Any, list[Any], Any]:
+    """The sequence op's output, each step's hidden state, and an LSTM's last cell state."""
     state, *parameters = splicer.proxies(cells[0].args[1:])
     if isinstance(state, list):
         state = [part.unsqueeze(0) for part in state]
@@ -201,8 +212,8 @@ def _sequence_for(
     output = results[0]
     # Copies, because the cells' results were separate tensors that may be written or returned.
     steps = splicer.call(torch.unbind_copy, output)
-    last = [results[1 + index].squeeze(0) for index in range(2 if kind == "lstm" else 1)]
-    return output.node, [steps[index].node for index in range(len(cells))], [x.node for x in last]
+    last_cell = results[2].squeeze(0).clone().node if kind == "lstm" else None
+    return output.node, [steps[index].node for index in range(len(cells))], last_cell
 
 
 def _erase_unused(node: Node) -> None:
@@ -219,7 +230,7 @@ def _skip_restacking(steps: list[Node], output: Node, effects: Effects) -> None:
     stack = next((user for user in steps[0].users if op_name(user) == "stack"), None)
     if stack is None or nodes.nodes_in((stack.args, stack.kwargs)) != steps:
         return
-    if not any(map(effects.is_written, [stack, *steps])):
+    if effects.share_modes([output, stack]) and not any(map(effects.is_written, [stack, *steps])):
         with splicing(stack) as splicer:
             dim = nodes.argument(stack, 1, "dim", 0)
             splicer.finish(splicer.proxies(output).movedim(0, dim).contiguous())
@@ -229,23 +240,23 @@ def _roll(run: _Run, effects: Effects) -> list[Node]:
     graph, last = run.cells[0].graph, run.cells[-1]
     splicer = Splicer(last)
     with graph.inserting_before(last):
-        output, steps, state = _sequence_for(run.cells, splicer, effects)
+        output, steps, last_cell = _sequence_for(run.cells, splicer, effects)
     for node in run.waiting:
         last.prepend(node)
     for node in splicer.created:
         effects.add(node)
     for cell, hidden in reversed(list(zip(run.cells, steps, strict=True))):
-        if len(state) == 1:
+        if last_cell is None:
             effects.join(hidden, cell)
             replace(cell, hidden)
             continue
         for user in list(cell.users):
             if _is_call(user, "getitem", 0) or (_is_call(user, "getitem", 1) and cell is last):
-                new = state[1] if user.args[1] else hidden
+                new = last_cell if user.args[1] else hidden
                 effects.join(new, user)
                 replace(user, new)
             elif op_name(user) != "getitem" and cell is last:
-                nodes.substitute(user, cell, (hidden, state[1]))
+                nodes.substitute(user, cell, (hidden, last_cell))
         _erase_unused(cell)
     _skip_restacking(steps, output, effects)
     return splicer.created
@@ -270,7 +281,7 @@ def roll_loops(graph: Graph, context: Context) -> None:
             f"A chain of {len(chain)} calls of {name} in {where} is not rolled up: {obstacle}."
             for obstacle in filter(None, obstacles)
         ]
-    unused = {x for x in leftovers if op_name(x) in ("getitem", "select", "squeeze", "unbind_copy")}
+    unused = {x for x in leftovers if op_name(x) in _ERASABLE}
     for node in reversed(graph.nodes):
         if node in unused and not node.users:
             graph.erase_node(node)

@@ -266,3 +266,9 @@ def test_bad_arguments_raise_what_torch_raises(fault, kind, fullgraph):
         RuntimeError if fullgraph else eager.type, match=re.escape(str(eager.value))
     ):
         Compiled(module, "eager", fullgraph)(*args)
+
+
+@pytest.mark.parametrize("state", [torch.zeros(2, 1, 3, 7), (torch.zeros(1, 3, 7),) * 3])
+def test_an_lstm_state_that_is_no_pair_raises(state):
+    with pytest.raises(RuntimeError, match="two hidden states"):
+        Compiled(build("lstm", 5, 7), "eager")(torch.randn(4, 3, 5), state)

@@ -78,3 +78,12 @@ def test_the_cuda_entry_keeps_its_dtypes_and_shapes(package, half, dtype):
     hidden, last = naive(gates.float(), input, *weights, cell, 0, 7, False, True)
     assert [result.dtype for result in found] == [dtype, dtype]
     assert_near([result.float() for result in found], [hidden[0], last])
+
+
+def test_a_sequence_packed_in_a_graph_with_dynamic_shapes(package):
+    model, input, lengths = package.SRU(6, 6), torch.randn(5, 3, 6), torch.tensor([4, 3, 2])
+
+    def run(input, lengths):
+        return model(rnn.pack_padded_sequence(input, lengths))[0].data
+
+    assert_near(Compiled(run, dynamic=True)(input, lengths), run(input, lengths))

@@ -218,3 +218,50 @@ def test_any_random_op_keeps_its_turn(draw):
 
     model = net(forward, cell=nn.GRUCell(16, 8))
     assert_same_program(model, (torch.randn(3, 2, 16),), gradients=False)
+
+
+def run_steps(cell, inputs):
+    states = [None]
+    for input in inputs:
+        states.append(cell(input, states[-1]))
+    return states[1:]
+
+
+def numpy_keywords(self, x):
+    return torch.stack(run_steps(self.cell, x.unbind(axis=1)), axis=1)
+
+
+def history_without_grad(self, x):
+    states = run_steps(self.cell, x)
+    with torch.no_grad():
+        history = torch.stack(states)
+    return states[-1] + history.sum(0)
+
+
+def inputs_without_grad(self, x):
+    with torch.no_grad():
+        inputs = x.unbind()
+    return run_steps(self.cell, inputs)[-1] + x[0]
+
+
+@pytest.mark.parametrize("forward", [numpy_keywords, history_without_grad, inputs_without_grad])
+def test_skipped_copies_keep_their_dimension_and_grad_mode(forward):
+    model, x = net(forward, cell=nn.GRUCell(16, 16)), torch.randn(3, 3, 16, requires_grad=True)
+    assert assert_same_program(model, (x,)).lowered_ops == {"gru": 1}
+
+
+def test_returned_inputs_of_the_steps_have_gradients():
+    def forward(self, x):
+        inputs = x.unbind()
+        return run_steps(self.cell, inputs)[-1].sum(), inputs[1]
+
+    model, x = net(forward, cell=nn.GRUCell(16, 8)), torch.randn(3, 2, 16, requires_grad=True)
+    found, expected = (torch.autograd.grad(*run(x))[0] for run in (compiled(model), model))
+    torch.testing.assert_close(found, expected, atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+def test_state_can_be_detached_in_place(steps):
+    model = net(lambda self, x: run_steps(self.cell, x)[-1], cell=nn.LSTMCell(16, 8))
+    for part in compiled(model)(torch.randn(steps, 2, 16)):
+        assert not part.detach_().requires_grad

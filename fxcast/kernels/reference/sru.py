@@ -1,7 +1,7 @@
 """The elementwise recurrence of the Simple Recurrent Unit (Lei et al., 2018)."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Scan(NamedTuple):
     tanh: bool
 
 
-DIFFERENTIABLE = 5
+DIFFERENTIABLE: Final = 5
 """The first fields of a `Scan` have gradients; the rest are constants."""
 
 
