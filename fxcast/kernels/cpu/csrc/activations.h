@@ -19,28 +19,33 @@ FXCAST_INLINE Reduced reduce(Vector x) {
   return {(Vector)((Bits)shifted << 23), x - exponent * kLn2High - exponent * kLn2Low};
 }
 
-// Taylor's series, whose first missing term is under 6e-9 for |r| <= ln(2) / 2.
-FXCAST_INLINE Vector exp_less_one(Vector r) {
-  Vector square = r * r;
-  Vector tail = (r * (1.f / 5040) + 1.f / 720) * square + (r * (1.f / 120) + 1.f / 24);
-  tail = tail * square + (r * (1.f / 6) + 1.f / 2);
-  return tail * square + r;
+// Pade's exp(r) = (even + r * odd) / (even - r * odd), within 7e-9 for |r| <= ln(2) / 2. Both
+// activations divide anyway, so this takes half the arithmetic of a polynomial.
+struct Fraction {
+  Vector odd, numerator, denominator;
+};
+
+FXCAST_INLINE Fraction exponential(Vector r) {
+  Vector even = r * r + 10.f, odd = even * (1.f / 12) + 25.f / 6;
+  return {odd, even + r * odd, even - r * odd};
 }
 
 // The sigmoid in two stages, for a loop that is too long a chain to overlap its iterations.
 FXCAST_INLINE Reduced begin_sigmoid(Vector x) { return reduce(clamp(-x, -87, 89)); }
 
-FXCAST_INLINE Vector sigmoid_denominator(Reduced begun) {
-  return begun.power * (1.f + exp_less_one(begun.remainder)) + 1.f;
+FXCAST_INLINE Vector finish_sigmoid(Reduced begun) {
+  Fraction rest = exponential(begun.remainder);
+  return rest.denominator / (begun.power * rest.numerator + rest.denominator);
 }
 
-FXCAST_INLINE Vector sigmoid(Vector x) { return 1.f / sigmoid_denominator(begin_sigmoid(x)); }
+FXCAST_INLINE Vector sigmoid(Vector x) { return finish_sigmoid(begin_sigmoid(x)); }
 
-// Through exp(2x) - 1, which unlike exp(2x) keeps its relative accuracy near zero.
+// (exp(2x) - 1) / (exp(2x) + 1), with a numerator that keeps its relative accuracy near zero.
 FXCAST_INLINE Vector tanh(Vector x) {
   auto [power, remainder] = reduce(clamp(x + x, -20, 20));
-  Vector less_one = power * exp_less_one(remainder) + (power - 1.f);
-  return less_one / (less_one + 2.f);
+  Fraction rest = exponential(remainder);
+  Vector less_one = (power - 1.f) * rest.numerator + (remainder + remainder) * rest.odd;
+  return less_one / (less_one + 2.f * rest.denominator);
 }
 
 FXCAST_INLINE Vector relu(Vector x) { return select(x < 0.f, Vector{}, x); }

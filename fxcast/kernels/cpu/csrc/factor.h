@@ -129,7 +129,10 @@ class Factor {
   template <class T>
   void by_panels(Rows left, Index rows, const Sum& sum, bool backwards) const {
     auto all = packed_panels(static_cast<const T*>(packed_), direct_.size[0], packed_columns_);
-    for_pieces(all.count, tile_width(rows), backwards, [&](Range panels) {
+    // Each tile of rows sweeps as many panels as L2 holds with ease.
+    constexpr Index kPieceBytes = 96 << 10;
+    const Index width = tile_width(rows), bytes = width * kPanel * sizeof(T) * (all.depth + 1);
+    for_pieces(all.count, width * ceil_div(kPieceBytes, bytes), backwards, [&](Range panels) {
       for_tiles(rows, kTileRows, [&](Range tile) {
         multiply_panels(left.from(tile.start), tile.size, all.slice(panels),
                         sum.from(tile.start, panels.start * kPanel));

@@ -61,14 +61,24 @@ class Share {
         outputs(split(layer.output_size(), seat.members, seat.member, kPanel)),
         layer_(layer),
         seat_(seat),
+        block_(split(layer.batch(), seat.teams, seat.team)),
+        first_row_(layer.is_packed ? seat.team : block_.start),
+        row_stride_(layer.is_packed ? seat.teams : 1),
         barrier_(barrier),
         worker_(worker) {}
 
   void meet() const { barrier_.wait(seat_.members, worker_); }
 
-  // The team's rows of the batch are interleaved with other teams', so that sorted lengths are
-  // shared evenly. `row` counts the team's own, and `turn` the steps in this direction's order.
-  Index batch_row(Index row) const { return seat_.team + row * seat_.teams; }
+  // Also asks for all that the others wrote, which a product would wait for line by line.
+  void meet(Rows written, Index rows, Index size) const {
+    meet();
+    for (Index row = 0; seat_.members > 1 && row < std::min(rows, kTileRows); ++row)
+      prefetch({reinterpret_cast<char*>(written[row]), Dtype::float32, {size}, {1}});
+  }
+
+  // A team takes a block of the batch, or if packed every few rows, to share the lengths evenly.
+  // `row` counts the team's own, and `turn` the steps in this direction's order.
+  Index batch_row(Index row) const { return first_row_ + row * row_stride_; }
   Index batch() const { return own(layer_.batch()); }
   Index all_rows() const { return ceil_div(layer_.steps.rows(), seat_.teams); }
   Index rows(Index turn) const {
@@ -80,7 +90,7 @@ class Share {
 
   // The team's rows among `all`, from `first` on.
   Rows own_rows(Rows all, Index first = 0) const {
-    return {all[first + seat_.team], all.stride * seat_.teams};
+    return {all[first + first_row_], all.stride * row_stride_};
   }
   Rows step_rows(Rows all, Index turn) const {
     return own_rows(all, layer_.steps[step(turn)].start);
@@ -103,10 +113,14 @@ class Share {
 
  private:
   Index step(Index turn) const { return direction ? layer_.steps.count() - 1 - turn : turn; }
-  Index own(Index batch) const { return ceil_div(batch - seat_.team, seat_.teams); }
+  Index own(Index batch) const {
+    return layer_.is_packed ? ceil_div(batch - seat_.team, seat_.teams) : block_.size;
+  }
 
   const Layer& layer_;
   Seat seat_;
+  Range block_;
+  Index first_row_, row_stride_;
   Barrier& barrier_;
   const Worker& worker_;
 };

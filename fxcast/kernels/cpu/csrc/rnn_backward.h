@@ -72,7 +72,7 @@ class BackwardShare {
     for (Index row = 0; row < rows; ++row)
       differentiate(saved[row] + layer_.output_size() + first, unprojected_[row], carried_[row],
                     from_input[row] + first, from_hidden[row] + first);
-    share_.meet();
+    share_.meet(from_hidden, rows, Cell::kGates * layer_.hidden_size());
     to_hidden_.multiply(from_hidden, rows, {hidden_, {}}, turn % 2);
   }
 

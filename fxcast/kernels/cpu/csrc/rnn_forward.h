@@ -88,7 +88,7 @@ class ForwardShare {
     const Rows hidden = hidden_[turn % 2], next = hidden_[1 - turn % 2];
     const bool backwards = turn % 2;
     const Range outputs = share_.outputs;
-    share_.meet();
+    share_.meet(hidden, rows, layer_.output_size());
     for (Index i = 0; i < Cell::kGates; ++i) {
       Index gate = backwards ? Cell::kGates - 1 - i : i, sum = Cell::hidden_sum(gate);
       Sum target{sums, sum < Cell::kGates ? sums : bias_};

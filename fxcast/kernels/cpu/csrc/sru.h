@@ -172,7 +172,7 @@ class ScanBlock {
 
   FXCAST_INLINE Step compute(Index unit, Vector previous) const {
     Vector candidate = load(gates_[0] + unit);
-    Vector forget = 1.f / load(gates_[1] + unit), reset = 1.f / load(gates_[2] + unit);
+    Vector forget = load(gates_[1] + unit), reset = load(gates_[2] + unit);
     Vector skip = load(gates_[3] + unit) * scale_,
            cell = candidate + (previous - candidate) * forget;
     return {candidate,
@@ -215,8 +215,8 @@ class ScanBlock {
             upcoming(scan_.skip, turn), upcoming(hidden, turn), upcoming(saved, turn)};
   }
 
-  // Leaves the denominators of both sigmoids in `gates_`. Short loops let the CPU overlap many
-  // units, where one loop over the whole step would wait on each unit's chain of arithmetic.
+  // Leaves both sigmoids in `gates_`. Short loops let the CPU overlap many units, where one loop
+  // over the whole step would wait on each unit's chain of arithmetic.
   FXCAST_INLINE void open_gates(const float* previous, const std::array<Upcoming, 5> next) {
     alignas(kCacheLine) ScanLine powers[2];
     const Index size = units_.size;
@@ -235,7 +235,7 @@ class ScanBlock {
       FXCAST_UNROLL
       for (Index i = 0; i < 2; ++i)
         store(gates_[1 + i] + unit,
-              sigmoid_denominator({load(powers[i] + unit), load(gates_[1 + i] + unit)}));
+              finish_sigmoid({load(powers[i] + unit), load(gates_[1 + i] + unit)}));
     }
   }
 
