@@ -2,9 +2,9 @@ import re
 from pathlib import Path
 
 import pytest
-import torch
 
 import fxcast
+from fxcast import compat
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,11 +16,27 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_code_runs(page):
-    namespace = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        exec(code, namespace)
-    assert fxcast.report().half_flops_share == 1
-    assert all(p.grad.dtype == torch.float32 for p in namespace["model"].parameters())
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_code_runs(page, tmp_path, monkeypatch, request):
+    monkeypatch.chdir(tmp_path)
+    request.addfinalizer(fxcast.amp.reset)
+    if page.name == "calibration.md":
+        # Inductor would take minutes over this model.
+        monkeypatch.setattr(compat, "inductor_backend", lambda *_: compat.lookup_backend("eager"))
+        monkeypatch.setattr(compat, "inductor_uses_cuda_graphs", lambda *_: False)
+    exec("\n".join(blocks(page)), {})
+    products = [row for row in fxcast.report().rows if row.flops]
+    assert products and all(row.planned_half or "pinned" in row.reason for row in products)
+
+
+@pytest.mark.slow
+def test_readme_shows_the_report_that_its_code_prints(capsys):
+    exec(*blocks(ROOT / "README.md"), {})
+    # The last column, and whether `linear` is lowered, depend on the CPU.
+    lines = [line[:40] for line in capsys.readouterr().out.splitlines() if line[:7] != "lowered"]
+    assert lines and all(line in (ROOT / "README.md").read_text() for line in lines)

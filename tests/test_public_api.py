@@ -2,6 +2,8 @@
 
 import inspect
 
+import torch
+
 import fxcast
 
 PINNED = {
@@ -39,3 +41,24 @@ def test_public_names_and_signatures():
     functions |= {f"amp.{name}": getattr(fxcast.amp, name) for name in fxcast.amp.__all__}
     assert {name: parameters(function) for name, function in functions.items()} == PINNED
     assert fxcast.nn.__all__ == ["SRU", "SRUCell"]
+
+
+def test_methods_fields_and_options():
+    assert [parameters(x) for x in (fxcast.Policy.save, fxcast.Policy.load)] == [
+        "(self, path)",
+        "(path)",
+    ]
+    model, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+    options = {"policy": None, "compiler": "eager", "verbose": False, "mode": None, "inductor": {}}
+    torch.compile(model, backend="fxcast", options=options)(x)
+    report, comparison = fxcast.report(), fxcast.compare(model, x, gradients=True)
+    for owner, names in [
+        (report, "graphs half_flops_share casts_inserted casts_shared lowered_ops notes to_dict"),
+        (report, "cached_weights cached_bytes cache_hits cache_misses cache_bytes_held"),
+        (report.rows[0], "graph name module op dtype reason kernel shared flops source"),
+        (comparison, "error failure first_problem"),
+        (comparison.rows[0], "module op source code dtype peak headroom error error_added"),
+        (comparison.gradients, "error underflow_share scale scaled_error needs_scaler worst"),
+        (fxcast.errors, "FxcastWarning"),
+    ]:
+        assert set(names.split()) <= set(dir(owner))

@@ -22,7 +22,7 @@ jobs:
       matrix:
         include:
           - { torch: "2.11.0", python: "3.10" }
-          - { torch: "2.15.0", python: "3.13" }
+          - { torch: "2.15.0", python: "3.14" }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
