@@ -44,20 +44,6 @@ def in_function_transform() -> bool:
     )
 
 
-_BELOW_FUNCTION: Any = torch.autograd.function._SingleLevelFunction
-
-apply_autograd_function = vars(torch._C._FunctionBase)["apply"]
-"""Takes the class, then its arguments."""
-
-
-def intercept_autograd_functions(apply: Callable[..., Any] | None) -> None:
-    """Have every `Function.apply` end in `apply`, even one that was bound earlier. None undoes."""
-    if apply and "apply" not in vars(_BELOW_FUNCTION):
-        _BELOW_FUNCTION.apply = classmethod(apply)
-    elif not apply and "apply" in vars(_BELOW_FUNCTION):
-        del _BELOW_FUNCTION.apply
-
-
 def is_recording_ops() -> bool:
     """Whether the ops that run now are being traced, or will be replayed."""
     return (

@@ -28,8 +28,8 @@ BLACKLIST = ops("""
     div mul sub
 
     cumprod cumsum logsumexp mean prod scatter_add std sum var
-    cdist cosine_similarity dist frobenius_norm linalg_matrix_norm linalg_vector_norm norm
-    normalize nuclear_norm pdist renorm
+    cdist cosine_similarity dist frobenius_norm linalg_matrix_norm linalg_matrix_sqrth
+    linalg_vector_norm norm normalize nuclear_norm pdist renorm
 
     group_norm layer_norm local_response_norm log_softmax rms_norm softmax softmin
 

@@ -364,8 +364,8 @@ def test_rule_on_a_layers_forward_holds_in_a_symbolic_trace():
     assert torch.equal(fxcast.transform(torch.fx.symbolic_trace(model))(X), model(X))
 
 
-@pytest.mark.parametrize("dtype", [HALF, torch.bfloat16])
-def test_autograd_function_that_breaks_the_graph_gets_half_arguments(dtype):
+@pytest.mark.parametrize(("dtype", "is_wrapped"), [(HALF, False), (torch.bfloat16, True)])
+def test_autograd_function_that_breaks_the_graph_gets_half_arguments(dtype, is_wrapped):
     seen = []
 
     class Kernel(torch.autograd.Function):
@@ -379,13 +379,16 @@ def test_autograd_function_that_breaks_the_graph_gets_half_arguments(dtype):
         def backward(ctx, grad):
             return grad * 2
 
-    half_kernel, x = amp.half_function(Kernel.apply), X.clone().requires_grad_()
+    half_kernel = amp.half_function((lambda x: Kernel.apply(x)) if is_wrapped else Kernel.apply)
+    x, apply = X.clone().requires_grad_(), vars(torch.autograd.Function)["apply"]
     options = {"compiler": "aot_eager", "dtype": dtype}
     both = lambda x: (half_kernel(x + 1), Kernel.apply(x))  # noqa: E731
     result, _ = torch.compile(both, backend="fxcast", options=options)(x)
     result.sum().backward()
     assert seen == [dtype, FLOAT]
     assert result.dtype == FLOAT and x.grad.eq(2).all()
+    amp.reset()
+    assert vars(torch.autograd.Function)["apply"] is apply
 
 
 def test_float_rule_widens_half_arguments_as_in_eager_code():

@@ -40,7 +40,8 @@ def canonical(text):
 
 def test_every_op_of_cuda_autocast_is_listed():
     assert len(AUTOCAST) > 90
-    assert not AUTOCAST - lists.LISTED
+    # cuDNN's op lies below `lstm` and its kin, and no traced graph calls it.
+    assert not AUTOCAST - lists.LISTED - {"_cudnn_rnn"}
 
 
 def test_every_op_of_apex_is_listed():

@@ -1,5 +1,6 @@
 import re
 import runpy
+import string
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,10 @@ def run(name, *argv):
         pytest.param("lstm-cell", "lstm", marks=pytest.mark.slow),
     ],
 )
-def test_the_language_model_learns_as_in_float32(model, op, capsys):
-    run("language_model", "--model", model, "--steps", "4")
+def test_the_language_model_learns_as_in_float32(model, op, capsys, tmp_path):
+    # The default text changes with Python's version.
+    (text := tmp_path / "text").write_text(string.ascii_letters + string.digits)
+    run("language_model", "--model", model, "--steps", "4", "--text", str(text))
     output = capsys.readouterr().out
     mixed, baseline = map(float, re.findall(r"^\w+ float\d+ +(\S+) +\S+$", output, re.MULTILINE))
     assert baseline < 4
@@ -55,3 +58,8 @@ def test_the_classifier_learns_with_one_graph_for_all_batches(capsys):
     assert re.search(r"^graphs +1$", output, re.MULTILINE)
     assert float(re.search(r"lines: (\S+)%", output)[1]) > 65
     assert [row.dtype for row in fxcast.report().rows if row.op == "lstm"] == ["float16"] * 2
+
+
+def test_the_language_model_has_a_text_of_its_own(capsys):
+    run("language_model", "--steps", "1")
+    assert re.search(r"on \d{3},\d{3} characters", capsys.readouterr().out)

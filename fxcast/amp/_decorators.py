@@ -110,7 +110,7 @@ def under_rule(
             "register_float_module, or the options half_modules and float_modules"
         )
     name = getattr(function, "__qualname__", None) or repr(function)
-    compilable = _with_own_frame(function)
+    compilable, is_kernel = _with_own_frame(function), _untraced_kernels.is_apply(function)
 
     @regions.never_a_frame
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -128,7 +128,8 @@ def under_rule(
         try:
             cast = _cast(region.rule, name, (args, kwargs), callback) if cast_args else None
             args, kwargs = cast.arguments if cast else (args, kwargs)
-            result = (compilable if callback else function)(*args, **kwargs)
+            call = _untraced_kernels.in_half(function, callback) if is_kernel else function
+            result = (compilable if callback and call is function else call)(*args, **kwargs)
             if cast:
                 cast.write_back(has_statistics=name.endswith(_NORMS_WITH_STATISTICS))
             return result
