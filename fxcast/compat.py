@@ -188,6 +188,11 @@ def fake_mode_is_active() -> bool:
     return torch._guards.active_fake_mode() is not None
 
 
+def keeping_sizes_symbolic() -> contextlib.AbstractContextManager[object]:
+    """As Dynamo runs ops: some of torch's C++ composites would fix each size that they read."""
+    return torch._C._EnablePythonDispatcher()
+
+
 def new_fake_mode() -> torch._subclasses.FakeTensorMode:
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
 

@@ -12,6 +12,8 @@ AUTOCAST = {
     names.canonical(name.removeprefix("aten::").partition(".")[0])
     for name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
     if name.startswith("aten::")
+    # Only CUDA builds have this op. It lies below `lstm` and its kin, where no graph sees it.
+    if name != "aten::_cudnn_rnn"
 }
 DIFFERENCES = {
     "scatter_add": "autocast promotes; a sum in half stops growing, so it is float32",
@@ -40,8 +42,7 @@ def canonical(text):
 
 def test_every_op_of_cuda_autocast_is_listed():
     assert len(AUTOCAST) > 90
-    # cuDNN's op lies below `lstm` and its kin, and no traced graph calls it.
-    assert not AUTOCAST - lists.LISTED - {"_cudnn_rnn"}
+    assert not AUTOCAST - lists.LISTED
 
 
 def test_every_op_of_apex_is_listed():

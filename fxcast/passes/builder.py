@@ -87,7 +87,7 @@ class Splicer(GraphAppendingTracer):
         self.created.append(node)
         mode = next(map(compat.fake_mode_of, tensors_in(value(self.origin))), None)
         if mode and kind in ("call_function", "call_method"):
-            with mode:
+            with mode, compat.keeping_sizes_symbolic():
                 set_value(node, evaluate(node), self.origin)
         return node
 
