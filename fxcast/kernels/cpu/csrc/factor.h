@@ -55,8 +55,7 @@ void pack_panels(const Matrix& right, To* to) {
 
 template <class T>
 Panels<T> packed_panels(const T* data, Index depth, Index columns) {
-  constexpr Index kBytesAhead = 1024;
-  return {data, ceil_div(columns, kPanel), depth, depth * kPanel, kPanel, kBytesAhead / sizeof(T)};
+  return {data, ceil_div(columns, kPanel), depth};
 }
 
 // Whether `rows` rows in all are too few to repay packing `right`, and it can be read as it is.
@@ -134,7 +133,7 @@ class Factor {
     const Index width = tile_width(rows), bytes = width * kPanel * sizeof(T) * (all.depth + 1);
     for_pieces(all.count, width * ceil_div(kPieceBytes, bytes), backwards, [&](Range panels) {
       for_tiles(rows, kTileRows, [&](Range tile) {
-        multiply_panels(left.from(tile.start), tile.size, all.slice(panels),
+        multiply_panels(left.from(tile.start), tile.size, slice_panels(all, panels),
                         sum.from(tile.start, panels.start * kPanel));
       });
     });
@@ -146,15 +145,10 @@ class Factor {
     constexpr Index kDepth = 8;  // More than L1 has ways, and the rows may evict each other.
     const Index stride = direct_.stride[0];
     for_pieces(direct_.size[0], kDepth, false, [&](Range depth) {
-      Panels<T> panels{direct_.as<T>() + depth.start * stride,
-                       direct_.size[1] / kPanel,
-                       depth.size,
-                       kPanel,
-                       stride,
-                       kDepth * stride};
+      Strip<T> strip{direct_.as<T>() + depth.start * stride, direct_.size[1] / kPanel, depth.size,
+                     stride};
       for_tiles(rows, kTileRows, [&](Range tile) {
-        multiply_panels(left.from(tile.start, depth.start), tile.size, panels,
-                        sum.from(tile.start));
+        multiply_panels(left.from(tile.start, depth.start), tile.size, strip, sum.from(tile.start));
       });
       sum.start = sum.result;
     });

@@ -80,7 +80,7 @@ inline void multiply_strip(const Matrix& left, Range strip, const Panels<float>&
     if (is_transposed(left)) {
       Matrix next =
           transposed(rows_from(strip.end(), kStripRows)).slice(0, split(depth, tiles, tile));
-      Left packed(room.data + tile * (depth * kTileRows + kTileGap), 1, kTileRows);
+      PackedRows packed{room.data + tile * (depth * kTileRows + kTileGap)};
       multiply_panels(packed, height, panels, sum.from(first), &next);
     } else {
       Matrix next = rows_from(first + height, kTileRows);

@@ -9,32 +9,46 @@ namespace fxcast {
 constexpr Index kTileRows = 6, kPanel = 2 * kLanes;
 constexpr Index kDotRows = 4;
 
-// A float32 left operand.
-struct Left {
+// Each layout of an operand is a type, so that the inner loop has its strides as constants.
+
+// A float32 left operand as `[depth][kTileRows]`. The other kind is `Rows`.
+struct PackedRows {
   const float* data;
-  Index row_stride, depth_stride;
-
-  Left(const float* data, Index row_stride, Index depth_stride)
-      : data(data), row_stride(row_stride), depth_stride(depth_stride) {}
-  Left(Rows rows) : Left(rows.data, rows.stride, 1) {}
-
-  Left from(Index row, Index depth = 0) const {
-    return {data + row * row_stride + depth * depth_stride, row_stride, depth_stride};
-  }
 };
 
-// A right operand as panels of `kPanel` adjacent columns.
+FXCAST_INLINE float element(Rows left, Index row, Index k) { return left[row][k]; }
+FXCAST_INLINE float element(PackedRows left, Index row, Index k) {
+  return left.data[k * kTileRows + row];
+}
+
+// A right operand as `[count][depth][kPanel]`.
 template <class T>
 struct Panels {
+  static constexpr bool kIsPacked = true;
   const T* data;
-  Index count, depth, panel_stride, depth_stride;
-  Index ahead;  // From each element that is read to one worth prefetching.
+  Index count, depth;
 
-  Panels slice(Range range) const {
-    return {
-        data + range.start * panel_stride, range.size, depth, panel_stride, depth_stride, ahead};
-  }
+  const T* at(Index panel, Index k) const { return data + (panel * depth + k) * kPanel; }
+  Index ahead() const { return 1024 / sizeof(T); }  // To an element that is worth prefetching.
 };
+
+// A right operand as `[depth][columns]`, of which the next `depth` rows will be read next.
+template <class T>
+struct Strip {
+  static constexpr bool kIsPacked = false;
+  const T* data;
+  Index count, depth, stride;
+
+  const T* at(Index panel, Index k) const { return data + panel * kPanel + k * stride; }
+  Index ahead() const { return depth * stride; }
+};
+
+template <class Right>
+Right slice_panels(Right right, Range range) {
+  right.data = right.at(range.start, 0);
+  right.count = range.size;
+  return right;
+}
 
 // Where a product goes: `result = start + product`. `start` may be null, or `result` itself.
 struct Sum {
@@ -45,7 +59,7 @@ struct Sum {
   }
 };
 
-// Calls `body` with `value`, from 1 to `Most`, as a compile-time constant.
+// Calls `body` with `value`, from 1 to `Most`, as a compile-time constant; or with 0, not at all.
 template <Index Most, class Body>
 FXCAST_INLINE void with_constant(Index value, Body body) {
   if (value == Most) return body(std::integral_constant<Index, Most>{});
@@ -54,12 +68,12 @@ FXCAST_INLINE void with_constant(Index value, Body body) {
 
 // `Height` rows times all the panels, `Width` at a time. The rows of `upcoming` are prefetched
 // a few to a panel, so that the wait for them overlaps the arithmetic.
-template <Index Height, Index Width, class T>
-__attribute__((noinline)) void panel_tiles(const Left& left, const Panels<T>& right, Sum sum,
+template <Index Height, Index Width, class Left, class Right>
+__attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
                                            const Matrix* upcoming) {
   constexpr Index kVectors = 2 * Width;
-  // One row is bound by its loads, and the hardware foresees packed panels: 7% faster without.
-  const bool prefetches = Height > 1 || right.depth_stride != kPanel;
+  // One row is bound by its loads, and the hardware foresees packed panels.
+  constexpr bool kPrefetches = Height > 1 || !Right::kIsPacked;
   for (Index panel = 0; panel < right.count; panel += Width) {
     for (Index row = panel; upcoming && row < upcoming->size[0]; row += right.count)
       prefetch((*upcoming)[row]);
@@ -71,25 +85,20 @@ __attribute__((noinline)) void panel_tiles(const Left& left, const Panels<T>& ri
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; ++v) sums[row][v] = Vector{};
     }
-    const float* factors = left.data;
-    const T* weights = right.data + panel * right.panel_stride;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (Index k = 0; k < right.depth; ++k) {
-      Vector columns[kVectors];
       FXCAST_UNROLL
-      for (Index v = 0; v < kVectors; ++v) {
-        const T* from = weights + v / 2 * right.panel_stride + v % 2 * kLanes;
-        if (v % 2 == 0 && prefetches) __builtin_prefetch(from + right.ahead);
-        columns[v] = load(from);
-      }
-      FXCAST_UNROLL
-      for (Index row = 0; row < Height; ++row) {
-        Vector factor = splat(factors[row * left.row_stride]);
+      for (Index v = 0; v < kVectors; v += 2) {
+        const auto* weights = right.at(panel + v / 2, k);
+        if (kPrefetches) __builtin_prefetch(weights + right.ahead());
+        const Vector low = load(weights), high = load(weights + kLanes);
         FXCAST_UNROLL
-        for (Index v = 0; v < kVectors; ++v) sums[row][v] += factor * columns[v];
+        for (Index row = 0; row < Height; ++row) {
+          const Vector factor = splat(element(left, row, k));
+          sums[row][v] += factor * low;
+          sums[row][v + 1] += factor * high;
+        }
       }
-      factors += left.depth_stride;
-      weights += right.depth_stride;
     }
     FXCAST_UNROLL
     for (Index row = 0; row < Height; ++row) {
@@ -106,16 +115,17 @@ __attribute__((noinline)) void panel_tiles(const Left& left, const Panels<T>& ri
 constexpr Index tile_width(Index rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
 
 // Up to `kTileRows` rows times all the panels.
-template <class T>
-void multiply_panels(const Left& left, Index rows, const Panels<T>& right, const Sum& sum,
+template <class Left, class Right>
+void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
                      const Matrix* upcoming = nullptr) {
   with_constant<kTileRows>(rows, [&](auto height) {
     constexpr Index kHeight = decltype(height)::value, kWidth = tile_width(kHeight);
-    Index whole = right.count / kWidth * kWidth;
-    if (whole) panel_tiles<kHeight, kWidth>(left, right.slice({0, whole}), sum, upcoming);
-    if (whole < right.count)
-      panel_tiles<kHeight, 1>(left, right.slice({whole, right.count - whole}),
-                              sum.from(0, whole * kPanel), nullptr);
+    const Index rest = right.count % kWidth, whole = right.count - rest;
+    if (whole) panel_tiles<kHeight, kWidth>(left, slice_panels(right, {0, whole}), sum, upcoming);
+    with_constant<kWidth>(rest, [&](auto width) {
+      panel_tiles<kHeight, decltype(width)::value>(left, slice_panels(right, {whole, rest}),
+                                                   sum.from(0, whole * kPanel), nullptr);
+    });
   });
 }
 
