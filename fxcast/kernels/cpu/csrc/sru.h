@@ -73,9 +73,7 @@ inline void widen_columns(const Matrix& values, ScanLine* to) {
   const Index size = (units - 1) * stride + count;
   std::fill_n(flat + size, 4, 0.f);
   widen({values.data, values.dtype, {size}, {1}}, flat);
-  (stride == 2   ? spread<2>
-   : stride == 3 ? spread<3>
-                 : spread<4>)(flat, to, units);
+  (stride == 2 ? spread<2> : stride == 3 ? spread<3> : spread<4>)(flat, to, units);
 }
 
 inline void narrow_columns(const ScanLine* from, const Matrix& values) {
