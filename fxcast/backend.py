@@ -15,6 +15,7 @@ from fxcast.cached_inputs import compile_with_cache
 from fxcast.capture.frames import running_modules
 from fxcast.casts import HALF_DTYPES
 from fxcast.errors import unknown
+from fxcast.kernels import library, linear
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.passes.context import Target
 from fxcast.passes.scopes import Scopes
@@ -90,9 +91,22 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
+@functools.cache
+def _skip_dispatcher() -> None:
+    """A kernel evicts the dispatcher from the CPU's caches, so the next op would wait 0.1 ms."""
+    from fxcast.compat import lowering
+
+    for op in library.primitives:
+        lowering.call_attribute(op, "prechecked_on_cpu")
+    lowering.fill_products(linear.matmul, linear.linear, "prechecked_on_cpu_into")
+
+
 def _inductor(
     inductor: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
+    if any(isinstance(x, torch.Tensor) and x.is_neg() for x in example_inputs):
+        # Inductor would read a lazily negated input, such as `z.conj().imag`, without its sign.
+        return compat.lookup_backend("aot_eager")(module, example_inputs)
     # Inductor's disk cache skips a graph that calls an unknown function, and keys a known one by
     # name. What ours trace to depends on their source and on the CPU, so both go in the key.
     key = f"{_source_hash()} {[has_half_arithmetic(dtype) for dtype in HALF_DTYPES]}"
@@ -103,9 +117,10 @@ def _inductor(
         for node in graph_module.graph.nodes
         if (getattr(node.target, "__module__", None) or "").startswith("fxcast.")
     }
+    compat.mark_cacheable(inductor, dict.fromkeys(("fxcast", *sorted(functions)), key))
+    _skip_dispatcher()
     try:
-        with compat.cacheable(dict.fromkeys(("fxcast", *sorted(functions)), key)):
-            return inductor(module, example_inputs)
+        return inductor(module, example_inputs)
     except Exception as error:
         if "InvalidCxxCompiler" not in str(error):
             raise

@@ -74,7 +74,8 @@ if sys.argv[2:]:
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GRUCell(8, 8))
 compiled = torch.compile(model, backend="fxcast", options={"dtype": sys.argv[1]})
 compiled(torch.ones(2, 8)).sum().backward()
-print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+counters = torch._dynamo.utils.counters
+print(counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"])
 """
 
 
@@ -85,7 +86,8 @@ def test_disk_cache_serves_only_the_same_policy_and_version(tmp_path):
         command = [sys.executable, "-c", COUNT_CACHE_HITS, *args]
         return int(subprocess.check_output(command, env=environment))
 
-    assert [hits("half"), hits("half"), hits("bf16"), hits("half", "edited")] == [0, 1, 0, 0]
+    # The whole, its forward and its backward each count one.
+    assert [hits("half"), hits("half"), hits("bf16"), hits("half", "edited")] == [0, 3, 0, 0]
 
 
 @pytest.mark.slow

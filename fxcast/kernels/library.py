@@ -14,6 +14,8 @@ Op = Callable[..., Any]
 _LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
 _cpu_kernels: dict[Op, Op] = {}
 
+primitives = _cpu_kernels.keys()
+
 
 def _define(schema: str, any_strides: bool = True) -> tuple[str, Op]:
     # Where the results' strides do not follow the operands', Inductor need not convert layouts.
@@ -30,18 +32,36 @@ def composite(schema: str, body: Op) -> Op:
     return op
 
 
-def primitive(schema: str, run: Op, fake: Op, any_strides: bool = True) -> Op:
-    """An op that no compiler looks into. `run` takes the type of device before the arguments."""
+def primitive(
+    schema: str, run: Op, fake: Op, check: Op = lambda *args: None, any_strides: bool = True
+) -> Op:
+    """An op that no compiler looks into. `run` takes the type of device before the arguments.
+
+    `check` comes before `run` and `fake`, and reads only shapes, dtypes and devices. So code that
+    was compiled for those may skip it, and the dispatcher too, by calling `op.prechecked_on_cpu`.
+    """
     name, op = _define(schema, any_strides)
-    for key, device in (("CPU", "cpu"), ("CUDA", "cuda"), ("CompositeExplicitAutograd", "other")):
-        _LIBRARY.impl(name, functools.partial(run, device), key)
-    _cpu_kernels[op] = functools.partial(run, "cpu")
-    torch.library.register_fake(f"fxcast::{name}", fake, lib=_LIBRARY)
+
+    def checked_run(device: str, *args: Any) -> Any:
+        check(*args)
+        return run(device, *args)
+
+    def checked_fake(*args: Any) -> Any:
+        check(*args)
+        return fake(*args)
+
+    def prechecked_on_cpu(*args: Any) -> Any:
+        return op(*args) if compat.needs_dispatcher() else run("cpu", *args)
 
     def outside_autocast(*args: Any) -> Any:
         with compat.without_autocast():
             return op(*args)
 
+    for key, device in (("CPU", "cpu"), ("CUDA", "cuda"), ("CompositeExplicitAutograd", "other")):
+        _LIBRARY.impl(name, functools.partial(checked_run, device), key)
+    _cpu_kernels[op] = functools.partial(checked_run, "cpu")
+    torch.library.register_fake(f"fxcast::{name}", checked_fake, lib=_LIBRARY)
+    op.prechecked_on_cpu = prechecked_on_cpu  # type: ignore[attr-defined]
     _LIBRARY.impl(name, outside_autocast, "AutocastCPU")
     _LIBRARY.impl(name, outside_autocast, "AutocastCUDA")
     return op

@@ -13,15 +13,19 @@ from fxcast.kernels.reference import linear as reference
 from fxcast.kernels.reference import rounded_value, wide_dtype, widen
 
 
-def _allocate(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _check_product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
     if left.dim() == 0 or right.dim() != 2 or left.shape[-1] != right.shape[0]:
         raise RuntimeError(
             f"linear: shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied"
         )
     check_shape("linear", "bias", bias, right.shape[1:])
-    result = left.new_empty((*left.shape[:-1], right.shape[1]), dtype=dtype)
-    check_operands("linear", left, right, bias, result)
-    return result
+    check_operands("linear", left, right, bias)
+    if dtype != left.dtype:
+        check_operands("linear", left, left.new_empty(0, dtype=dtype))
+
+
+def _allocate(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return left.new_empty((*left.shape[:-1], right.shape[1]), dtype=dtype)
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -42,13 +46,28 @@ matmul = library.primitive(
     "matmul(Tensor left, Tensor right, Tensor? bias, ScalarType dtype) -> Tensor",
     _matmul,
     _allocate,
+    _check_product,
 )
+
+
+def _matmul_into(left: Tensor, right: Tensor, bias: Tensor | None = None, *, out: Tensor) -> None:
+    if compat.needs_dispatcher():
+        out.copy_(matmul(left, right, bias, out.dtype))
+    else:
+        dispatch.run("linear", "matmul", "cpu", out.dtype, _rows(left), right, bias, _rows(out))
+
+
+matmul.prechecked_on_cpu_into = _matmul_into  # type: ignore[attr-defined]
+
+
+def _check(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> None:
+    check_shape("linear", "rounded weight", rounded, weight.shape)
+    _check_product(input, rounded.t(), bias, input.dtype)
 
 
 def _run(
     device: str, input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor
 ) -> Tensor:
-    check_shape("linear", "rounded weight", rounded, weight.shape)
     return _matmul(device, input, rounded.t(), bias, input.dtype)
 
 
@@ -61,7 +80,10 @@ def _reference(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tens
 
 
 linear = library.primitive(
-    "linear(Tensor input, Tensor weight, Tensor? bias, Tensor rounded) -> Tensor", _run, _fake
+    "linear(Tensor input, Tensor weight, Tensor? bias, Tensor rounded) -> Tensor",
+    _run,
+    _fake,
+    _check,
 )
 
 

@@ -85,7 +85,6 @@ def _result_shapes(layer: Layer) -> list[Sequence[int]]:
 
 
 def _allocate(device: str, layer: Layer, train: bool) -> list[Tensor]:
-    _check(layer)
     implementation = dispatch.implementation("rnn", device if train else "reference")
     results = [layer.state[0].new_empty(shape) for shape in _result_shapes(layer)]
     return [*results, implementation.new_saved(layer)]
@@ -93,10 +92,15 @@ def _allocate(device: str, layer: Layer, train: bool) -> list[Tensor]:
 
 def _layer(*args: Any) -> Layer:
     """What the kernels read of the op's arguments: `rounded` in place of `weights`."""
-    kind, input, batch_sizes, state, weights, biases, rounded, _ = args
-    if [weight.shape for weight in weights] != [weight.shape for weight in rounded]:
-        raise RuntimeError(f"{kind}: each weight needs a rounded copy of its own shape")
+    kind, input, batch_sizes, state, _, biases, rounded, _ = args
     return Layer(kind, input, batch_sizes, state, rounded, biases)
+
+
+def _check_forward(*args: Any) -> None:
+    layer, weights = _layer(*args), args[4]
+    if [weight.shape for weight in weights] != [weight.shape for weight in layer.weights]:
+        raise RuntimeError(f"{layer.kind}: each weight needs a rounded copy of its own shape")
+    _check(layer)
 
 
 def _forward(device: str, *args: Any) -> list[Tensor]:
@@ -113,16 +117,21 @@ rnn_layer = library.primitive(
     "Tensor[] biases, Tensor[] rounded, bool train) -> Tensor[]",
     _forward,
     lambda *args: _allocate(args[1].device.type, _layer(*args), args[-1]),
+    _check_forward,
 )
 """Returns the output, the last state, and what backward needs if `train` is set."""
 
 
-def _allocate_gradients(*args: Any) -> Gradients:
-    layer, (_, grads, needs_input, needs_parameters) = Layer(*args[:6]), args[6:]
+def _check_backward(*args: Any) -> None:
+    layer, grads = Layer(*args[:6]), args[7]
     _check(layer)
     check_operands(layer.kind, layer.input, *grads)
     for grad, shape in zip(grads, _result_shapes(layer), strict=True):
         check_shape(layer.kind, "a gradient", grad, shape)
+
+
+def _allocate_gradients(*args: Any) -> Gradients:
+    layer, (needs_input, needs_parameters) = Layer(*args[:6]), args[8:]
 
     def wide(tensors: Tensors) -> list[Tensor]:
         return [x.new_empty(x.shape, dtype=wide_dtype(x)) for x in tensors if needs_parameters]
@@ -154,6 +163,7 @@ rnn_layer_backward = library.primitive(
     "bool needs_parameters) -> Tensor[]",
     _backward,
     lambda *args: _flatten(_allocate_gradients(*args)),
+    _check_backward,
 )
 
 
@@ -163,7 +173,7 @@ def _run_rounded(layer: Layer, rounded: Tensors) -> list[Tensor]:
 
 
 def _reference(*args: Any) -> list[Tensor]:
-    _check(_layer(*args))
+    _check_forward(*args)
     return [*_run_rounded(Layer(*args[:6]), args[6]), args[1].new_empty(0)]
 
 

@@ -49,7 +49,6 @@ def _hidden_dtype(scan: Scan, half_output: bool) -> torch.dtype:
 
 def _allocate(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     scan, (half_output, train) = Scan(*args[:_FIELDS]), args[_FIELDS:]
-    _check(scan)
     shape = scan.gates.shape[:4]
     return (
         scan.cell.new_empty(shape, dtype=_hidden_dtype(scan, half_output)),
@@ -70,16 +69,20 @@ sru_scan = library.primitive(
     f"sru_scan({_SCAN}, bool half_output, bool train) -> (Tensor, Tensor, Tensor)",
     _forward,
     _allocate,
+    lambda *args: _check(Scan(*args[:_FIELDS])),
 )
 
 
-def _allocate_gradients(*args: Any) -> list[Tensor | None]:
+def _check_backward(*args: Any) -> None:
     scan, (saved, grad_hidden, grad_cell) = Scan(*args[:_FIELDS]), args[_FIELDS:]
     _check(scan)
     check_operands("sru", scan.gates, grad_hidden, grad_cell)
     check_shape("sru", "the saved cells", saved, scan.gates.shape[:4])
     check_shape("sru", "the gradient of hidden", grad_hidden, saved.shape)
     check_shape("sru", "the gradient of the last cell", grad_cell, scan.cell.shape)
+
+
+def _allocate_gradients(*args: Any) -> list[Tensor | None]:
     return [None if x is None else x.new_empty(x.shape) for x in args[:DIFFERENTIABLE]]
 
 
@@ -98,6 +101,7 @@ sru_scan_backward = library.primitive(
     f"sru_scan_backward({_SCAN}, Tensor saved, Tensor grad_hidden, Tensor grad_cell) -> Tensor[]",
     _backward,
     lambda *args: _present(_allocate_gradients(*args)),
+    _check_backward,
 )
 
 

@@ -22,6 +22,16 @@ leads_straight_to_cpu = _PLAIN_CPU_KEYS.__eq__
 """Whether no mode, subclass or fallback is among the dispatch keys of an autograd kernel."""
 
 
+def needs_dispatcher() -> bool:
+    """Whether a mode, autocast or the profiler waits to see the ops that run now."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
 def without_autocast() -> contextlib.AbstractContextManager[object]:
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
 
@@ -249,12 +259,15 @@ def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callab
     return torch._TorchCompileInductorWrapper(mode, options, None)
 
 
-def cacheable(functions: dict[str, str]) -> contextlib.AbstractContextManager[object]:
-    """Let Inductor cache graphs that call these functions, under the key given for each."""
+def mark_cacheable(inductor: Any, functions: dict[str, str]) -> None:
+    """Let an Inductor backend cache graphs that call these functions, under each one's key.
+
+    As an option of the backend, this also holds for a backward that is compiled later.
+    """
     from torch._inductor import config
 
-    known = config.unsafe_marked_cacheable_functions
-    return config.patch(unsafe_marked_cacheable_functions={**known, **functions})
+    option = "unsafe_marked_cacheable_functions"
+    inductor.config[option] = {**inductor.config.get(option, getattr(config, option)), **functions}
 
 
 any_autocast_enabled = torch._C._is_any_autocast_enabled

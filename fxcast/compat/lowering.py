@@ -1,0 +1,58 @@
+"""Make the Python code that Inductor generates call an attribute of an op, and not the op.
+
+The code names `torch.ops.<op>.<attribute>`, so another process can load it from Inductor's cache
+wherever the op exists. Calls with a tensor off the CPU, and C++ wrappers, still call the op.
+Importing this module imports all of Inductor.
+"""
+
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch.utils._pytree import tree_leaves
+
+
+def _is_python_on_cpu(args: Any) -> bool:
+    tensors = [x for x in tree_leaves(args) if isinstance(x, ir.IRNode)]
+    return not (V.graph.cpp_wrapper or V.graph.fx_wrapper) and all(
+        tensor.get_device() == torch.device("cpu") for tensor in tensors
+    )
+
+
+def call_attribute(op: Any, attribute: str) -> None:
+    """The attribute takes the op's arguments and returns its results."""
+    constraint = lowering.tag_to_layout_constraint(lowering.get_layout_constraint_tag(op))
+    lowering.make_fallback(op, constraint, warn=False)
+    call_op = lowering.lowerings[op]
+
+    def lower(*args: Any) -> Any:
+        first_new = len(V.graph.operations)
+        results = call_op(*args)
+        for call in V.graph.operations[first_new:] if _is_python_on_cpu(args) else ():
+            if isinstance(call, ir.FallbackKernel) and call.op_overload is op:
+                call.set_python_kernel_name(f"torch.ops.{op}.{attribute}")
+        return results
+
+    lowering.lowerings[op] = lower
+
+
+def fill_products(matmul: Any, linear: Any, attribute: str) -> None:
+    """`matmul`'s attribute takes `left, right[, bias], out=`, and Inductor reuses `out`."""
+    call_matmul, call_linear = lowering.lowerings[matmul], lowering.lowerings[linear]
+
+    def lower_matmul(left: Any, right: Any, bias: Any, dtype: torch.dtype) -> Any:
+        if not _is_python_on_cpu([left, right, bias]):
+            return call_matmul(left, right, bias, dtype)
+        operands = [ir.ExternKernel.realize_input(x) for x in (left, right, bias) if x is not None]
+        shape = [*left.get_size()[:-1], right.get_size()[1]]
+        layout = ir.FixedLayout(left.get_device(), dtype, shape)
+        name = f"torch.ops.{matmul}.{attribute}"
+        return ir.TensorBox.create(ir.ExternKernelOut(layout, operands, python_kernel_name=name))
+
+    def lower_linear(input: Any, weight: Any, bias: Any, rounded: Any) -> Any:
+        if not _is_python_on_cpu([input, bias, rounded]):
+            return call_linear(input, weight, bias, rounded)
+        return lower_matmul(input, lowering.permute(rounded, [1, 0]), bias, input.get_dtype())
+
+    lowering.lowerings[matmul], lowering.lowerings[linear] = lower_matmul, lower_linear
