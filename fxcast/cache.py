@@ -23,6 +23,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from fxcast import casts, compat
+from fxcast.kernels.cpu import panels
 
 _SAMPLE_SIZE = 64
 _GOLDEN_SECTION = 0.382
@@ -43,9 +44,19 @@ class _Copy:
     sample: bytes | Tensor | None
     # Backward may save a view and drop the tensor, so it is the storage that is watched.
     storage: "weakref.ref[torch.UntypedStorage]"
-    held: Tensor | None
-    held_version: int
+    held: Tensor | None = None
+    held_version: int = 0
     """An eager half function can write to the copy that it is given."""
+
+    def hold(self, tensor: Tensor) -> None:
+        self.held, self.held_version = tensor, tensor._version
+        panels.keep_for(tensor)
+
+    def bytes_held(self) -> int:
+        storage, held = self.storage(), self.held
+        return (storage.nbytes() if storage else 0) + (
+            0 if held is None else panels.bytes_kept(held)
+        )
 
 
 class _Entry:
@@ -73,7 +84,7 @@ class _Entry:
         return None if training else self.probe.clone()
 
     def bytes_held(self) -> int:
-        return sum(storage.nbytes() for copy in self.copies.values() if (storage := copy.storage()))
+        return sum(copy.bytes_held() for copy in self.copies.values())
 
 
 def _layout(weight: Tensor) -> tuple[object, ...]:
@@ -157,7 +168,7 @@ class _Cache:
             elif training:
                 copy.held = None
             elif copy.held is None:
-                copy.held, copy.held_version = tensor, tensor._version
+                copy.hold(tensor)
             results.append(tensor)
 
         for group in unchecked.values():
@@ -189,9 +200,9 @@ class _Cache:
         # Always a new tensor, which autograd may save: an earlier backward may need the old one.
         with torch.inference_mode(False):
             tensor = _fresh(weight, dtype)
-        storage = weakref.ref(tensor.untyped_storage())
-        held = None if training else tensor
-        entry.copies[key] = _Copy(version, sample, storage, held, tensor._version)
+        copy = entry.copies[key] = _Copy(version, sample, weakref.ref(tensor.untyped_storage()))
+        if not training:
+            copy.hold(tensor)
         return tensor
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:

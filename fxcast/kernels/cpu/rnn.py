@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fxcast.kernels.cpu import panels
 from fxcast.kernels.cpu.linear import matmul
 from fxcast.kernels.cpu.native import describe, library
 from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
@@ -31,6 +32,7 @@ def _hidden_and_cell(state: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
 
 
 def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> None:
+    gates = (GATES[layer.kind], GATES[layer.kind], 1)[: 2 + layer.projects] * layer.directions
     library().rnn_forward(
         layer.kind,
         layer.input,
@@ -38,6 +40,7 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> No
         results[0],
         *_hidden_and_cell(results[1:]),
         saved,
+        panels.of(layer.weights, gates, rows=math.prod(layer.input.shape[:-1])),
         layer.batch_sizes,
         *_hidden_and_cell(layer.state),
         layer.weights,

@@ -58,11 +58,15 @@ Panels<T> packed_panels(const T* data, Index depth, Index columns) {
   return {data, ceil_div(columns, kPanel), depth};
 }
 
+// Half panels take half the cache.
+template <class T>
+using Packed = std::conditional_t<kWideningIsFree, T, float>;
+
+// Where reading in place and packing took equally long on Zen 3, for a 768 x 3072 weight.
+constexpr Index kMostDotRows = kWideningIsFree ? 36 : 8, kMostPanelRows = kWideningIsFree ? 12 : 6;
+
 // Whether `rows` rows in all are too few to repay packing `right`, and it can be read as it is.
 inline bool reads_in_place(const Matrix& right, Index rows) {
-  // Where the two ways took equally long on Zen 3, for a 768 x 3072 weight.
-  constexpr Index kMostDotRows = kWideningIsFree ? 36 : 8,
-                  kMostPanelRows = kWideningIsFree ? 12 : 6;
   if (right.stride[0] == 1 && right.size[0] >= kLanes) return rows <= kMostDotRows;
   return right.stride[1] == 1 && right.size[0] > 0 && rows <= kMostPanelRows;
 }
@@ -71,19 +75,21 @@ class Factor {
  public:
   Factor() = default;
 
-  // `rows` is how many rows it will multiply, over all calls.
-  Factor(const Matrix& right, Index rows, Scratch& scratch) {
+  // `rows` is how many rows it will multiply, over all calls. `panels` may hold `right` packed.
+  Factor(const Matrix& right, Index rows, Scratch& scratch, const void* panels = nullptr)
+      : packed_(panels) {
     const Index depth = right.size[0], columns = right.size[1];
     Index direct = reads_in_place(right, rows) ? columns : 0;
     has_dots_ = right.stride[0] == 1 && depth >= kLanes;
     if (!has_dots_) direct -= direct % kPanel;
     direct_ = right.slice(1, {0, direct});
     packed_columns_ = columns - direct;
+    if (panels && !direct) return;
     with_type(right.dtype, [&](auto type) {
       using T = decltype(type);
-      auto* panels = scratch.allocate<Packed<T>>(depth * round_up(packed_columns_, kPanel));
-      pack_panels<T>(right.slice(1, {direct, packed_columns_}), panels);
-      packed_ = panels;
+      auto* room = scratch.allocate<Packed<T>>(depth * round_up(packed_columns_, kPanel));
+      pack_panels<T>(right.slice(1, {direct, packed_columns_}), room);
+      packed_ = room;
     });
   }
 
@@ -105,10 +111,6 @@ class Factor {
   }
 
  private:
-  // Half panels take half the cache.
-  template <class T>
-  using Packed = std::conditional_t<kWideningIsFree, T, float>;
-
   template <class Body>
   static void for_pieces(Index size, Index piece, bool backwards, Body body) {
     for (Index pieces = ceil_div(size, piece), i = 0; i < pieces; ++i) {
@@ -129,9 +131,10 @@ class Factor {
   void by_panels(Rows left, Index rows, const Sum& sum, bool backwards) const {
     auto all = packed_panels(static_cast<const T*>(packed_), direct_.size[0], packed_columns_);
     // Each tile of rows sweeps as many panels as L2 holds with ease.
-    constexpr Index kPieceBytes = 96 << 10;
+    constexpr Index kPieceBytes = 128 << 10;
     const Index width = tile_width(rows), bytes = width * kPanel * sizeof(T) * (all.depth + 1);
-    for_pieces(all.count, width * ceil_div(kPieceBytes, bytes), backwards, [&](Range panels) {
+    const Index piece = width * std::max<Index>(1, kPieceBytes / bytes);
+    for_pieces(all.count, piece, backwards, [&](Range panels) {
       for_tiles(rows, kTileRows, [&](Range tile) {
         multiply_panels(left.from(tile.start), tile.size, slice_panels(all, panels),
                         sum.from(tile.start, panels.start * kPanel));
@@ -157,12 +160,20 @@ class Factor {
   // For a weight that lies as [columns][depth].
   template <class T>
   void by_dots(Rows left, Index rows, const Sum& sum, bool backwards) const {
-    constexpr Index kColumns = 24;  // A multiple of the width of every tile.
-    for_pieces(direct_.size[1], kColumns, backwards, [&](Range columns) {
-      for_tiles(rows, kDotRows, [&](Range tile) {
-        with_constant<kDotRows>(tile.size, [&](auto height) {
-          dot_tiles<decltype(height)::value, T>(left.from(tile.start), direct_.slice(1, columns),
-                                                sum.from(tile.start, columns.start));
+    if (rows <= 2)
+      by_dots<T, 2, 4>(left, rows, sum, backwards);
+    else
+      by_dots<T, kDotRows, 3>(left, rows, sum, backwards);
+  }
+
+  template <class T, Index MostRows, Index Width>
+  void by_dots(Rows left, Index rows, const Sum& sum, bool backwards) const {
+    constexpr Index kPieceTiles = 8;  // Their columns stay in cache while the rows go by.
+    for_pieces(ceil_div(direct_.size[1], Width), kPieceTiles, backwards, [&](Range tiles) {
+      for_tiles(rows, MostRows, [&](Range part) {
+        with_constant<MostRows>(part.size, [&](auto height) {
+          dot_tiles<decltype(height)::value, Width, T>(left.from(part.start), direct_, tiles,
+                                                       sum.from(part.start));
         });
       });
     });

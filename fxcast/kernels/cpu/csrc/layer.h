@@ -42,7 +42,7 @@ struct Layer {
   Index output_size() const { return hidden.size[2]; }
   Index hidden_size() const { return projects() ? cell.size[2] : output_size(); }
   bool projects() const { return Index(weights.size()) == 3 * directions(); }
-  const Matrix* weights_of(Index direction) const { return &weights[direction * (2 + projects())]; }
+  Index first_weight(Index direction) const { return direction * (2 + projects()); }
 };
 
 // One thread's part of one direction.
@@ -133,12 +133,16 @@ struct Teams {
 inline Teams form_teams(const Layer& layer, Index threads) {
   // A member's step must outweigh the meeting that ends it.
   constexpr Index kLeastStepWork = 1 << 14;
-  // Every team reads all the weights. That is cheap if they fit L2, or if it has many rows.
-  constexpr Index kCachedBytes = 384 << 10, kManyRows = 24;
+  // Every team reads all the weights. That is cheap if they fit L2, if they fit L3 and serve a
+  // whole tile of rows for many steps, or if it has many rows.
+  constexpr Index kInL2 = 384 << 10, kInL3 = 2 << 20, kManySteps = 24, kManyRows = 24;
   const Matrix& weight = layer.weights[1];
   const Index elements = weight.size[0] * weight.size[1];
-  const bool is_cached = elements * element_size(weight.dtype) <= kCachedBytes;
-  const Index cheap_teams = layer.batch() / (is_cached ? kDotRows : kManyRows);
+  const Index bytes = elements * element_size(weight.dtype);
+  Index least_rows = kManyRows;
+  if (bytes <= kInL3 && layer.steps.count() >= kManySteps) least_rows = kTileRows;
+  if (bytes <= kInL2) least_rows = kDotRows;
+  const Index cheap_teams = layer.batch() / least_rows;
   Teams best{1, 1};
   for (Index count = 1; count <= std::min(threads, layer.batch()); ++count) {
     Index most = std::min(ceil_div(layer.hidden_size(), kPanel),

@@ -36,6 +36,12 @@ inline void call_matmul(Arguments args) {
   without_gil([&](Index threads) { matmul(threads, product); });
 }
 
+inline void call_pack_gates(Arguments args) {
+  const Matrix weight = args.view<2>();
+  const View<4> panels = args.result<4>();
+  without_gil([&](Index threads) { pack_gates(threads, weight, panels); });
+}
+
 inline Layer read_layer(Arguments& args, const View<3>& sequence) {
   Line batch_sizes = args.view<1>();
   return {Steps(sequence.size[0], sequence.size[1], batch_sizes), bool(batch_sizes), args.view<3>(),
@@ -44,8 +50,8 @@ inline Layer read_layer(Arguments& args, const View<3>& sequence) {
 
 inline void call_rnn_forward(Arguments args) {
   with_cell(args.text(), [&](auto cell) {
-    LayerForward io{args.view<3>(),   args.views<1>(),  args.result<3>(),
-                    args.result<3>(), args.result<3>(), args.result<3>()};
+    LayerForward io{args.view<3>(),   args.views<1>(),  args.result<3>(), args.result<3>(),
+                    args.result<3>(), args.result<3>(), args.views<4>()};
     Layer layer = read_layer(args, io.input);
     without_gil([&](Index threads) { rnn_forward<decltype(cell)>(threads, layer, io); });
   });
@@ -96,6 +102,7 @@ PyMethodDef method(const char* name) {
 inline PyObject* create_module(const char* name) {
   static PyMethodDef methods[] = {
       method<call_matmul>("matmul"),
+      method<call_pack_gates>("pack_gates"),
       method<call_rnn_forward>("rnn_forward"),
       method<call_rnn_backward>("rnn_backward"),
       method<call_sru_forward>("sru_forward"),
@@ -113,7 +120,12 @@ inline PyObject* create_module(const char* name) {
   } catch (const PythonError&) {
     return nullptr;
   }
-  return PyModule_Create(&definition);
+  PyObject* module = PyModule_Create(&definition);
+  if (module && (PyModule_AddIntConstant(module, "PANEL_WIDTH", kPanel) ||
+                 PyModule_AddIntConstant(module, "HAS_HALF_PANELS", kWideningIsFree) ||
+                 PyModule_AddIntConstant(module, "MOST_ROWS_IN_PLACE", kMostDotRows)))
+    Py_CLEAR(module);
+  return module;
 }
 
 }  // namespace fxcast

@@ -20,7 +20,7 @@ class BackwardShare {
  public:
   BackwardShare(const Layer& layer, const LayerBackward& io, const Share& share)
       : layer_(layer), io_(io), share_(share) {
-    const Matrix* weights = layer.weights_of(share.direction);
+    const Matrix* weights = &layer.weights[layer.first_weight(share.direction)];
     to_hidden_ = Factor(weights[1].slice(1, share.outputs), share.all_rows(), scratch_);
     hidden_ = unprojected_ = scratch_.rows(share.batch(), share.outputs.size);
     carried_ = scratch_.rows(share.batch(), share.units.size);

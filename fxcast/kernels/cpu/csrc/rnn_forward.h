@@ -13,7 +13,23 @@ struct LayerForward {
   // [directions, rows, ...] in training: the hidden state that the step started from, then
   // `kSaved` values for each unit, then with a projection its input.
   View<3> saved;
+  std::vector<View<4>> panels;  // For each weight, what `pack_gates` made of it, or nothing.
 };
+
+// Packs each gate of a weight on its own, into `[gates][panels][depth][kPanel]`. Shares are cut
+// between panels, so this serves any number of threads.
+inline void pack_gates(Index threads, const Matrix& weight, const View<4>& panels) {
+  const Index gates = panels.size[0], count = panels.size[1], units = weight.size[0] / gates;
+  const Index wanted = useful_threads(threads, 1.0 * weight.size[0] * weight.size[1]);
+  for_tasks(threads, wanted, gates * count, [&](Index task) {
+    const Index gate = task / count, panel = task % count, first = panel * kPanel;
+    Matrix part = weight.slice(0, {gate * units + first, std::min(kPanel, units - first)});
+    with_type(weight.dtype, [&](auto type) {
+      using T = decltype(type);
+      pack_panels<T>(transposed(part), panels[gate][panel].as<Packed<T>>());
+    });
+  });
+}
 
 template <class Cell>
 class ForwardShare {
@@ -52,24 +68,28 @@ class ForwardShare {
 
  private:
   // Enough rows to multiply at full speed, and few enough that their sums stay in cache.
-  static constexpr Index kChunkRows = 16 * kTileRows;
+  static constexpr Index kChunkRows = 20 * kTileRows;
 
   void prepare_parameters() {
-    const Matrix* weights = layer_.weights_of(share_.direction);
-    auto factor = [&](const Matrix& weight, Range part) {
-      return Factor(transposed(weight.slice(0, part)), share_.all_rows(), scratch_);
+    auto factor = [&](Index which, Index gate, Range own) {
+      const Index index = layer_.first_weight(share_.direction) + which;
+      const View<4>& panels = io_.panels[index];
+      Matrix part =
+          layer_.weights[index].slice(0, {gate * layer_.hidden_size() + own.start, own.size});
+      return Factor(transposed(part), share_.all_rows(), scratch_,
+                    panels ? panels[gate][own.start / kPanel].data : nullptr);
     };
     bias_ = {scratch_.zeros(Cell::kSums * padded_), 0};
     for (Index gate = 0; gate < Cell::kGates; ++gate) {
-      Range part{gate * layer_.hidden_size() + share_.units.start, share_.units.size};
-      from_input_[gate] = factor(weights[0], part);
-      from_hidden_[gate] = factor(weights[1], part);
+      from_input_[gate] = factor(0, gate, share_.units);
+      from_hidden_[gate] = factor(1, gate, share_.units);
       if (io_.biases.empty()) continue;
+      Range part{gate * layer_.hidden_size() + share_.units.start, share_.units.size};
       const Line* biases = &io_.biases[2 * share_.direction];
       accumulate(slice(biases[0], part), bias_[0] + gate * padded_);
       accumulate(slice(biases[1], part), bias_[0] + Cell::hidden_sum(gate) * padded_);
     }
-    if (layer_.projects()) projection_ = factor(weights[2], share_.outputs);
+    if (layer_.projects()) projection_ = factor(2, 0, share_.outputs);
   }
 
   // Starts the sums of as many steps as fit a chunk, and returns the first that did not.

@@ -130,53 +130,53 @@ void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
 }
 
 // `Height` rows times columns that are contiguous along the depth, which is at least `kLanes`.
-template <Index Height, class T>
-__attribute__((noinline)) void dot_tiles(Rows left, const Matrix& right, Sum sum) {
-  constexpr Index kWidth = Height > 2 ? 3 : 4;
+//
+// The columns are cut into `Width` runs, and tile `t` takes column `t` of each. Memory serves a few
+// long streams about a fifth faster than it serves one.
+template <Index Height, Index Width, class T>
+__attribute__((noinline)) void dot_tiles(Rows left, const Matrix& right, Range tiles, Sum sum) {
+  constexpr Index kAhead = 384 / sizeof(T), kLine = kCacheLine / sizeof(T);
   const Index depth = right.size[0], count = right.size[1], whole = depth / kLanes * kLanes;
+  const Index run = ceil_div(count, Width);
   Mask is_new;  // The last vector overlaps the one before it.
   for (Index lane = 0; lane < kLanes; ++lane) is_new[lane] = -(depth - kLanes + lane >= whole);
 
-  for (Index first = 0; first < count; first += kWidth) {
-    const T* columns[kWidth];
-    Vector sums[Height][round_up(kWidth, 4)] = {};
+  for (Index tile = tiles.start; tile < tiles.end(); ++tile) {
+    const T* columns[Width];
+    Vector sums[Height][4] = {};
     FXCAST_UNROLL
-    for (Index i = 0; i < kWidth; ++i)
-      columns[i] = right.as<T>() + std::min(first + i, count - 1) * right.stride[1];
+    for (Index i = 0; i < Width; ++i)
+      columns[i] = right.as<T>() + std::min(i * run + tile, count - 1) * right.stride[1];
     auto add = [&](Index k, auto keep) __attribute__((always_inline)) {
-      Vector weights[kWidth];
+      Vector weights[Width];
       FXCAST_UNROLL
-      for (Index i = 0; i < kWidth; ++i) weights[i] = keep(load(columns[i] + k));
+      for (Index i = 0; i < Width; ++i) weights[i] = keep(load(columns[i] + k));
       FXCAST_UNROLL
       for (Index row = 0; row < Height; ++row) {
         Vector factors = keep(load(left[row] + k));
         FXCAST_UNROLL
-        for (Index i = 0; i < kWidth; ++i) sums[row][i] += factors * weights[i];
+        for (Index i = 0; i < Width; ++i) sums[row][i] += factors * weights[i];
       }
     };
-    // The next tile's columns are prefetched as one stream, which memory serves best.
-    const T* next = columns[0] + kWidth * right.stride[1];
-#pragma GCC unroll 2
-    for (Index k = 0; k < whole; k += kLanes, next += kWidth * kLanes) {
+    auto all = [](Vector lanes) { return lanes; };
+    Index k = 0;
+    for (; k + kLine <= whole; k += kLine) {
       FXCAST_UNROLL
-      for (Index i = 0; i < kWidth * kLanes; i += kCacheLine / sizeof(T))
-        __builtin_prefetch(next + i);
-      add(k, [](Vector all) { return all; });
+      for (Index i = 0; i < Width; ++i) __builtin_prefetch(columns[i] + k + kAhead);
+      FXCAST_UNROLL
+      for (Index i = 0; i < kLine; i += kLanes) add(k + i, all);
     }
+    for (; k < whole; k += kLanes) add(k, all);
     if (whole < depth)
       add(depth - kLanes, [&](Vector some) { return (Vector)((Mask)some & is_new); });
 
-    Sum tile = sum.from(0, first);
     FXCAST_UNROLL
     for (Index row = 0; row < Height; ++row) {
+      Four totals = sum_each(sums[row][0], sums[row][1], sums[row][2], sums[row][3]);
       FXCAST_UNROLL
-      for (Index i = 0; i < kWidth; i += 4) {
-        Four totals = sum_each(sums[row][i], sums[row][i + 1], sums[row][i + 2], sums[row][i + 3]);
-        FXCAST_UNROLL
-        for (Index j = i; j < i + 4; ++j) {
-          if (j < kWidth && first + j < count)
-            tile.result[row][j] = totals[j - i] + (tile.start.data ? tile.start[row][j] : 0);
-        }
+      for (Index i = 0; i < Width; ++i) {
+        if (Index column = i * run + tile; column < count)
+          sum.result[row][column] = totals[i] + (sum.start.data ? sum.start[row][column] : 0);
       }
     }
   }
