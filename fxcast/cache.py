@@ -52,6 +52,11 @@ class _Copy:
         self.held, self.held_version = tensor, tensor._version
         panels.keep_for(tensor)
 
+    def release(self) -> None:
+        if self.held is not None:
+            panels.forget(self.held)
+        self.held = None
+
     def bytes_held(self) -> int:
         storage, held = self.storage(), self.held
         return (storage.nbytes() if storage else 0) + (
@@ -166,7 +171,7 @@ class _Cache:
             if not copy or tensor is None:
                 tensor = self._cast(weight, dtype, sampled, key)
             elif training:
-                copy.held = None
+                copy.release()
             elif copy.held is None:
                 copy.hold(tensor)
             results.append(tensor)

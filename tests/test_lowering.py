@@ -7,7 +7,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.flop_counter import FlopCounterMode
 
 import fxcast
-from fxcast import kernels
+from fxcast import compat, kernels
 from fxcast.kernels import dispatch
 from fxcast.kernels.linear import linear
 from tests.kernels.native_support import (
@@ -16,7 +16,17 @@ from tests.kernels.native_support import (
     laid_out,
     no_fallback,  # noqa: F401
 )
-from tests.programs import error, inductor, net
+from tests.programs import error, inductor, net, rows
+
+
+@pytest.fixture
+def calls_skip_the_dispatcher(monkeypatch):
+    answers, ask = [], compat.needs_dispatcher
+    monkeypatch.setattr(compat, "needs_dispatcher", lambda: answers.append(ask()) or answers[-1])
+    # Torch would run each graph's first forward under a dispatch mode.
+    with torch._functorch.config.patch(check_custom_op_aliasing=False):
+        yield
+    assert answers and not any(answers)
 
 
 def products(inputs, weight, bias):
@@ -38,7 +48,7 @@ def layer_operands():
     return weight.requires_grad_(), torch.randn(9, requires_grad=True)
 
 
-def test_products_of_any_rank_and_layout_match_float64():
+def test_products_of_any_rank_and_layout_match_float64(calls_skip_the_dispatcher):
     weight, bias = layer_operands()
     shapes = [(3, 20), (2, 5, 20), (20,), (0, 20), (2, 1, 3, 20), (40, 20)]
     inputs = [laid_out(torch.randn(x), LAYOUTS[index % 4]) for index, x in enumerate(shapes)]
@@ -62,7 +72,7 @@ def test_products_of_any_rank_and_layout_match_float64():
         assert_accurate(actual, expected.double())
 
 
-def test_recurrent_ops_serve_every_length_without_the_dispatcher():
+def test_recurrent_ops_serve_every_length(calls_skip_the_dispatcher):
     model = recurrent_model()
     function = torch.compile(model, backend="fxcast", dynamic=True)
 
@@ -100,7 +110,9 @@ def test_the_reference_serves_compiled_code_even_under_autocast(monkeypatch):
     weight, bias = layer_operands()
     x = torch.randn(3, 20)
     monkeypatch.setattr(dispatch, "_has_kernel", lambda *_: False)
-    [result] = inductor(products)([x], weight, bias)
+    function = inductor(products)
+    function([x], weight, bias)
+    [result] = function([x], weight, bias)
     with torch.autocast("cpu"):
         result.sum().backward()
     assert_accurate(result, x.double() @ weight.double().t())
@@ -108,7 +120,7 @@ def test_the_reference_serves_compiled_code_even_under_autocast(monkeypatch):
 
 
 @pytest.mark.parametrize("in_graph", [False, True])
-def test_a_lazily_negated_tensor_keeps_its_sign(in_graph):
+def test_a_lazily_negated_tensor_keeps_its_sign(in_graph, calls_skip_the_dispatcher):
     def forward(self, x):
         x = x.conj().imag if in_graph else x
         return self.cell(self.fc(x), x)
@@ -118,6 +130,22 @@ def test_a_lazily_negated_tensor_keeps_its_sign(in_graph):
     with torch.no_grad():
         for x in [z] if in_graph else [z.imag, z.conj().imag]:
             assert error(function(x), model(x)) < 2e-3
+
+
+def test_a_lazily_negated_gradient_keeps_its_sign(calls_skip_the_dispatcher):
+    model, x = net(lambda self, x: self.cell(x).squeeze(), cell=nn.GRUCell(16, 1)), rows(1)
+
+    def gradient(function):
+        loss = (torch.complex(torch.ones(()), function(x)).conj() * (1 + 2j)).real
+        return torch.autograd.grad(loss, model.cell.weight_ih)[0]
+
+    assert error(gradient(inductor(model)), gradient(model)) < 5e-3
+
+
+def test_ops_check_sizes_when_inductor_does_not():
+    function = inductor(products, inductor={"size_asserts": False})
+    _, [code] = run_and_get_code(function, [torch.randn(3, 20)], torch.randn(9, 20), None)
+    assert "fxcast.linear.default(" in code and "prechecked" not in code
 
 
 @pytest.mark.slow

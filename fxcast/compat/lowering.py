@@ -1,23 +1,24 @@
 """Make the Python code that Inductor generates call an attribute of an op, and not the op.
 
 The code names `torch.ops.<op>.<attribute>`, so another process can load it from Inductor's cache
-wherever the op exists. Calls with a tensor off the CPU, and C++ wrappers, still call the op.
+wherever the op exists. The op itself is still called for a tensor off the CPU, from a C++ wrapper,
+and when Inductor does not assert that sizes are as they were traced.
+
 Importing this module imports all of Inductor.
 """
 
 from typing import Any
 
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
 
 
-def _is_python_on_cpu(args: Any) -> bool:
+def _may_skip_op(args: Any) -> bool:
     tensors = [x for x in tree_leaves(args) if isinstance(x, ir.IRNode)]
-    return not (V.graph.cpp_wrapper or V.graph.fx_wrapper) and all(
-        tensor.get_device() == torch.device("cpu") for tensor in tensors
-    )
+    is_on_cpu = all(tensor.get_device() == torch.device("cpu") for tensor in tensors)
+    return is_on_cpu and config.size_asserts and not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
 
 
 def call_attribute(op: Any, attribute: str) -> None:
@@ -29,7 +30,7 @@ def call_attribute(op: Any, attribute: str) -> None:
     def lower(*args: Any) -> Any:
         first_new = len(V.graph.operations)
         results = call_op(*args)
-        for call in V.graph.operations[first_new:] if _is_python_on_cpu(args) else ():
+        for call in V.graph.operations[first_new:] if _may_skip_op(args) else ():
             if isinstance(call, ir.FallbackKernel) and call.op_overload is op:
                 call.set_python_kernel_name(f"torch.ops.{op}.{attribute}")
         return results
@@ -42,7 +43,7 @@ def fill_products(matmul: Any, linear: Any, attribute: str) -> None:
     call_matmul, call_linear = lowering.lowerings[matmul], lowering.lowerings[linear]
 
     def lower_matmul(left: Any, right: Any, bias: Any, dtype: torch.dtype) -> Any:
-        if not _is_python_on_cpu([left, right, bias]):
+        if not _may_skip_op([left, right, bias]):
             return call_matmul(left, right, bias, dtype)
         operands = [ir.ExternKernel.realize_input(x) for x in (left, right, bias) if x is not None]
         shape = [*left.get_size()[:-1], right.get_size()[1]]
@@ -51,7 +52,7 @@ def fill_products(matmul: Any, linear: Any, attribute: str) -> None:
         return ir.TensorBox.create(ir.ExternKernelOut(layout, operands, python_kernel_name=name))
 
     def lower_linear(input: Any, weight: Any, bias: Any, rounded: Any) -> Any:
-        if not _is_python_on_cpu([input, bias, rounded]):
+        if not _may_skip_op([input, bias, rounded]):
             return call_linear(input, weight, bias, rounded)
         return lower_matmul(input, lowering.permute(rounded, [1, 0]), bias, input.get_dtype())
 

@@ -67,6 +67,11 @@ def primitive(
     return op
 
 
+def resolved(grads: Sequence[Tensor]) -> list[Tensor]:
+    """Autograd can hand compiled code a lazily negated gradient, whose sign no kernel reads."""
+    return [grad.resolve_neg() for grad in grads]
+
+
 def differentiate(op: Any, record: Op, reference: Op) -> None:
     """Give a primitive its derivatives.
 

@@ -150,7 +150,7 @@ def _flatten(gradients: Gradients) -> list[Tensor]:
 
 
 def _backward(device: str, *args: Any) -> list[Tensor]:
-    layer, saved, grads = Layer(*args[:6]), args[6], args[7]
+    layer, saved, grads = Layer(*args[:6]), args[6], library.resolved(args[7])
     gradients = _allocate_gradients(*args)
     _check_batch_sizes(layer)
     dispatch.run("rnn", "backward", device, layer.input.dtype, layer, saved, grads, gradients)

@@ -91,7 +91,7 @@ def _present(tensors: Sequence[Tensor | None]) -> list[Tensor]:
 
 
 def _backward(device: str, *args: Any) -> list[Tensor]:
-    scan, (saved, *grads) = Scan(*args[:_FIELDS]), args[_FIELDS:]
+    scan, (saved, *grads) = Scan(*args[:_FIELDS]), library.resolved(args[_FIELDS:])
     gradients = _allocate_gradients(*args)
     dispatch.run("sru", "backward", device, scan.gates.dtype, scan, saved, grads, gradients)
     return _present(gradients)

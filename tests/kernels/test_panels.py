@@ -113,5 +113,7 @@ def test_panels_are_counted_and_freed_with_their_copy(packings):
 
 def test_training_keeps_no_panels(packings):
     function, x = traced(Outputs()), torch.randn(50, 2, 16)
+    with torch.no_grad():
+        function(x[:1])
     (function(x) + function(x)).sum().backward()
     assert not packings.called

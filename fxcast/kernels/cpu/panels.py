@@ -16,7 +16,11 @@ def keep_for(weight: Tensor) -> None:
     """Keep the panels of `weight` while it lives. Its version must count every write to it."""
     if id(weight) not in _kept:
         _kept[id(weight)] = {}
-        weakref.finalize(weight, _kept.pop, id(weight))
+        weakref.finalize(weight, _kept.pop, id(weight), None)
+
+
+def forget(weight: Tensor) -> None:
+    _kept.pop(id(weight), None)
 
 
 def bytes_kept(weight: Tensor) -> int:
