@@ -53,18 +53,22 @@ class _Block(nn.Module):
 
 @functools.cache
 def _pass_seconds(nodes: int) -> float:
-    """Of the whole backend on a graph from Dynamo, short of the compiler that follows it."""
+    """Of the whole backend on a graph from Dynamo, short of the compiler that follows it.
+
+    A mean over as many nodes at every size: a median would leave out the garbage collector's full
+    sweeps at one size, where they are rare, and keep them at the other.
+    """
     samples: list[float] = []
     options = {"compiler": lambda module, inputs: module}
 
     def timed(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         run = functools.partial(backend.fxcast, graph, inputs, options=options)
-        samples.extend(seconds(run) for _ in range(3))
+        samples.extend(seconds(run) for _ in range(60_000 // nodes))
         return graph
 
     model = nn.Sequential(*(_Block() for _ in range(nodes // _Block.NODES)))
     torch.compile(model, backend=timed, fullgraph=True)(torch.randn(4, 16))
-    return statistics.median(samples)
+    return statistics.mean(samples)
 
 
 def pass_time(effort: Effort) -> Figure:
