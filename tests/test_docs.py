@@ -27,8 +27,7 @@ def test_code_runs(page, tmp_path, monkeypatch, request):
     request.addfinalizer(fxcast.amp.reset)
     if page.name == "calibration.md":
         # Inductor would take minutes over this model.
-        monkeypatch.setattr(compat, "inductor_backend", lambda *_: compat.lookup_backend("eager"))
-        monkeypatch.setattr(compat, "inductor_uses_cuda_graphs", lambda *_: False)
+        monkeypatch.setattr("fxcast.backend._compiler", lambda *_: compat.lookup_backend("eager"))
     exec("\n".join(blocks(page)), {})
     products = [row for row in fxcast.report().rows if row.flops]
     assert products and all(row.planned_half or "pinned" in row.reason for row in products)
