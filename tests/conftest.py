@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,6 +13,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# By default, Dynamo's many small objects keep the collector busy for a sixth of the time.
+gc.set_threshold(50_000, 20, 20)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already, and so would the processes that they start.
