@@ -59,9 +59,8 @@ class _Copy:
 
     def bytes_held(self) -> int:
         storage, held = self.storage(), self.held
-        return (storage.nbytes() if storage else 0) + (
-            0 if held is None else panels.bytes_kept(held)
-        )
+        packed = 0 if held is None else panels.bytes_kept(held)
+        return packed + (storage.nbytes() if storage else 0)
 
 
 class _Entry:

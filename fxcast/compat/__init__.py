@@ -27,7 +27,7 @@ def needs_dispatcher() -> bool:
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
-        or torch._C._is_any_autocast_enabled()
+        or any_autocast_enabled()
         or torch._C._autograd._profiler_enabled()
     )
 

@@ -30,7 +30,9 @@ def call_attribute(op: Any, attribute: str) -> None:
     def lower(*args: Any) -> Any:
         first_new = len(V.graph.operations)
         results = call_op(*args)
-        for call in V.graph.operations[first_new:] if _may_skip_op(args) else ():
+        if not _may_skip_op(args):
+            return results
+        for call in V.graph.operations[first_new:]:
             if isinstance(call, ir.FallbackKernel) and call.op_overload is op:
                 call.set_python_kernel_name(f"torch.ops.{op}.{attribute}")
         return results

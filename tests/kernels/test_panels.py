@@ -22,7 +22,7 @@ from tests.kernels.native_support import (
     thread_counts,
 )
 from tests.kernels.test_rnn import MODULES, run_fxcast, run_torch
-from tests.programs import compiled, inductor, traced
+from tests.programs import compiled, inductor, net, traced
 
 SIZES = st.sampled_from((2, 7, 16, 17, 50, 130))
 
@@ -74,19 +74,14 @@ def test_the_kernel_reads_the_panels_until_the_weight_is_written():
     assert not torch.equal(run(), first)
 
 
-class Outputs(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.lstm = nn.LSTM(16, 32)
-
-    def forward(self, x):
-        return self.lstm(x)[0]
+def lstm_model():
+    return net(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(16, 32))
 
 
 @pytest.mark.parametrize("route", [traced, compiled, inductor])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_a_cached_weight_is_packed_once_for_each_value(route, mode, packings):
-    model, x = Outputs(), torch.randn(50, 2, 16)
+    model, x = lstm_model(), torch.randn(50, 2, 16)
     cached, uncached = route(model), route(model, weight_cache="off")
     for packed in (2, 3):
         with mode():
@@ -97,7 +92,7 @@ def test_a_cached_weight_is_packed_once_for_each_value(route, mode, packings):
 
 
 def test_panels_are_counted_and_freed_with_their_copy(packings):
-    function = traced(Outputs())
+    function = traced(lstm_model())
     with torch.no_grad():
         function(torch.randn(2, 2, 16))
         copies_alone = cache.statistics().bytes
@@ -112,7 +107,7 @@ def test_panels_are_counted_and_freed_with_their_copy(packings):
 
 
 def test_training_keeps_no_panels(packings):
-    function, x = traced(Outputs()), torch.randn(50, 2, 16)
+    function, x = traced(lstm_model()), torch.randn(50, 2, 16)
     with torch.no_grad():
         function(x[:1])
     (function(x) + function(x)).sum().backward()
