@@ -9,11 +9,12 @@ on mapped files.
 """
 
 import ctypes
+import itertools
 import math
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -23,10 +24,14 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from fxcast import casts, compat
-from fxcast.kernels.cpu import panels
+from fxcast.kernels.cuda import flat
+from fxcast.runtime import panels
 
 _SAMPLE_SIZE = 64
 _GOLDEN_SECTION = 0.382
+
+FlatLayer = tuple[str, int, bool, Sequence[int]]
+"""A recurrent layer's kind, its directions, whether it has biases, and its weights' indices."""
 
 
 class Statistics(NamedTuple):
@@ -43,24 +48,24 @@ class _Copy:
     version: int
     sample: bytes | Tensor | None
     # Backward may save a view and drop the tensor, so it is the storage that is watched.
-    storage: "weakref.ref[torch.UntypedStorage]"
+    storage: "weakref.ref[torch.UntypedStorage]" = field(init=False)
+    place: tuple[Any, ...] = field(init=False)
     held: Tensor | None = None
     held_version: int = 0
     """An eager half function can write to the copy that it is given."""
 
+    def watch(self, tensor: Tensor) -> None:
+        self.storage = weakref.ref(tensor.untyped_storage())
+        self.place = tensor.storage_offset(), tensor.shape, tensor.stride()
+
     def hold(self, tensor: Tensor) -> None:
         self.held, self.held_version = tensor, tensor._version
-        panels.keep_for(tensor)
 
-    def release(self) -> None:
-        if self.held is not None:
-            panels.forget(self.held)
-        self.held = None
-
-    def bytes_held(self) -> int:
-        storage, held = self.storage(), self.held
-        packed = 0 if held is None else panels.bytes_kept(held)
-        return packed + (storage.nbytes() if storage else 0)
+    def revive(self, dtype: torch.dtype) -> Tensor | None:
+        if (storage := self.storage()) is None:
+            return None
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *self.place)
 
 
 class _Entry:
@@ -87,8 +92,8 @@ class _Entry:
         # Comparing a sample waits for the device, which a training step should never do.
         return None if training else self.probe.clone()
 
-    def bytes_held(self) -> int:
-        return sum(copy.bytes_held() for copy in self.copies.values())
+    def storages(self) -> list[torch.UntypedStorage]:
+        return [x for copy in self.copies.values() if (x := copy.storage()) is not None]
 
 
 def _layout(weight: Tensor) -> tuple[object, ...]:
@@ -122,8 +127,18 @@ def _probe(weight: Tensor) -> Any:
     return bits.set_(compat.borrow_memory(weight), 0, (-(-count // step),), (step,))
 
 
-def _fresh(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return casts.narrow(weight.detach(), dtype)
+def fresh_copy(weight: Tensor, dtype: torch.dtype, side: int | None) -> Tensor:
+    weight = weight.detach()
+    return casts.narrow(weight, dtype) if side is None else panels.pack_weight(weight, dtype, side)
+
+
+class _Request(NamedTuple):
+    dtype: torch.dtype
+    sampled: bool
+    stream: Hashable
+
+    def key(self, side: int | None) -> Hashable:
+        return self.dtype, self.stream, side
 
 
 class _Cache:
@@ -135,27 +150,30 @@ class _Cache:
         self.optimizer_hook: RemovableHandle | None = None
 
     def fetch(
-        self, weights: Sequence[Tensor], dtype: torch.dtype, sampled: bool, key: Hashable
+        self, weights: Sequence[Tensor], sides: Sequence[int | None], request: _Request
     ) -> list[Tensor]:
+        dtype, sampled, _ = request
         if self.had_compiled_step:
             self.had_compiled_step = False
             self._drop_trained(entry.watchers[0]() for entry in self.entries.copy().values())
         recording = torch.is_grad_enabled()
         results: list[Tensor] = []
         unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
+        keys = {side: request.key(side) for side in (None, 0, 1)}
         for index, weight in enumerate(weights):
+            side = sides[index]
             entry = self._entry(weight)
             if entry is None or entry.obstacle:
-                results.append(_fresh(weight, dtype))
+                results.append(fresh_copy(weight, dtype, side))
                 continue
             entry.lookups += 1
             self.lookups += 1
             training = recording and weight.requires_grad
-            copy = entry.copies.get(key)
+            copy = entry.copies.get(keys[side])
             tensor = None
             if copy and copy.version == (weight._version if entry.has_version else 0):
                 if copy.held is None:
-                    tensor = _revive(copy, weight, dtype)
+                    tensor = copy.revive(dtype)
                 elif copy.held._version == copy.held_version:
                     tensor = copy.held
             if copy and tensor is not None and sampled:
@@ -168,17 +186,35 @@ class _Cache:
                 elif copy.held is not None or not training:
                     tensor = None
             if not copy or tensor is None:
-                tensor = self._cast(weight, dtype, sampled, key)
+                tensor = self._cast(weight, side, request)
             elif training:
-                copy.release()
+                copy.held = None
             elif copy.held is None:
                 copy.hold(tensor)
             results.append(tensor)
 
         for group in unchecked.values():
             for index in _changed(group):
-                results[index] = self._cast(weights[index], dtype, sampled, key)
+                results[index] = self._cast(weights[index], sides[index], request)
         return results
+
+    def gather(
+        self, weights: Sequence[Tensor], copies: list[Tensor], layer: FlatLayer, request: _Request
+    ) -> None:
+        """Move the copies of a layer's weights into cuDNN's buffer, here and in `copies`."""
+        kind, directions, has_biases, indices = layer
+        entries = [self._entry(weights[index]) for index in indices]
+        kept = [x.copies.get(request.key(None)) if x and not x.on_host else None for x in entries]
+        if None in kept:
+            return
+        with torch.inference_mode(False):
+            gathered = flat.gather(kind, directions, has_biases, [copies[i] for i in indices])
+        for index, copy, tensor in zip(indices, kept, gathered, strict=True):
+            if copy and tensor is not copies[index]:
+                copies[index] = tensor
+                copy.watch(tensor)
+                if copy.held is not None:
+                    copy.hold(tensor)
 
     def _entry(self, weight: Tensor) -> _Entry | None:
         if type(weight) is not Parameter or weight.dtype is not torch.float32:
@@ -190,21 +226,22 @@ class _Cache:
             entry = self.entries[id(weight)] = _Entry(weight, self.entries)
         return entry
 
-    def _cast(self, weight: Tensor, dtype: torch.dtype, sampled: bool, key: Hashable) -> Tensor:
+    def _cast(self, weight: Tensor, side: int | None, request: _Request) -> Tensor:
         if self.optimizer_hook is None:
             self.optimizer_hook = register_optimizer_step_post_hook(self._after_step)
         entry = self.entries[id(weight)]
         entry.misses += 1
         self.misses += 1
-        entry.copies.pop(key, None)
+        entry.copies.pop(key := request.key(side), None)
         training = torch.is_grad_enabled() and weight.requires_grad
         # Read before the cast, so that a write from another thread makes the copy stale.
         version = weight._version if entry.has_version else 0
-        sample = entry.sample(training) if sampled else None
+        sample = entry.sample(training) if request.sampled else None
         # Always a new tensor, which autograd may save: an earlier backward may need the old one.
         with torch.inference_mode(False):
-            tensor = _fresh(weight, dtype)
-        copy = entry.copies[key] = _Copy(version, sample, weakref.ref(tensor.untyped_storage()))
+            tensor = fresh_copy(weight, request.dtype, side)
+        copy = entry.copies[key] = _Copy(version, sample)
+        copy.watch(tensor)
         if not training:
             copy.hold(tensor)
         return tensor
@@ -224,15 +261,6 @@ class _Cache:
                 entry.copies.clear()
 
 
-def _revive(copy: _Copy, weight: Tensor, dtype: torch.dtype) -> Tensor | None:
-    storage = copy.storage()
-    if storage is None:
-        return None
-    with torch.inference_mode(False):
-        tensor = torch.empty(0, dtype=dtype, device=weight.device)
-        return tensor.set_(storage, 0, weight.shape, weight.stride())
-
-
 def _changed(group: list[tuple[int, Tensor, Tensor]]) -> list[int]:
     """The indices whose probe differs from its sample. If none does, this waits only once."""
     _, probes, samples = zip(*group, strict=True)
@@ -245,24 +273,37 @@ _cache = _Cache()
 
 
 @casts.traceable
-def half_copies(weights: Sequence[Tensor], dtype: torch.dtype, mode: str) -> list[Tensor]:
+def half_copies(
+    weights: Sequence[Tensor],
+    dtype: torch.dtype,
+    mode: str,
+    sides: Sequence[int | None] = (),
+    layers: Sequence[FlatLayer] = (),
+) -> list[Tensor]:
     """Each float32 weight in `dtype`, detached, with its own strides. Never write to the result.
 
     `mode` is "auto" or "frozen". A weight that cannot be cached is cast afresh, and one that is
-    not float32, or is under the caller's autocast, keeps its dtype.
+    not float32, or is under the caller's autocast, keeps its dtype. On a CPU, a weight that has a
+    side in `sides` is packed in panels. On a GPU, those of each of `layers` are packed for cuDNN.
     """
-    if compat.is_recording_ops() or (
-        compat.any_autocast_enabled() and any(map(casts.in_autocast, weights))
+    on_gpu = bool(weights) and weights[0].is_cuda
+    sides = sides or [None] * len(weights)
+    if on_gpu:
+        sides = [side if x.is_cpu else None for x, side in zip(weights, sides, strict=True)]
+    if (
+        compat.is_recording_ops()
+        or (compat.any_autocast_enabled() and any(map(casts.in_autocast, weights)))
+        or (on_gpu and torch.cuda.is_current_stream_capturing())
     ):
-        return [_fresh(weight, dtype) for weight in weights]
-    key: Hashable = dtype
-    if weights and weights[0].is_cuda:
-        if torch.cuda.is_current_stream_capturing():
-            return [_fresh(weight, dtype) for weight in weights]
-        # Another stream could read a copy before it is written, or after it is freed.
-        key = dtype, torch.cuda.current_stream(weights[0].device)
+        return [fresh_copy(x, dtype, side) for x, side in zip(weights, sides, strict=True)]
+    # Another stream could read a copy before it is written, or after it is freed.
+    stream = torch.cuda.current_stream(weights[0].device) if on_gpu else None
+    request = _Request(dtype, mode == "auto", stream)
     with _cache.lock:
-        return _cache.fetch(weights, dtype, mode == "auto", key)
+        copies = _cache.fetch(weights, sides, request)
+        for layer in layers:
+            _cache.gather(weights, copies, layer, request)
+    return copies
 
 
 def why_not_cached(weight: Tensor) -> str | None:
@@ -297,8 +338,9 @@ def statistics(weights: Iterable[Tensor] | None = None) -> Statistics:
         )
         misses = sum(counter.misses for counter in counters)
         hits = sum(counter.lookups for counter in counters) - misses
-        sizes = [entries[key].bytes_held() for key in chosen]
-        return Statistics(hits, misses, sum(map(bool, sizes)), sum(sizes))
+        held = [entries[key].storages() for key in chosen]
+        size = sum(storage.nbytes() for storage in set(itertools.chain(*held)))
+        return Statistics(hits, misses, sum(map(bool, held)), size)
 
 
 def clear_cache() -> None:

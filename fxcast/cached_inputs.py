@@ -17,7 +17,7 @@ def compile_with_cache(
     if not fetches:
         return compile_graph(module, example_inputs)
     (fetch,) = fetches
-    weights, dtype, mode = fetch.args
+    weights, dtype, mode, sides, layers = fetch.args
     placeholders = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     positions = [placeholders[weight] for weight in weights]
 
@@ -31,13 +31,15 @@ def compile_with_cache(
     graph.erase_node(fetch)
     module.recompile()
 
-    examples = [example_inputs[index].detach().to(dtype) for index in positions]
+    examples = [
+        cache.fresh_copy(example_inputs[index], dtype, side)
+        for index, side in zip(positions, sides, strict=True)
+    ]
     with compat.static_shapes(examples):
         compiled = compile_graph(module, [*example_inputs, *examples])
 
     def run(*args: Any) -> Any:
-        return compiled(
-            *args, *cache.half_copies([args[index] for index in positions], dtype, mode)
-        )
+        weights = [args[index] for index in positions]
+        return compiled(*args, *cache.half_copies(weights, dtype, mode, sides, layers))
 
     return run

@@ -52,14 +52,14 @@ def _each_tensor(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
-def _is_narrowed(tensor: Any) -> bool:
+def is_narrowed(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and tensor.dtype == torch.float32 and not in_autocast(tensor)
 
 
 @traceable
 def narrow(value: Any, dtype: torch.dtype) -> Any:
     """Round float32 tensors to `dtype`, and leave everything else."""
-    return _each_tensor(value, lambda x: x.to(dtype) if _is_narrowed(x) else x)
+    return _each_tensor(value, lambda x: x.to(dtype) if is_narrowed(x) else x)
 
 
 @traceable
@@ -95,7 +95,7 @@ def reuse(source: Any, copy: Any) -> Any:
     """The value of `copy`, an earlier cast of `source`, with its own gradient edge to `source`."""
     if isinstance(source, tuple | list):
         return [reuse(*pair) for pair in zip(source, copy, strict=True)]
-    if not _is_narrowed(source):
+    if not is_narrowed(source):
         return source
     # Export keeps no custom backward, and `torch.func` would need one of its own.
     if compat.in_function_transform() or torch.compiler.is_exporting():
@@ -108,7 +108,7 @@ def reuse(source: Any, copy: Any) -> Any:
 @traceable
 def narrow_mask(mask: Any, dtype: torch.dtype) -> Any:
     """An additive attention mask in half, with the same softmax and no new infinity."""
-    if not _is_narrowed(mask):
+    if not is_narrowed(mask):
         return mask
     if mask.numel():
         mask = mask - mask.detach().amax(-1, keepdim=True).nan_to_num(0.0, 0.0, 0.0)
@@ -118,7 +118,7 @@ def narrow_mask(mask: Any, dtype: torch.dtype) -> Any:
 @traceable
 def mute_masked_rows(query: Tensor, mask: Any) -> Tensor:
     """Zero the queries whose scores a huge finite mask would absorb, so they attend evenly."""
-    if not _is_narrowed(mask) or not mask.numel():
+    if not is_narrowed(mask) or not mask.numel():
         return query
     is_absorbed = mask.amax(-1, keepdim=True) < -_ABSORBS_SCORES
     return query - torch.where(is_absorbed, query.detach(), 0.0)

@@ -21,6 +21,7 @@ from fxcast.passes.lower import lower
 from fxcast.passes.open_attention import open_attention
 from fxcast.passes.open_modules import open_modules
 from fxcast.passes.out_of_place import out_of_place
+from fxcast.passes.pack_weights import pack_weights
 from fxcast.passes.plan import plan
 from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
@@ -48,7 +49,14 @@ PLANNING: list[Pass] = [
     out_of_place,
     plan,
 ]
-REWRITING: list[Pass] = [insert_casts, share_casts, legalize, chain_gradients, hoist_weights]
+REWRITING: list[Pass] = [
+    insert_casts,
+    share_casts,
+    legalize,
+    chain_gradients,
+    pack_weights,
+    hoist_weights,
+]
 
 # A custom autograd function is absent on purpose: its backward was written for the traced dtypes.
 _PLANNED_BODIES = lists.ops("""

@@ -12,6 +12,7 @@ from torch import Tensor
 from fxcast.kernels import dispatch
 from fxcast.kernels.cuda import rnn as cuda_rnn
 from fxcast.kernels.linear import linear
+from fxcast.kernels.panels import pack
 from fxcast.kernels.reference.rnn import GATES, Layer, run_layer
 from fxcast.kernels.reference.sru import Scan, run_scan
 from fxcast.kernels.rnn import rnn_layer
@@ -59,12 +60,16 @@ def _random(device: torch.device, dtype: torch.dtype, *shape: int, scale: float 
     return (torch.randn(shape) * scale).to(device, dtype)
 
 
+def _as_cached(weight: Tensor) -> Tensor:
+    return pack(weight, weight.dtype, side=0) if weight.is_cpu else weight
+
+
 def _linear_case(device: torch.device, dtype: torch.dtype) -> Case:
     new = functools.partial(_random, device)
     rounded = new(dtype, _HIDDEN_SIZE, _INPUT_SIZE)
     return Case(
         [new(dtype, _BATCH, _INPUT_SIZE), rounded.float(), new(torch.float32, _HIDDEN_SIZE)],
-        lambda *operands: [linear(*operands, rounded)],
+        lambda *operands: [linear(*operands, _as_cached(rounded))],
         lambda *operands: [F.linear(*operands)],
         lambda: dispatch.describe("linear", device.type, dtype),
     )
@@ -112,9 +117,10 @@ def _layer(kind: str, device: torch.device, dtype: torch.dtype, form: str) -> La
 
 
 def _layer_case(layer: Layer) -> Case:
+    rounded = list(map(_as_cached, layer.weights))
     return Case(
         [tensor.float() for tensor in layer.tensors()],
-        lambda *operands: rnn_layer(*layer.with_tensors(operands), layer.weights, False)[:-1],
+        lambda *operands: rnn_layer(*layer.with_tensors(operands), rounded, False)[:-1],
         lambda *operands: run_layer(layer.with_tensors(operands)),
         lambda: dispatch.describe("rnn", layer.input.device.type, layer.input.dtype, layer),
     )

@@ -118,7 +118,8 @@ class Casts(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default and result.dtype in HALVES:
+        casts = torch.ops.aten._to_copy.default, torch.ops.fxcast.pack_weight.default
+        if func in casts and result.dtype in HALVES:
             self.counts[args[0].data_ptr()] += 1
             self._alive.append(args[0])
         return result

@@ -72,7 +72,7 @@ def test_one_copy_serves_every_graph_and_call(mode, weight_cache):
 class Views(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding, self.head = nn.Embedding(24, 8), nn.Linear(8, 24, bias=False)
+        self.embedding, self.head = nn.Embedding(32, 8), nn.Linear(8, 32, bias=False)
         self.head.weight = self.embedding.weight
         self.packed = nn.Parameter(torch.randn(24, 8) / 4)
 
@@ -93,7 +93,7 @@ def test_tied_weights_and_views_share_the_parameters_copy(route):
     with torch.no_grad():
         function(tokens)
         assert_equal(function(tokens), expected[0])
-    assert cache.statistics() == (2, 2, 2, 2 * 24 * 8 * 2)
+    assert cache.statistics() == (2, 2, 2, (32 + 24) * 8 * 2)
 
 
 class Computed(nn.Module):
@@ -279,11 +279,11 @@ def test_dynamic_shapes_need_one_graph_and_one_copy():
 
 
 def test_the_report_gives_hits_misses_and_bytes_of_its_own_model():
-    gm, other = (transformed(nn.Sequential(nn.Linear(100, 50, bias=False))) for _ in range(2))
+    gm, other = (transformed(nn.Sequential(nn.Linear(125, 80, bias=False))) for _ in range(2))
     with torch.no_grad():
         for module in (gm, gm, gm, other):
-            module(torch.ones(100))
-    assert "1 weights, 10.0 kB; 2 hits, 1 misses, 10.0 kB held" in str(fxcast.report(gm))
+            module(torch.ones(125))
+    assert "1 weights, 20.0 kB; 2 hits, 1 misses, 20.0 kB held" in str(fxcast.report(gm))
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,13 @@ from fxcast import cache
 MODES = st.sampled_from([contextlib.nullcontext, torch.no_grad, torch.inference_mode])
 OPTIMIZERS = st.sampled_from([{"foreach": False}, {"foreach": True}, {"fused": True}])
 WEIGHTS = st.sampled_from(["cell.weight_ih", "cell.weight_hh", "out.weight", "out.bias"])
-INPUT = torch.linspace(-1, 1, 3 * 12).view(3, 12).requires_grad_()
+INPUT = torch.linspace(-1, 1, 3 * 20).view(3, 20).requires_grad_()
 
 
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.cell, self.out = nn.GRUCell(12, 12), nn.Linear(12, 12)
+        self.cell, self.out = nn.GRUCell(20, 20), nn.Linear(20, 20)
 
     def forward(self, x):
         return self.out(self.cell(x)) @ self.out.weight[:6].T

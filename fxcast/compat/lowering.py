@@ -44,18 +44,21 @@ def fill_products(matmul: Any, linear: Any, attribute: str) -> None:
     """`matmul`'s attribute takes `left, right[, bias], out=`, and Inductor reuses `out`."""
     call_matmul, call_linear = lowering.lowerings[matmul], lowering.lowerings[linear]
 
+    def fill(left: Any, right: Any, bias: Any, columns: Any, dtype: torch.dtype) -> Any:
+        operands = [ir.ExternKernel.realize_input(x) for x in (left, right, bias) if x is not None]
+        layout = ir.FixedLayout(left.get_device(), dtype, [*left.get_size()[:-1], columns])
+        name = f"torch.ops.{matmul}.{attribute}"
+        return ir.TensorBox.create(ir.ExternKernelOut(layout, operands, python_kernel_name=name))
+
     def lower_matmul(left: Any, right: Any, bias: Any, dtype: torch.dtype) -> Any:
         if not _may_skip_op([left, right, bias]):
             return call_matmul(left, right, bias, dtype)
-        operands = [ir.ExternKernel.realize_input(x) for x in (left, right, bias) if x is not None]
-        shape = [*left.get_size()[:-1], right.get_size()[1]]
-        layout = ir.FixedLayout(left.get_device(), dtype, shape)
-        name = f"torch.ops.{matmul}.{attribute}"
-        return ir.TensorBox.create(ir.ExternKernelOut(layout, operands, python_kernel_name=name))
+        return fill(left, right, bias, right.get_size()[1], dtype)
 
     def lower_linear(input: Any, weight: Any, bias: Any, rounded: Any) -> Any:
         if not _may_skip_op([input, bias, rounded]):
             return call_linear(input, weight, bias, rounded)
-        return lower_matmul(input, lowering.permute(rounded, [1, 0]), bias, input.get_dtype())
+        right = lowering.permute(rounded, [1, 0] if len(rounded.get_size()) == 2 else [2, 3, 0, 1])
+        return fill(input, right, bias, weight.get_size()[0], input.get_dtype())
 
     lowering.lowerings[matmul], lowering.lowerings[linear] = lower_matmul, lower_linear

@@ -2,12 +2,12 @@
 
 An op that multiplies by a weight takes it twice: `rounded` is the value that it reads, and
 `weight` is where the gradient goes. So one half copy can serve many calls while its gradients
-are computed and summed in float32.
+are computed and summed in float32. `rounded` has the shape of `weight`, or is packed in panels.
 """
 
-from fxcast.kernels import linear, packing, recurrent, sru
+from fxcast.kernels import linear, packing, panels, recurrent, sru
 
-__all__ = ["linear", "packing", "recurrent", "register_flop_counts", "sru"]
+__all__ = ["linear", "packing", "panels", "recurrent", "register_flop_counts", "sru"]
 
 
 def register_flop_counts() -> None:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fxcast.kernels.reference.panels import packed_shapes
+
 _FLOATING = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
@@ -13,6 +15,12 @@ def check_shape(op: str, name: str, tensor: Tensor | None, expected: Sequence[in
         raise RuntimeError(
             f"{op}: expected {name} of shape {list(expected)}, got {list(tensor.shape)}"
         )
+
+
+def check_rounded(op: str, rounded: Tensor, shape: Sequence[int]) -> None:
+    """`rounded` can stand for a matrix of `shape`."""
+    if rounded.dim() != 4 or rounded.shape not in packed_shapes(*shape):
+        check_shape(op, "a rounded weight", rounded, shape)
 
 
 def check_operands(op: str, first: Tensor, *others: Tensor | None) -> None:

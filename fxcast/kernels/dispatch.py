@@ -14,7 +14,7 @@ import torch
 
 from fxcast.errors import warn
 
-DEVICES = {"linear": ("cpu",), "rnn": ("cpu", "cuda"), "sru": ("cpu", "cuda")}
+DEVICES = {"linear": ("cpu",), "panels": ("cpu",), "rnn": ("cpu", "cuda"), "sru": ("cpu", "cuda")}
 
 failures: dict[tuple[str, str], str] = {}
 """Why a kernel is out of use, by op and type of device."""

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
+from fxcast.kernels.reference.rnn import GATES
+
 Shape = Sequence[int]
 
 
@@ -26,5 +28,11 @@ def _layer(*args: Any, **kwargs: Any) -> int:
 
 @register_flop_formula(torch.ops.fxcast.rnn_layer_backward)
 def _layer_backward(*args: Any, **kwargs: Any) -> int:
+    kind, input, _, state, rounded = args[:5]
+    # Packed weights are padded, so the sizes come from the state.
+    (directions, _, output_size), hidden_size = state[0], state[-1][2]
+    weights = [(directions, GATES[kind] * hidden_size, input[-1] + output_size)]
+    if len(rounded) == 3 * directions:
+        weights.append((directions, output_size, hidden_size))
     needs_parameters = args[-1]
-    return _products(args[1], args[4]) * (1 + needs_parameters)
+    return _products(input, weights) * (1 + needs_parameters)

@@ -8,17 +8,22 @@ from torch import Tensor
 
 from fxcast import compat
 from fxcast.kernels import dispatch, library
-from fxcast.kernels.checks import check_operands, check_shape
+from fxcast.kernels.checks import check_operands, check_rounded, check_shape
 from fxcast.kernels.reference import linear as reference
 from fxcast.kernels.reference import rounded_value, wide_dtype, widen
+from fxcast.kernels.reference.panels import transposed
 
 
-def _check_product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+def _check_shapes(left: Tensor, right: Tensor, bias: Tensor | None) -> None:
     if left.dim() == 0 or right.dim() != 2 or left.shape[-1] != right.shape[0]:
         raise RuntimeError(
             f"linear: shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied"
         )
     check_shape("linear", "bias", bias, right.shape[1:])
+
+
+def _check_product(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+    _check_shapes(left, right, bias)
     check_operands("linear", left, right, bias)
     if dtype != left.dtype:
         check_operands("linear", left, left.new_empty(0, dtype=dtype))
@@ -51,28 +56,35 @@ matmul = library.primitive(
 
 
 def _matmul_into(left: Tensor, right: Tensor, bias: Tensor | None = None, *, out: Tensor) -> None:
-    if compat.needs_dispatcher():
+    if not compat.needs_dispatcher():
+        dispatch.run("linear", "matmul", "cpu", out.dtype, _rows(left), right, bias, _rows(out))
+    elif right.dim() == 2:
         out.copy_(matmul(left, right, bias, out.dtype))
     else:
-        dispatch.run("linear", "matmul", "cpu", out.dtype, _rows(left), right, bias, _rows(out))
+        # Only `linear` takes panels. Of its weight it reads just the shape.
+        weight = right.new_empty(()).expand(out.shape[-1], left.shape[-1])
+        out.copy_(linear(left, weight, bias, transposed(right)))
 
 
 matmul.prechecked_on_cpu_into = _matmul_into  # type: ignore[attr-defined]
 
 
 def _check(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> None:
-    check_shape("linear", "rounded weight", rounded, weight.shape)
-    _check_product(input, rounded.t(), bias, input.dtype)
+    _check_shapes(input, weight.t(), bias)
+    check_rounded("linear", rounded, weight.shape)
+    check_operands("linear", input, rounded, bias)
 
 
 def _run(
     device: str, input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor
 ) -> Tensor:
-    return _matmul(device, input, rounded.t(), bias, input.dtype)
+    result, right = _fake(input, weight, bias, rounded), transposed(rounded)
+    dispatch.run("linear", "matmul", device, input.dtype, _rows(input), right, bias, _rows(result))
+    return result
 
 
 def _fake(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
-    return _allocate(input, rounded.t(), bias, input.dtype)
+    return input.new_empty((*input.shape[:-1], weight.shape[0]))
 
 
 def _reference(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
@@ -108,7 +120,7 @@ class _Linear(torch.autograd.Function):
         needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
         grad_input = grad_weight = grad_bias = None
         if needs_input:
-            grad_input = linear(grad, weight.t(), None, rounded.t())
+            grad_input = linear(grad, weight.t(), None, transposed(rounded))
         if needs_weight and torch.is_grad_enabled():
             grad_weight = F.linear(widen(_rows(grad)).t(), widen(_rows(input)).t())
         elif needs_weight and ctx.is_transposed:

@@ -9,14 +9,15 @@ from torch import Tensor
 from fxcast import compat
 from fxcast.errors import unknown
 from fxcast.kernels import dispatch, library
-from fxcast.kernels.checks import check_operands, check_shape
+from fxcast.kernels.checks import check_operands, check_rounded, check_shape
 from fxcast.kernels.reference import rounded_value, wide_dtype
 from fxcast.kernels.reference.rnn import GATES, Gradients, Layer, run_layer
 
 Tensors = Sequence[Tensor]
 
 
-def _check(layer: Layer) -> None:
+def _check(layer: Layer, originals: Tensors | None = None) -> None:
+    """`originals` are what the layer's weights were rounded from. Backward has none."""
     kind, input, batch_sizes, state, weights, biases = layer
     if kind not in GATES:
         raise unknown("kind of layer", kind, GATES)
@@ -29,7 +30,7 @@ def _check(layer: Layer) -> None:
         directions not in (1, 2)
         or len(weights) != (2 + projects) * directions
         or len(biases) not in (0, 2 * directions)
-        or any(weight.dim() != 2 for weight in weights)
+        or any(weight.dim() != 2 for weight in originals or ())
     ):
         raise RuntimeError(
             f"{kind}: {len(weights)} weights and {len(biases)} biases do not make a layer with "
@@ -38,9 +39,10 @@ def _check(layer: Layer) -> None:
     check_operands(kind, *layer.tensors())
     if len({weight.dtype for weight in weights}) > 1 or state[0].dtype != state[-1].dtype:
         raise RuntimeError(f"{kind}: the weights must share a dtype, and so must the state")
-    gates, input_size = weights[0].shape
+    given = layer.weight_shapes() if originals is None else [x.shape for x in originals]
+    gates, input_size = given[0]
     hidden_size = gates // GATES[kind]
-    output_size = weights[2].shape[0] if projects else hidden_size
+    output_size = given[2][0] if projects else hidden_size
     if input.shape[-1] != input_size:
         raise RuntimeError(
             f"input.size(-1) must be equal to input_size. Expected {input_size}, "
@@ -55,8 +57,10 @@ def _check(layer: Layer) -> None:
         check_shape(kind, f"{name} state", part, (directions, batch, size))
     gates = GATES[kind] * hidden_size
     shapes = [(gates, input_size), (gates, output_size), (output_size, hidden_size)]
-    for weight, shape in zip(weights, shapes[: 2 + projects] * directions, strict=True):
-        check_shape(kind, "a weight", weight, shape)
+    for index, shape in enumerate(shapes[: 2 + projects] * directions):
+        if originals is not None:
+            check_shape(kind, "a weight", originals[index], shape)
+        check_rounded(kind, weights[index], shape)
     for bias in biases:
         check_shape(kind, "a bias", bias, (gates,))
 
@@ -98,9 +102,9 @@ def _layer(*args: Any) -> Layer:
 
 def _check_forward(*args: Any) -> None:
     layer, weights = _layer(*args), args[4]
-    if [weight.shape for weight in weights] != [weight.shape for weight in layer.weights]:
-        raise RuntimeError(f"{layer.kind}: each weight needs a rounded copy of its own shape")
-    _check(layer)
+    if len(weights) != len(layer.weights):
+        raise RuntimeError(f"{layer.kind}: each weight needs a rounded copy")
+    _check(layer, weights)
 
 
 def _forward(device: str, *args: Any) -> list[Tensor]:
@@ -133,14 +137,15 @@ def _check_backward(*args: Any) -> None:
 def _allocate_gradients(*args: Any) -> Gradients:
     layer, (needs_input, needs_parameters) = Layer(*args[:6]), args[8:]
 
-    def wide(tensors: Tensors) -> list[Tensor]:
-        return [x.new_empty(x.shape, dtype=wide_dtype(x)) for x in tensors if needs_parameters]
+    def wide(shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        dtype = wide_dtype(layer.input)
+        return [layer.input.new_empty(shape, dtype=dtype) for shape in shapes if needs_parameters]
 
     return Gradients(
         layer.input.new_empty(layer.input.shape) if needs_input else None,
         [part.new_empty(part.shape) for part in layer.state],
-        wide(layer.weights),
-        wide(layer.biases),
+        wide(layer.weight_shapes()),
+        wide([bias.shape for bias in layer.biases]),
     )
 
 

@@ -13,6 +13,7 @@ from torch.fx.proxy import GraphAppendingTracer
 
 from fxcast import compat
 from fxcast.passes.nodes import stands_for, substitute, tensors_in, value
+from fxcast.runtime import panels
 
 _ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom")
 
@@ -42,15 +43,18 @@ class Retyper:
         self.dtype = dtype
         self._made: dict[str, Tensor] = {}
 
-    def __call__(self, traced: Any) -> Any:
-        return map_aggregate(traced, self._retype)
+    def __call__(self, traced: Any, side: int | None = None) -> Any:
+        """With a `side`, as `panels.pack_weight` gives it."""
+        return map_aggregate(traced, lambda x: self._retype(x, side))
 
-    def _retype(self, x: Any) -> Any:
+    def _retype(self, x: Any, side: int | None) -> Any:
         if not isinstance(x, Tensor) or x.dtype != torch.float32 or not compat.fake_mode_of(x):
             return x
-        key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}"
+        key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}{side}"
         if key not in self._made:
-            self._made[key] = x.to(self.dtype)
+            self._made[key] = (
+                x.to(self.dtype) if side is None else panels.pack_weight(x, self.dtype, side)
+            )
         return self._made[key]
 
 

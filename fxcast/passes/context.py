@@ -41,6 +41,13 @@ class Decision(NamedTuple):
     """Half on a device that has a kernel for it, though not on this one."""
 
 
+class Window(NamedTuple):
+    """The rows and columns of a weight that a view has, each from and to."""
+
+    spans: tuple[tuple[int, int], tuple[int, int]]
+    is_transposed: bool
+
+
 @dataclasses.dataclass
 class Context:
     module: GraphModule
@@ -63,6 +70,8 @@ class Context:
     """The family of fxcast kernel that runs a planned node, or "emulated"."""
     shared: dict[Node, int] = dataclasses.field(default_factory=dict)
     """How many of a planned node's operands come from an earlier cast."""
+    windows: dict[Node, Window] = dataclasses.field(default_factory=dict)
+    """The casts that pack, each with its part of its weight."""
     cached: dict[Node, Tensor] = dataclasses.field(default_factory=dict)
     """The casts that the weight cache has taken over, each with its parameter."""
     notes: list[str] = dataclasses.field(default_factory=list)

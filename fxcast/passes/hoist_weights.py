@@ -1,112 +1,90 @@
 """Take the half value of each parameter from the weight cache.
 
 One node at the top of the graph fetches every copy. The cast of a view of a parameter becomes the
-same view of its copy. Copies have no history, so a use that needs a gradient gets its own edge to
-the float32 source.
+same view of its copy, or a window on its panels. Copies have no history, so a use that needs a
+gradient gets its own edge to the float32 source.
 """
 
-import collections
 import operator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from fxcast import cache, casts, compat, lists
-from fxcast.passes import builder, nodes, operands
+from fxcast import cache, casts
+from fxcast.kernels import recurrent
+from fxcast.passes import builder, nodes, weights
 from fxcast.passes.context import Context, Target
 from fxcast.passes.nodes import op_name, value
-from fxcast.passes.operands import Role
-from fxcast.runtime import half
+from fxcast.runtime import panels
 
 _MOST_MODULES_NAMED = 3
 
 
-def _viewed(node: Node) -> Node | None:
-    """The tensor whose values `node` only selects or rearranges."""
-    source = node.args[0] if node.args else None
-    if op_name(node) not in lists.VIEWS or node.op == "call_module" or not isinstance(source, Node):
-        return None
-    others = nodes.nodes_in([node.args[1:], node.kwargs])
-    constants = nodes.constants_in(list(nodes.arguments(node).values()))
-    reinterprets = any(isinstance(x, torch.dtype) for x in constants) or any(
-        op_name(x) == "dtype" for x in others
-    )
-    # A lookup reads a few rows, which is no reason to cast the whole table.
-    looks_up = op_name(node) == "getitem" and any(
-        isinstance(value(x), torch.Tensor) and value(x).dim() for x in others
-    )
-    return None if reinterprets or looks_up else source
+def _side(cast: Node, context: Context) -> int | None:
+    """The dimension of the weight, not of the view, that a cast cuts into panels."""
+    window = context.windows.get(cast)
+    return window and int(cast.args[2] != window.is_transposed)
 
 
-def _find_bases(graph: Graph, context: Context) -> dict[Node, Node | None]:
-    """For each value made from weights alone, the weight that it is a view of, if any."""
-    bases: dict[Node, Node | None] = {}
+def _layers(node: Node) -> Iterator[tuple[str, int, bool, Sequence[Any]]]:
+    """The kind, directions, use of biases and rounded weights of each layer of a sequence op."""
+    if not nodes.is_fxcast_op(node) or op_name(node) not in recurrent.SEQUENCES:
+        return
+    match node.args[4:10]:
+        case [[*biases], [*rounded], int(count), _, _, bool(is_bidirectional)]:
+            size = len(rounded) // count
+            for start in range(0, count * size, size):
+                own = rounded[start : start + size]
+                yield op_name(node), 1 + is_bidirectional, bool(biases), own
+
+
+def _flat_layers(graph: Graph, indices: dict[Node, int]) -> list[cache.FlatLayer]:
+    """The layers whose weights can lie in one buffer. No weight can lie in two places."""
+    found: list[cache.FlatLayer] = []
+    taken: set[int] = set()
     for node in graph.nodes:
-        if nodes.is_parameter(node, context.tensors) or _is_buffer(node, context):
-            bases[node] = node
-        elif (source := _viewed(node)) in bases:
-            bases[node] = bases[source]
-        elif node.all_input_nodes and all(x in bases for x in node.all_input_nodes):
-            bases[node] = None
-    return bases
-
-
-def _is_buffer(node: Node, context: Context) -> bool:
-    return node in context.tensors and (
-        node.op == "get_attr" or "_buffers" in compat.dynamo_source(node)
-    )
-
-
-def _obstacle(weight: Node | None, context: Context) -> str | None:
-    if weight is None:
-        return "computed on each call"
-    tensor = context.tensors[weight]
-    if context.effects.is_written(weight):
-        return "the graph may write to it"
-    if context.target is not Target.MODULE:
-        if weight not in context.examples:
-            return "not an input of the outermost graph"
-        if not all(isinstance(size, int) for size in getattr(value(weight), "shape", ())):
-            return "its shape is dynamic"
-    # The real parameter behind a fake or meta one is judged when the graph runs.
-    is_stand_in = compat.fake_mode_of(tensor) or tensor.is_meta
-    if is_stand_in and nodes.is_parameter(weight, context.tensors):
-        return None
-    return cache.why_not_cached(tensor)
-
-
-def _wants_value_only(user: Node, position: int) -> bool:
-    if user.target is casts.reuse:
-        return position == 1
-    if user.target in (half.linear, half.matmul):
-        return position == 3
-    return op_name(user) in lists.RECURRENT and operands.roles(user).get(position) is Role.ROUNDED
+        for kind, directions, has_biases, rounded in _layers(node):
+            members = tuple(indices[x] for x in rounded if x in indices)
+            if len(set(members) - taken) == len(rounded):
+                taken.update(members)
+                found.append((kind, directions, has_biases, members))
+    return found
 
 
 class _Hoister:
-    def __init__(self, graph: Graph, context: Context, weights: list[Node]) -> None:
-        self.graph, self.retype = graph, builder.Retyper(context.policy.dtype)
-        self.copies: dict[Node, Node] = {}
-        policy = context.policy
-        inputs = graph.find_nodes(op="placeholder")
-        top = inputs[-1].next if inputs else next(iter(graph.nodes))
+    def __init__(self, graph: Graph, context: Context, steady: dict[Node, Node]) -> None:
+        self.graph, self.context, self.steady = graph, context, steady
+        self.retype = builder.Retyper(context.policy.dtype)
         # A module reads an attribute anew for each use.
-        distinct = {weight.target: weight for weight in weights}
-        with graph.inserting_before(top):
-            read = [x if x.op == "placeholder" else graph.node_copy(x) for x in distinct.values()]
-            fetch = graph.call_function(
-                cache.half_copies, (read, policy.dtype, policy.weight_cache)
-            )
-            items = {
-                target: graph.call_function(operator.getitem, (fetch, index))
-                for index, target in enumerate(distinct)
-            }
-        for weight in weights:
-            self.copies[weight] = items[weight.target]
-            builder.set_value(items[weight.target], self.retype(value(weight)), like=weight)
-        if all(value(item) is not None for item in items.values()):
-            builder.set_value(fetch, [value(item) for item in items.values()], like=weights[0])
+        distinct = {weight.target: cast for cast, weight in steady.items()}
+        order = {target: index for index, target in enumerate(distinct)}
+        whole = {cast: order[x.target] for cast, x in steady.items() if cast.args[0] is x}
+        stays_on_cpu = context.target is not Target.MODULE and all(
+            context.tensors[weight].is_cpu for weight in steady.values()
+        )
+        layers = [] if stays_on_cpu else _flat_layers(graph, whole)
+        inputs = graph.find_nodes(op="placeholder")
+        with graph.inserting_before(inputs[-1].next if inputs else next(iter(graph.nodes))):
+            items = self.fetch(list(distinct.values()), layers)
+        self.copies = {weight: items[order[weight.target]] for weight in steady.values()}
+
+    def fetch(self, chosen: list[Node], layers: list[cache.FlatLayer]) -> list[Node]:
+        """A copy of each cast's weight."""
+        graph, policy = self.graph, self.context.policy
+        sources = [self.steady[cast] for cast in chosen]
+        sides = [_side(cast, self.context) for cast in chosen]
+        read = [x if x.op == "placeholder" else graph.node_copy(x) for x in sources]
+        fetch = graph.call_function(
+            cache.half_copies, (read, policy.dtype, policy.weight_cache, sides, layers)
+        )
+        items = [graph.call_function(operator.getitem, (fetch, i)) for i in range(len(chosen))]
+        for item, source, side in zip(items, sources, sides, strict=True):
+            builder.set_value(item, self.retype(value(source), side), like=source)
+        if all(value(item) is not None for item in items):
+            builder.set_value(fetch, [value(item) for item in items], like=sources[0])
+        return items
 
     def copy_of(self, view: Node) -> Node:
         if view not in self.copies:
@@ -117,7 +95,18 @@ class _Hoister:
             builder.set_value(replayed, self.retype(value(view)), like=view)
         return self.copies[view]
 
+    def hoist_packed(self, cast: Node) -> None:
+        weight, view = self.steady[cast], cast.all_input_nodes[0]
+        if view is weight:
+            builder.replace(cast, self.copies[weight])
+            return
+        shape, side = tuple(self.context.tensors[weight].shape), _side(cast, self.context)
+        cast.target = panels.window
+        cast.args = (self.copies[weight], weight, view, shape, side, *self.context.windows[cast])
+
     def hoist(self, cast: Node) -> None:
+        if cast.target is panels.pack_weight:
+            return self.hoist_packed(cast)
         source = cast.all_input_nodes[0]
         copy = self.copy_of(source)
 
@@ -126,7 +115,7 @@ class _Hoister:
 
         for user in list(cast.users):
             user.args = tuple(
-                swap(argument) if _wants_value_only(user, position) else argument
+                swap(argument) if weights.wants_value_only(user, position) else argument
                 for position, argument in enumerate(user.args)
             )
         if cast.users:
@@ -145,28 +134,11 @@ def _note(reason: str, skipped: list[Node], context: Context) -> str:
 def hoist_weights(graph: Graph, context: Context) -> None:
     if context.policy.weight_cache == "off":
         return
-    bases = _find_bases(graph, context)
-    obstacles: dict[Node | None, str | None] = {}
-    hoisted: dict[Node, Node] = {}
-    skipped = collections.defaultdict(list)
-    for cast in context.walk(node for node in graph.nodes if node.target is casts.narrow):
-        if (source := cast.args[0]) not in bases:
-            continue
-        weight = bases[source]  # type: ignore[index]
-        if weight not in obstacles:
-            obstacles[weight] = _obstacle(weight, context)
-        # A "view" such as `reshape` may be a copy, and be written while its source is not.
-        reason = obstacles[weight] or (
-            "computed on each call" if context.effects.is_written(cast.all_input_nodes[0]) else None
-        )
-        if reason:
-            skipped[reason].append(cast)
-        elif weight:
-            hoisted[cast] = weight
-    context.notes += [_note(reason, found, context) for reason, found in skipped.items()]
-    if not hoisted:
+    steady, others = weights.find_casts(graph, context)
+    context.notes += [_note(reason, found, context) for reason, found in others.items()]
+    if not steady:
         return
-    hoister = _Hoister(graph, context, list(dict.fromkeys(hoisted.values())))
-    for cast in context.walk(hoisted):
+    hoister = _Hoister(graph, context, steady)
+    for cast in context.walk(steady):
         hoister.hoist(cast)
-    context.cached = {cast: context.tensors[weight] for cast, weight in hoisted.items()}
+    context.cached = {cast: context.tensors[weight] for cast, weight in steady.items()}

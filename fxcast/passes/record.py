@@ -14,6 +14,7 @@ from fxcast.passes.flops import count_flops
 from fxcast.passes.legalize import is_slow_in_half
 from fxcast.passes.nodes import op_name, value
 from fxcast.reporting import GraphRecord, Row
+from fxcast.runtime import panels
 
 
 def _traced_dtype(node: Node, context: Context) -> torch.dtype | None:
@@ -86,7 +87,7 @@ def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
     for node, row in rows.items():
         row = row._replace(shared=context.shared.get(node, 0))
         rows[node] = _kernel(node, row, context, home) if node in context.kernels else row
-    inserted = (casts.narrow, casts.narrow_mask, casts.widen)
+    inserted = (casts.narrow, casts.narrow_mask, casts.widen, panels.pack_weight)
     return GraphRecord(
         policy=context.policy,
         rows=list(rows.values()),

@@ -10,6 +10,7 @@ from fxcast import kernels
 from fxcast.capture.regions import at_trace_time
 from fxcast.casts import HALF_DTYPES, in_autocast, reuse, traceable
 from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.kernels.reference.panels import transposed, unpack
 
 
 @at_trace_time
@@ -27,15 +28,23 @@ def _is_slow(value: Any) -> bool:
     )
 
 
-def _fits_kernel(input: Tensor, rounded: Tensor, bias: Tensor | None, outputs: int) -> bool:
+def _fits_kernel(
+    input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor, outputs: int
+) -> bool:
     return (
         _is_slow(input)
         and rounded.dtype == input.dtype
         and input.layout == rounded.layout == torch.strided
         and not input.is_nested
-        and rounded.dim() == 2
-        and (bias is None or bias.shape == (rounded.shape[outputs],))
+        and weight.dim() == 2
+        and (bias is None or bias.shape == (weight.shape[outputs],))
     )
+
+
+def _operand(weight: Any, rounded: Any) -> Any:
+    """A rounded weight as torch's own products take it."""
+    is_packed = isinstance(rounded, Tensor) and rounded.dim() != weight.dim()
+    return reuse(weight, unpack(rounded, weight.shape) if is_packed else rounded)
 
 
 @traceable
@@ -56,17 +65,17 @@ def rounded_like(result: Any, operand: Any) -> Any:
 
 @traceable
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
-    if _fits_kernel(input, rounded, bias, outputs=0):
+    if _fits_kernel(input, weight, bias, rounded, outputs=0):
         return kernels.linear.linear(input, weight, bias, rounded)
-    return rounded_like(F.linear(*emulated([input, reuse(weight, rounded), bias])), input)
+    return rounded_like(F.linear(*emulated([input, _operand(weight, rounded), bias])), input)
 
 
 @traceable
 def matmul(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
     """`input @ weight`, or with a bias `torch.addmm`."""
-    if isinstance(rounded, Tensor) and _fits_kernel(input, rounded, bias, outputs=1):
-        return kernels.linear.linear(input, weight.t(), bias, rounded.t())
-    left, right, bias = emulated([input, reuse(weight, rounded), bias])
+    if isinstance(rounded, Tensor) and _fits_kernel(input, weight, bias, rounded, outputs=1):
+        return kernels.linear.linear(input, weight.t(), bias, transposed(rounded))
+    left, right, bias = emulated([input, _operand(weight, rounded), bias])
     return rounded_like(left @ right if bias is None else torch.addmm(bias, left, right), input)
 
 

@@ -64,7 +64,9 @@ def test_kernels_share_torch_threads():
 
 
 def test_portable_build_passes_the_numeric_tests():
-    files = [f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "sru", "native")]
+    files = [
+        f"tests/kernels/test_{name}.py" for name in ("linear", "panels", "rnn", "sru", "native")
+    ]
     numeric = "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded"
     options = ("-q", "-x", "-p", "no:cacheprovider", "-k", numeric)
     run_python("-m", "pytest", *options, *files, FXCAST_CPU="portable")

@@ -66,7 +66,9 @@ def run_fxcast(module, input, batch_sizes, state, parameters=None, round=torch.T
     return op(*operands, module.num_layers, 0.0, False, module.bidirectional, module.batch_first)
 
 
-def check_against_float64(module, input, batch_sizes, state, dtype, layout="contiguous"):
+def check_against_float64(
+    module, input, batch_sizes, state, dtype, layout="contiguous", arrange=None
+):
     module.to(dtype).float()
     exact = copy.deepcopy(module).double()
     leaves = [tensor.requires_grad_() for tensor in (input, *state)]
@@ -74,7 +76,8 @@ def check_against_float64(module, input, batch_sizes, state, dtype, layout="cont
     expected = run_torch(exact, doubles[0], batch_sizes, doubles[1:])
 
     def round(weight):
-        return laid_out(weight.detach().to(dtype), layout)
+        rounded = weight.detach().to(dtype)
+        return arrange(rounded) if arrange else laid_out(rounded, layout)
 
     results = run_fxcast(module, input, batch_sizes, state, round=round)
     with torch.no_grad():
@@ -307,7 +310,7 @@ def packed(*batch_sizes, dtype=torch.int64):
         ({"state": [torch.ones(1, 2, 4), torch.ones(1, 2, 3)]}, "cell state of shape"),
         ({"biases": [torch.ones(16)]}, "do not make a layer"),
         ({"biases": [torch.ones(16), torch.ones(15)]}, "a bias of shape"),
-        ({"rounded": [torch.ones(16, 5), torch.ones(16, 3)]}, "rounded copy of its own shape"),
+        ({"rounded": [torch.ones(16, 5), torch.ones(16, 3)]}, "rounded weight of shape"),
         (packed(2, 2, 2), "add up to the 5 rows"),
         (packed(2, 3), "never increase"),
         (packed(3, 2), "Expected hidden size"),

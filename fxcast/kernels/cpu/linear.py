@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fxcast.kernels.cpu import native
+from fxcast.kernels.cpu import native, panels
 from fxcast.kernels.reference import linear as reference
 
 _LEAST_BLAS_SIZE = 256
@@ -11,7 +11,9 @@ _LEAST_BLAS_SIZE = 256
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> None:
     library = native.library()
-    if native.is_outrun_by_blas() and min(*left.shape, right.shape[1]) >= _LEAST_BLAS_SIZE:
+    if native.is_outrun_by_blas() and min(*left.shape, result.shape[1]) >= _LEAST_BLAS_SIZE:
+        if right.dim() == 4:
+            right = panels.widened(right, left.shape[1], result.shape[1])
         reference.matmul(left, right, bias, result)
     else:
         library.matmul(left, right, bias, result)

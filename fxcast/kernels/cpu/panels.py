@@ -1,55 +1,22 @@
-"""Weights packed as the recurrent kernel reads them, kept for those whose value is fixed."""
-
-import weakref
-from collections.abc import Sequence
+"""Packing in C++."""
 
 import torch
 from torch import Tensor
 
-from fxcast.kernels.cpu.native import library
+from fxcast.kernels.cpu.native import describe, library
+from fxcast.kernels.reference.panels import transposed
 
-_kept: dict[int, dict[tuple[int, int], Tensor]] = {}
-"""By the `id` of a weight, and then by its number of gates and its version."""
-
-
-def keep_for(weight: Tensor) -> None:
-    """Keep the panels of `weight` while it lives. Its version must count every write to it."""
-    if id(weight) not in _kept:
-        _kept[id(weight)] = {}
-        weakref.finalize(weight, _kept.pop, id(weight), None)
+__all__ = ["describe", "pack", "widened"]
 
 
-def forget(weight: Tensor) -> None:
-    _kept.pop(id(weight), None)
+def pack(right: Tensor, result: Tensor) -> None:
+    library().pack(right, result)
 
 
-def bytes_kept(weight: Tensor) -> int:
-    return sum(panels.nbytes for panels in list(_kept.get(id(weight), {}).values()))
-
-
-def of(weights: Sequence[Tensor], gates: Sequence[int], rows: int) -> list[Tensor | None]:
-    """Each weight's panels for products of `rows` rows in all. None leaves it to the kernel."""
-    if rows <= library().MOST_ROWS_IN_PLACE:
-        return [None] * len(weights)
-    return list(map(_find, weights, gates))
-
-
-def _find(weight: Tensor, gates: int) -> Tensor | None:
-    kept = _kept.get(id(weight))
-    if kept is None:
-        return None
-    key = gates, weight._version
-    if key not in kept:
-        kept[key] = _pack(weight, gates)
-    return kept[key]
-
-
-def _pack(weight: Tensor, gates: int) -> Tensor:
-    native = library()
-    units, depth = weight.shape[0] // gates, weight.shape[1]
-    panels = weight.new_empty(
-        (gates, -(-units // native.PANEL_WIDTH), depth, native.PANEL_WIDTH),
-        dtype=weight.dtype if native.HAS_HALF_PANELS else torch.float32,
-    )
-    native.pack_gates(weight, panels)
-    return panels
+def widened(packed: Tensor, rows: int, columns: int) -> Tensor:
+    """A packed matrix as a plain one in float32, in a third of the time that torch takes."""
+    if packed.shape[0] != 1:
+        return widened(transposed(packed), columns, rows).t()
+    result = packed.new_empty((rows, columns), dtype=torch.float32)
+    library().unpack(packed, result)
+    return result

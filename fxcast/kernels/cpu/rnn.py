@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fxcast.kernels.cpu import panels
 from fxcast.kernels.cpu.linear import matmul
 from fxcast.kernels.cpu.native import describe, library
 from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
@@ -32,7 +31,6 @@ def _hidden_and_cell(state: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
 
 
 def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> None:
-    gates = (GATES[layer.kind], GATES[layer.kind], 1)[: 2 + layer.projects] * layer.directions
     library().rnn_forward(
         layer.kind,
         layer.input,
@@ -40,11 +38,20 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> No
         results[0],
         *_hidden_and_cell(results[1:]),
         saved,
-        panels.of(layer.weights, gates, rows=math.prod(layer.input.shape[:-1])),
         layer.batch_sizes,
         *_hidden_and_cell(layer.state),
         layer.weights,
     )
+
+
+def _sum_products(grads: Tensor, weights: Sequence[Tensor], result: Tensor) -> None:
+    """Each direction's `grads[:, direction]` times its weight, summed before it is rounded."""
+    if len(weights) == 1:
+        return matmul(grads[:, 0], weights[0], None, result)
+    products = grads.new_empty(2, *result.shape)
+    for direction, weight in enumerate(weights):
+        matmul(grads[:, direction], weight, None, products[direction])
+    torch.add(products[0], products[1], out=result)
 
 
 def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:
@@ -73,8 +80,7 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
 
     count = 2 + layer.projects
     if into.input is not None:
-        weight = layer.weights[0] if directions == 1 else torch.cat(list(layer.weights[::count]))
-        matmul(from_input.flatten(1), weight, None, into.input.flatten(0, -2))
+        _sum_products(from_input, layer.weights[::count], into.input.flatten(0, -2))
     if not into.weights:
         return
     input = layer.input.flatten(0, -2)

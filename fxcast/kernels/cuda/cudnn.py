@@ -3,15 +3,14 @@
 Everything is rounded to the dtype of the weights, because cuDNN takes only one.
 """
 
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxcast import compat
+from fxcast.kernels.cuda import flat
 from fxcast.kernels.reference.rnn import Gradients, Layer
 
 
@@ -32,48 +31,10 @@ def _in_torch_order(
     return ordered
 
 
-@functools.cache
-def _flat_layout(
-    kind: str, dtype: torch.dtype, device: torch.device, **options: int
-) -> tuple[int, list[int]]:
-    """The length of cuDNN's buffer, and each parameter's offset in it.
-
-    The layout is cuDNN's to choose, so it is read off a module that torch has flattened. torch
-    does not flatten bfloat16, which lies as float16 does.
-    """
-    dtype = torch.float32 if dtype == torch.float32 else torch.float16
-    module = nn.RNNBase(kind.upper(), **options, device="meta", dtype=dtype)  # type: ignore[arg-type]
-    parameters = list(module.to_empty(device=device).parameters())
-    storages = {parameter.untyped_storage() for parameter in parameters}
-    if len(storages) == 1:
-        length = storages.pop().nbytes() // dtype.itemsize
-        return length, [int(parameter.storage_offset()) for parameter in parameters]
-    *offsets, length = itertools.accumulate((x.numel() for x in parameters), initial=0)
-    return length, offsets
-
-
 def _operands(layer: Layer) -> list[Tensor]:
     """The input, the state, and the parameters as views of one buffer, with no history."""
     dtype = layer.weights[0].dtype
-    length, offsets = _flat_layout(
-        layer.kind,
-        dtype,
-        layer.input.device,
-        input_size=layer.input.shape[-1],
-        hidden_size=layer.hidden_size,
-        bias=bool(layer.biases),
-        bidirectional=layer.directions == 2,
-        proj_size=layer.output_size if layer.projects else 0,
-    )
-    # cuDNN reads biases from the buffer even if the layer has none.
-    flat = (
-        layer.weights[0].new_empty(length) if layer.biases else layer.weights[0].new_zeros(length)
-    )
-    parameters = _in_torch_order(layer.directions, layer.weights, layer.biases)
-    views = [
-        flat[offset : offset + parameter.numel()].view_as(parameter).copy_(parameter.detach())
-        for parameter, offset in zip(parameters, offsets, strict=True)
-    ]
+    views = _in_torch_order(layer.directions, *flat.parameters(layer))
     activations = [x.detach().to(dtype).contiguous() for x in (layer.input, *layer.state)]
     return [tensor.detach() for tensor in (*activations, *views)]
 

@@ -131,6 +131,7 @@ def _run_sequence(
 def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> None:
     if _is_empty(layer):
         return reference.forward(layer, results, saved)
+    layer = layer.without_panels()
     with torch.cuda.device_of(layer.input):
         if _is_single_step(layer):
             triton_layer.forward(_triton_loops(layer).forward, layer, results, saved)
@@ -143,6 +144,7 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> No
 def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:
     if _is_empty(layer):
         return reference.backward(layer, saved, grads, into)
+    layer = layer.without_panels()
     with torch.cuda.device_of(layer.input):
         tape = saved if _is_single_step(layer) else _tapes.get(saved.untyped_storage())
         if tape is None:

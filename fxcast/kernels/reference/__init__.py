@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxcast import compat
+from fxcast.kernels.reference.panels import unpack
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
@@ -19,8 +20,8 @@ def widen(tensor: Tensor) -> Tensor:
 
 def rounded_value(weight: Tensor, rounded: Tensor) -> Tensor:
     """The value of `rounded`, widened, with the derivatives of `weight`."""
-    weight = widen(weight)
-    return widen(rounded).detach() + (weight - weight.detach()).nan_to_num(0.0)
+    weight, rounded = widen(weight), widen(unpack(rounded, weight.shape))
+    return rounded.detach() + (weight - weight.detach()).nan_to_num(0.0)
 
 
 def fill_gradients(

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from fxcast.kernels.reference import widen
+from fxcast.kernels.reference.panels import unpack
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
@@ -13,6 +14,6 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> None:
     """`result[rows, columns] = left[rows, depth] @ right[depth, columns] + bias[columns]`.
 
-    The operands have any strides; `result` is contiguous.
+    The operands have any strides, and `right` may be packed; `result` is contiguous.
     """
-    result.copy_(product(left, right, bias))
+    result.copy_(product(left, unpack(right, (left.shape[1], result.shape[1])), bias))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxcast.kernels.reference import fill_gradients, widen
+from fxcast.kernels.reference.panels import unpack
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
@@ -23,7 +24,8 @@ class Layer(NamedTuple):
     state: Sequence[Tensor]
     """`hidden[directions, batch, output_size]`, and an LSTM's `cell[..., hidden_size]`."""
     weights: Sequence[Tensor]
-    """For each direction `weight_ih`, `weight_hh` and, with a projection, `weight_hr`."""
+    """For each direction `weight_ih`, `weight_hh` and, with a projection, `weight_hr`.
+    Any of them may be packed in panels."""
     biases: Sequence[Tensor]
     """For each direction `bias_ih` and `bias_hh`; or none."""
 
@@ -42,6 +44,16 @@ class Layer(NamedTuple):
     @property
     def projects(self) -> bool:
         return len(self.weights) == 3 * self.directions
+
+    def weight_shapes(self) -> list[tuple[int, int]]:
+        gates = GATES[self.kind] * self.hidden_size
+        shapes = [(gates, self.input.shape[-1]), (gates, self.output_size)]
+        return [*shapes, *[(self.output_size, self.hidden_size)] * self.projects] * self.directions
+
+    def without_panels(self) -> "Layer":
+        if all(weight.dim() == 2 for weight in self.weights):
+            return self
+        return self._replace(weights=list(map(unpack, self.weights, self.weight_shapes())))
 
     def tensors(self) -> list[Tensor]:
         return [self.input, *self.state, *self.weights, *self.biases]
@@ -129,13 +141,13 @@ def new_saved(layer: Layer) -> Tensor:
 
 def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> None:
     """Fill the contiguous `results` as `run_layer` does. `saved` is None in inference."""
-    for result, value in zip(results, run_layer(layer), strict=True):
+    for result, value in zip(results, run_layer(layer.without_panels()), strict=True):
         result.copy_(value)
 
 
 def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:
     """Fill `into` from the gradients of the results, leaving `saved` as it is."""
-    results = [into.input, *into.state, *into.weights, *into.biases]
+    layer, results = layer.without_panels(), [into.input, *into.state, *into.weights, *into.biases]
     fill_gradients(
         lambda *tensors: run_layer(layer.with_tensors(tensors)),
         layer.tensors(),

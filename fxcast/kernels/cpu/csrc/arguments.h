@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "scratch.h"
+#include "weight.h"
 
 namespace fxcast {
 
@@ -86,6 +87,11 @@ View<Dims> to_view(PyObject* tensor) {
   return view;
 }
 
+inline Weight to_weight(PyObject* tensor) {
+  const bool is_packed = PyTuple_Size(Owned(PyObject_GetAttr(tensor, torch.shape))) == 4;
+  return is_packed ? Weight(to_view<4>(tensor)) : Weight(to_view<2>(tensor));
+}
+
 // Hands out the arguments in order.
 class Arguments {
  public:
@@ -106,12 +112,14 @@ class Arguments {
     return result;
   }
 
-  template <int Dims>
-  std::vector<View<Dims>> views() {
+  Weight weight() { return to_weight(take()); }
+
+  template <class Item>
+  std::vector<Item> list(Item (*read)(PyObject*)) {
     Owned tensors(PySequence_Tuple(take()));
-    std::vector<View<Dims>> views(PyTuple_Size(tensors));
-    for (size_t i = 0; i < views.size(); ++i) views[i] = to_view<Dims>(PyTuple_GetItem(tensors, i));
-    return views;
+    std::vector<Item> items(PyTuple_Size(tensors));
+    for (size_t i = 0; i < items.size(); ++i) items[i] = read(PyTuple_GetItem(tensors, i));
+    return items;
   }
 
   bool flag() { return take() == Py_True; }

@@ -6,107 +6,71 @@
 
 namespace fxcast {
 
-// Copies `right[depth, columns]` to `[panels][depth][kPanel]`, with zeros after the last column.
-template <class From, class To>
-void pack_panels(const Matrix& right, To* to) {
-  const Index depth = right.size[0], columns = right.size[1];
-  const Index depth_stride = right.stride[0], column_stride = right.stride[1];
-  const From* from = right.as<From>();
-  auto place = [=](Index k, Index column) {
-    return to + column / kPanel * depth * kPanel + k * kPanel + column % kPanel;
-  };
-  Index packed = 0;
-  if (depth_stride == 1 && column_stride != 1) {
-    for (; packed + kLanes <= columns; packed += kLanes) {
-      const From* first = from + packed * column_stride;
-      To* target = place(0, packed);
-      for_vectors(depth, [=](Lanes at) {
-        Vector square[kLanes];
-        FXCAST_UNROLL
-        for (Index i = 0; i < kLanes; ++i) {
-          __builtin_prefetch(first + (i + kLanes) * column_stride + at.start);
-          square[i] = at.load(first + i * column_stride);
-        }
-        transpose(square);
-        FXCAST_UNROLL
-        for (Index i = 0; i < kLanes; ++i)
-          if (i < at.count) store(target + (at.start + i) * kPanel, square[i]);
-      });
-    }
-  } else if (column_stride == 1) {
-    // A few rows at a time, so that both the reads and the writes run along cache lines.
-    constexpr Index kRows = 8;
-    packed = columns / kPanel * kPanel;
-    for (Index first = 0; first < depth; first += kRows)
-      for (Index column = 0; column < packed; column += kPanel)
-        for (Index k = first; k < std::min(first + kRows, depth); ++k) {
-          const From* source = from + k * depth_stride + column;
-          __builtin_prefetch(source + kRows * depth_stride);
-          store(place(k, column), load(source));
-          store(place(k, column) + kLanes, load(source + kLanes));
-        }
-  }
-  for (; packed < round_up(columns, kPanel); packed += kLanes) {
-    Lanes at{packed, std::clamp<Index>(columns - packed, 0, kLanes)};
-    for (Index k = 0; k < depth; ++k)
-      store(place(k, packed), at.load(from + k * depth_stride, column_stride));
-  }
-}
-
 template <class T>
 Panels<T> packed_panels(const T* data, Index depth, Index columns) {
-  return {data, ceil_div(columns, kPanel), depth};
+  return {data, ceil_div(columns, kPanel), depth, depth * kPanel};
 }
 
 // Half panels take half the cache.
 template <class T>
 using Packed = std::conditional_t<kWideningIsFree, T, float>;
 
-// Where reading in place and packing took equally long on Zen 3, for a 768 x 3072 weight.
-constexpr Index kMostDotRows = kWideningIsFree ? 36 : 8, kMostPanelRows = kWideningIsFree ? 12 : 6;
+// How a weight is read: where it lies, by one of four loops, or from panels made for the call.
+enum class Reading { panels, crosswise, dots, rows, repacked };
 
-// Whether `rows` rows in all are too few to repay packing `right`, and it can be read as it is.
-inline bool reads_in_place(const Matrix& right, Index rows) {
-  if (right.stride[0] == 1 && right.size[0] >= kLanes) return rows <= kMostDotRows;
-  return right.stride[1] == 1 && right.size[0] > 0 && rows <= kMostPanelRows;
+// For `rows` rows in all. The limits are where reading in place and packing took equally long on
+// Zen 3, for a 768 x 3072 weight.
+inline Reading choose_reading(const Weight& right, Index rows) {
+  auto up_to = [&](Index most, Index most_if_widening_costs, Reading reading) {
+    return rows <= (kWideningIsFree ? most : most_if_widening_costs) ? reading : Reading::repacked;
+  };
+  if (right.size[0] == 0) return Reading::repacked;
+  if (right.is_packed[1] && right.stride[0] == kPanel && right.jump[0] == kPanel * kPanel)
+    return up_to(rows, 6, Reading::panels);
+  if (right.is_packed[0]) return up_to(16, 6, Reading::crosswise);
+  if (!right.is_strided()) return Reading::repacked;
+  if (right.stride[0] == 1 && right.size[0] >= kLanes) return up_to(36, 8, Reading::dots);
+  return right.stride[1] == 1 ? up_to(12, 6, Reading::rows) : Reading::repacked;
 }
 
 class Factor {
  public:
   Factor() = default;
 
-  // `rows` is how many rows it will multiply, over all calls. `panels` may hold `right` packed.
-  Factor(const Matrix& right, Index rows, Scratch& scratch, const void* panels = nullptr)
-      : packed_(panels) {
-    const Index depth = right.size[0], columns = right.size[1];
-    Index direct = reads_in_place(right, rows) ? columns : 0;
-    has_dots_ = right.stride[0] == 1 && depth >= kLanes;
-    if (!has_dots_) direct -= direct % kPanel;
+  // `rows` is how many rows it will multiply, over all calls.
+  Factor(const Weight& right, Index rows, Scratch& scratch)
+      : reading_(choose_reading(right, rows)) {
+    const auto [depth, columns] = right.size;
+    Index direct = reading_ == Reading::repacked ? 0 : columns;
+    if (reading_ == Reading::rows) direct -= direct % kPanel;
     direct_ = right.slice(1, {0, direct});
-    packed_columns_ = columns - direct;
-    if (panels && !direct) return;
+    const Weight rest = right.slice(1, {direct, repacked_columns_ = columns - direct});
+    if (repacked_columns_ == 0) return;
     with_type(right.dtype, [&](auto type) {
       using T = decltype(type);
-      auto* room = scratch.allocate<Packed<T>>(depth * round_up(packed_columns_, kPanel));
-      pack_panels<T>(right.slice(1, {direct, packed_columns_}), room);
-      packed_ = room;
+      auto* room = scratch.allocate<Packed<T>>(rest.size[0] * round_up(rest.size[1], kPanel));
+      pack_panels<T>(rest, room);
+      repacked_ = room;
     });
   }
 
-  // The rows of `sum` have room for whole panels. A caller that repeats a product too large for
-  // the cache alternates `backwards`, and so starts with the columns that are still there.
+  // The rows of `sum` have room for whole panels. A caller that repeats a product too
+  // large for the cache alternates `backwards`, and so starts with the columns that are still
+  // there.
   void multiply(Rows left, Index rows, const Sum& sum, bool backwards = false) const {
     // The left rows stay in L2 while the columns go by.
     constexpr Index kBlockRows = 20 * kTileRows;
     with_type(direct_.dtype, [&](auto type) {
       using T = decltype(type);
-      for (Index row = 0; row < rows; row += kBlockRows) {
-        Index count = std::min(kBlockRows, rows - row);
-        if (direct_.size[1] && has_dots_)
-          by_dots<T>(left.from(row), count, sum.from(row), backwards);
-        if (direct_.size[1] && !has_dots_) by_rows<T>(left.from(row), count, sum.from(row));
-        by_panels<Packed<T>>(left.from(row), count, sum.from(row, direct_.size[1]), backwards);
-      }
+      const auto* repacked = static_cast<const Packed<T>*>(repacked_);
+      for_pieces(rows, kBlockRows, false, [&](Range block) {
+        if (direct_.size[1])
+          in_place<T>(left.from(block.start), block.size, sum.from(block.start), backwards);
+        if (repacked_columns_)
+          by_panels(packed_panels(repacked, direct_.size[0], repacked_columns_),
+                    left.from(block.start), block.size, sum.from(block.start, direct_.size[1]),
+                    backwards);
+      });
     });
   }
 
@@ -128,8 +92,18 @@ class Factor {
   }
 
   template <class T>
-  void by_panels(Rows left, Index rows, const Sum& sum, bool backwards) const {
-    auto all = packed_panels(static_cast<const T*>(packed_), direct_.size[0], packed_columns_);
+  void in_place(Rows left, Index rows, const Sum& sum, bool backwards) const {
+    if (reading_ == Reading::crosswise) return crosswise<T>(left, rows, sum, backwards);
+    if (reading_ == Reading::dots) return by_dots<T>(left, rows, sum, backwards);
+    if (reading_ == Reading::rows) return by_rows<T>(left, rows, sum);
+    Panels<T> panels{direct_.at<T>(0, 0), ceil_div(direct_.size[1], kPanel), direct_.size[0],
+                     direct_.jump[1]};
+    by_panels(panels, left, rows, sum, backwards);
+  }
+
+  template <class T>
+  static void by_panels(const Panels<T>& all, Rows left, Index rows, const Sum& sum,
+                        bool backwards) {
     // Each tile of rows sweeps as many panels as L2 holds with ease.
     constexpr Index kPieceBytes = 128 << 10;
     const Index width = tile_width(rows), bytes = width * kPanel * sizeof(T) * (all.depth + 1);
@@ -142,14 +116,31 @@ class Factor {
     });
   }
 
+  // For a weight that was packed for its transpose: a few of its panels at a time.
+  template <class T>
+  void crosswise(Rows left, Index rows, Sum sum, bool backwards) const {
+    constexpr Index kDepth = 16 * kPanel, kColumns = 128, kMostRows = 3;
+    for_pieces(direct_.size[0], kDepth, backwards, [&](Range depth) {
+      for_pieces(direct_.size[1], kColumns, false, [&](Range columns) {
+        const Weight part = direct_.slice(0, depth).slice(1, columns);
+        for_tiles(rows, kMostRows, [&](Range tile) {
+          with_constant<kMostRows>(tile.size, [&](auto height) {
+            crosswise_tiles<decltype(height)::value, T>(left.from(tile.start, depth.start), part,
+                                                        sum.from(tile.start, columns.start));
+          });
+        });
+      });
+      sum.start = sum.result;
+    });
+  }
+
   // For a weight that lies as [depth][columns]: a few of its rows at a time, from end to end.
   template <class T>
   void by_rows(Rows left, Index rows, Sum sum) const {
     constexpr Index kDepth = 8;  // More than L1 has ways, and the rows may evict each other.
     const Index stride = direct_.stride[0];
     for_pieces(direct_.size[0], kDepth, false, [&](Range depth) {
-      Strip<T> strip{direct_.as<T>() + depth.start * stride, direct_.size[1] / kPanel, depth.size,
-                     stride};
+      Strip<T> strip{direct_.at<T>(depth.start, 0), direct_.size[1] / kPanel, depth.size, stride};
       for_tiles(rows, kTileRows, [&](Range tile) {
         multiply_panels(left.from(tile.start, depth.start), tile.size, strip, sum.from(tile.start));
       });
@@ -179,10 +170,10 @@ class Factor {
     });
   }
 
-  Matrix direct_;  // The first columns, which are read in place. The rest are packed.
-  bool has_dots_ = false;
-  const void* packed_ = nullptr;
-  Index packed_columns_ = 0;
+  Reading reading_ = Reading::repacked;
+  Weight direct_;  // The first columns, which are read in place. The rest are repacked.
+  const void* repacked_ = nullptr;
+  Index repacked_columns_ = 0;
 };
 
 }  // namespace fxcast

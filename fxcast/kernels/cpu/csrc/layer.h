@@ -35,7 +35,7 @@ struct Layer {
   Steps steps;
   bool is_packed;
   View<3> hidden, cell;         // [directions, batch, size]
-  std::vector<Matrix> weights;  // For each direction: input, hidden, and perhaps projection.
+  std::vector<Weight> weights;  // For each direction: input, hidden, and perhaps projection.
 
   Index directions() const { return hidden.size[0]; }
   Index batch() const { return hidden.size[1]; }
@@ -136,7 +136,7 @@ inline Teams form_teams(const Layer& layer, Index threads) {
   // Every team reads all the weights. That is cheap if they fit L2, if they fit L3 and serve a
   // whole tile of rows for many steps, or if it has many rows.
   constexpr Index kInL2 = 384 << 10, kInL3 = 2 << 20, kManySteps = 24, kManyRows = 24;
-  const Matrix& weight = layer.weights[1];
+  const Weight& weight = layer.weights[1];
   const Index elements = weight.size[0] * weight.size[1];
   const Index bytes = elements * element_size(weight.dtype);
   Index least_rows = kManyRows;
@@ -157,7 +157,7 @@ inline Teams form_teams(const Layer& layer, Index threads) {
 // Calls `body(share)` for every share of the layer.
 template <class Body>
 void for_shares(Index threads, const Layer& layer, Body body) {
-  const Matrix& weight = layer.weights[0];
+  const Weight& weight = layer.weights[0];
   const Index wanted =
       useful_threads(threads, 1.0 * layer.directions() * layer.steps.rows() * weight.size[0] *
                                   (weight.size[1] + layer.output_size()));

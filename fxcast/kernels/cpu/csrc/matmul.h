@@ -7,7 +7,8 @@
 namespace fxcast {
 
 struct Product {
-  Matrix left, right;
+  Matrix left;
+  Weight right;
   Line bias;
   Matrix result;
 
@@ -102,7 +103,7 @@ inline void multiply_block(const Product& product) {
                    : scratch.rows(rows, columns),
           product.widened_bias(scratch)};
   for (Index layer = 0; layer < layers; ++layer, sum.start = sum.result) {
-    Range part = split(depth, layers, layer, kLanes);
+    Range part = split(depth, layers, layer, kPanel);
     with_type(product.right.dtype, [&](auto type) {
       pack_panels<decltype(type)>(product.right.slice(0, part), packed);
     });
@@ -121,7 +122,10 @@ inline void matmul(Index threads, const Product& product) {
   const Index rows = product.result.size[0], columns = product.result.size[1];
   if (rows == 0 || columns == 0) return;
   const Index wanted = useful_threads(threads, 1.0 * rows * columns * (product.left.size[1] + 1));
-  const bool few_rows = reads_in_place(product.right, rows);
+  // Beyond this, widening each block of panels once costs next to nothing, and spares the tiles.
+  constexpr Index kMostFewRows = 240;
+  const bool few_rows =
+      rows <= kMostFewRows && choose_reading(product.right, rows) != Reading::repacked;
   // Few rows of this many sums stay in cache while the weight streams by.
   constexpr Index kFewRowsColumns = 2048;
   Index down = ceil_div(rows, kBlockRows);

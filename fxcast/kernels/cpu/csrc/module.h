@@ -32,26 +32,35 @@ void with_cell(const std::string& kind, Body body) {
 // Braces evaluate from left to right, so each list below is also the order of the arguments.
 
 inline void call_matmul(Arguments args) {
-  Product product{args.view<2>(), args.view<2>(), args.view<1>(), args.result<2>()};
+  Product product{args.view<2>(), args.weight(), args.view<1>(), args.result<2>()};
+  // Panels may be padded.
+  product.right =
+      product.right.slice(0, {0, product.left.size[1]}).slice(1, {0, product.result.size[1]});
   without_gil([&](Index threads) { matmul(threads, product); });
 }
 
-inline void call_pack_gates(Arguments args) {
-  const Matrix weight = args.view<2>();
-  const View<4> panels = args.result<4>();
-  without_gil([&](Index threads) { pack_gates(threads, weight, panels); });
+inline void call_pack(Arguments args) {
+  const Matrix right = args.view<2>();
+  const View<3> panels = args.result<3>();
+  without_gil([&](Index threads) { pack(threads, right, panels); });
+}
+
+inline void call_unpack(Arguments args) {
+  const Weight right = args.weight();
+  const Matrix result = args.result<2>();
+  without_gil([&](Index threads) { unpack(threads, right, result); });
 }
 
 inline Layer read_layer(Arguments& args, const View<3>& sequence) {
   Line batch_sizes = args.view<1>();
   return {Steps(sequence.size[0], sequence.size[1], batch_sizes), bool(batch_sizes), args.view<3>(),
-          args.view<3>(), args.views<2>()};
+          args.view<3>(), args.list(to_weight)};
 }
 
 inline void call_rnn_forward(Arguments args) {
   with_cell(args.text(), [&](auto cell) {
-    LayerForward io{args.view<3>(),   args.views<1>(),  args.result<3>(), args.result<3>(),
-                    args.result<3>(), args.result<3>(), args.views<4>()};
+    LayerForward io{args.view<3>(),   args.list(to_view<1>), args.result<3>(),
+                    args.result<3>(), args.result<3>(),      args.result<3>()};
     Layer layer = read_layer(args, io.input);
     without_gil([&](Index threads) { rnn_forward<decltype(cell)>(threads, layer, io); });
   });
@@ -102,7 +111,8 @@ PyMethodDef method(const char* name) {
 inline PyObject* create_module(const char* name) {
   static PyMethodDef methods[] = {
       method<call_matmul>("matmul"),
-      method<call_pack_gates>("pack_gates"),
+      method<call_pack>("pack"),
+      method<call_unpack>("unpack"),
       method<call_rnn_forward>("rnn_forward"),
       method<call_rnn_backward>("rnn_backward"),
       method<call_sru_forward>("sru_forward"),
@@ -120,12 +130,7 @@ inline PyObject* create_module(const char* name) {
   } catch (const PythonError&) {
     return nullptr;
   }
-  PyObject* module = PyModule_Create(&definition);
-  if (module && (PyModule_AddIntConstant(module, "PANEL_WIDTH", kPanel) ||
-                 PyModule_AddIntConstant(module, "HAS_HALF_PANELS", kWideningIsFree) ||
-                 PyModule_AddIntConstant(module, "MOST_ROWS_IN_PLACE", kMostDotRows)))
-    Py_CLEAR(module);
-  return module;
+  return PyModule_Create(&definition);
 }
 
 }  // namespace fxcast

@@ -20,12 +20,15 @@ class BackwardShare {
  public:
   BackwardShare(const Layer& layer, const LayerBackward& io, const Share& share)
       : layer_(layer), io_(io), share_(share) {
-    const Matrix* weights = &layer.weights[layer.first_weight(share.direction)];
-    to_hidden_ = Factor(weights[1].slice(1, share.outputs), share.all_rows(), scratch_);
+    auto factor = [&](Index which, Index depth, Range own) {
+      const Weight& weight = layer.weights[layer.first_weight(share.direction) + which];
+      return Factor(weight.slice(0, {0, depth}).slice(1, own), share.all_rows(), scratch_);
+    };
+    to_hidden_ = factor(1, Cell::kGates * layer.hidden_size(), share.outputs);
     hidden_ = unprojected_ = scratch_.rows(share.batch(), share.outputs.size);
     carried_ = scratch_.rows(share.batch(), share.units.size);
     if (layer.projects()) {
-      to_unprojected_ = Factor(weights[2].slice(1, share.units), share.all_rows(), scratch_);
+      to_unprojected_ = factor(2, layer.output_size(), share.units);
       unprojected_ = scratch_.rows(share.batch(), share.units.size);
     }
   }

@@ -1,6 +1,8 @@
 // A recurrent layer's forward pass.
 #pragma once
 
+#include <array>
+
 #include "cells.h"
 #include "layer.h"
 
@@ -13,23 +15,7 @@ struct LayerForward {
   // [directions, rows, ...] in training: the hidden state that the step started from, then
   // `kSaved` values for each unit, then with a projection its input.
   View<3> saved;
-  std::vector<View<4>> panels;  // For each weight, what `pack_gates` made of it, or nothing.
 };
-
-// Packs each gate of a weight on its own, into `[gates][panels][depth][kPanel]`. Shares are cut
-// between panels, so this serves any number of threads.
-inline void pack_gates(Index threads, const Matrix& weight, const View<4>& panels) {
-  const Index gates = panels.size[0], count = panels.size[1], units = weight.size[0] / gates;
-  const Index wanted = useful_threads(threads, 1.0 * weight.size[0] * weight.size[1]);
-  for_tasks(threads, wanted, gates * count, [&](Index task) {
-    const Index gate = task / count, panel = task % count, first = panel * kPanel;
-    Matrix part = weight.slice(0, {gate * units + first, std::min(kPanel, units - first)});
-    with_type(weight.dtype, [&](auto type) {
-      using T = decltype(type);
-      pack_panels<T>(transposed(part), panels[gate][panel].as<Packed<T>>());
-    });
-  });
-}
 
 template <class Cell>
 class ForwardShare {
@@ -41,7 +27,7 @@ class ForwardShare {
   };
 
   ForwardShare(const Layer& layer, const LayerForward& io, const Share& share, const Shared& shared)
-      : layer_(layer), io_(io), share_(share), padded_(round_up(share.units.size, kPanel)) {
+      : layer_(layer), io_(io), share_(share), padded_(padded_size()) {
     for (int i : {0, 1}) hidden_[i] = share.own_rows(shared.hidden[i]);
     unprojected_ = share.own_rows(shared.unprojected);
     chunk_rows_ = std::max(share.batch(), std::min(kChunkRows, layer.steps.rows()));
@@ -70,26 +56,39 @@ class ForwardShare {
   // Enough rows to multiply at full speed, and few enough that their sums stay in cache.
   static constexpr Index kChunkRows = 20 * kTileRows;
 
+  // A gate's units may start inside a panel. Its products then cover that whole panel, and so its
+  // sums begin with some that are not its own.
+  Range covered(Index gate) const {
+    const Index first = gate * layer_.hidden_size() + share_.units.start, lead = first % kPanel;
+    return {first - lead, share_.units.size ? lead + share_.units.size : 0};
+  }
+
+  Index padded_size() const {
+    Index most = 0;
+    for (Index gate = 0; gate < Cell::kGates; ++gate) most = std::max(most, covered(gate).size);
+    return round_up(most, kPanel);
+  }
+
   void prepare_parameters() {
-    auto factor = [&](Index which, Index gate, Range own) {
-      const Index index = layer_.first_weight(share_.direction) + which;
-      const View<4>& panels = io_.panels[index];
-      Matrix part =
-          layer_.weights[index].slice(0, {gate * layer_.hidden_size() + own.start, own.size});
-      return Factor(transposed(part), share_.all_rows(), scratch_,
-                    panels ? panels[gate][own.start / kPanel].data : nullptr);
+    auto factor = [&](Index which, Range own, Index depth) {
+      const Weight& weight = layer_.weights[layer_.first_weight(share_.direction) + which];
+      return Factor(transposed(weight.slice(0, own).slice(1, {0, depth})), share_.all_rows(),
+                    scratch_);
     };
     bias_ = {scratch_.zeros(Cell::kSums * padded_), 0};
     for (Index gate = 0; gate < Cell::kGates; ++gate) {
-      from_input_[gate] = factor(0, gate, share_.units);
-      from_hidden_[gate] = factor(1, gate, share_.units);
+      from_input_[gate] = factor(0, covered(gate), io_.input.size[2]);
+      from_hidden_[gate] = factor(1, covered(gate), layer_.output_size());
+      const Index hidden_sum = Cell::hidden_sum(gate);
+      for (Index sum : {gate, hidden_sum})
+        own_sums_[sum] = sum * padded_ + covered(gate).size - share_.units.size;
       if (io_.biases.empty()) continue;
       Range part{gate * layer_.hidden_size() + share_.units.start, share_.units.size};
       const Line* biases = &io_.biases[2 * share_.direction];
-      accumulate(slice(biases[0], part), bias_[0] + gate * padded_);
-      accumulate(slice(biases[1], part), bias_[0] + Cell::hidden_sum(gate) * padded_);
+      accumulate(slice(biases[0], part), bias_[0] + own_sums_[gate]);
+      accumulate(slice(biases[1], part), bias_[0] + own_sums_[hidden_sum]);
     }
-    if (layer_.projects()) projection_ = factor(2, 0, share_.outputs);
+    if (layer_.projects()) projection_ = factor(2, share_.outputs, layer_.hidden_size());
   }
 
   // Starts the sums of as many steps as fit a chunk, and returns the first that did not.
@@ -140,11 +139,12 @@ class ForwardShare {
 
   template <bool Saves>
   void activate(const float* sums, float* carried, float* result, float* saved) const {
-    const Index padded = padded_, hidden_size = layer_.hidden_size();
+    const Index hidden_size = layer_.hidden_size();
+    const auto own_sums = own_sums_;
     for_vectors(share_.units.size, [=](Lanes at) {
       Vector values[Cell::kSums], kept[Cell::kSaved], past = at.load(carried);
       FXCAST_UNROLL
-      for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums + i * padded);
+      for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums + own_sums[i]);
       at.store(result, Cell::forward(values, past, kept));
       at.store(carried, past);
       if constexpr (Saves) {
@@ -157,7 +157,8 @@ class ForwardShare {
   const Layer& layer_;
   const LayerForward& io_;
   const Share& share_;
-  const Index padded_;  // Its units, in whole panels.
+  const Index padded_;                       // The room for each kind of sum, in whole panels.
+  std::array<Index, Cell::kSums> own_sums_;  // Where those of its units start.
   Index chunk_rows_;
   Scratch scratch_;
   Factor from_input_[Cell::kGates], from_hidden_[Cell::kGates], projection_;

@@ -1,12 +1,12 @@
 // The inner loops of a matrix product: tiles of sums that stay in registers.
 #pragma once
 
-#include "tensor.h"
+#include "weight.h"
 
 namespace fxcast {
 
 // Twelve sums, two vectors of the right operand and one of the left fit sixteen registers.
-constexpr Index kTileRows = 6, kPanel = 2 * kLanes;
+constexpr Index kTileRows = 6, kTileColumns = 2 * kLanes;
 constexpr Index kDotRows = 4;
 
 // Each layout of an operand is a type, so that the inner loop has its strides as constants.
@@ -21,15 +21,15 @@ FXCAST_INLINE float element(PackedRows left, Index row, Index k) {
   return left.data[k * kTileRows + row];
 }
 
-// A right operand as `[count][depth][kPanel]`.
+// A right operand as `count` panels that start `jump` apart.
 template <class T>
 struct Panels {
   static constexpr bool kIsPacked = true;
   const T* data;
-  Index count, depth;
+  Index count, depth, jump;
 
-  const T* at(Index panel, Index k) const { return data + (panel * depth + k) * kPanel; }
-  Index ahead() const { return 1024 / sizeof(T); }  // To an element that is worth prefetching.
+  const T* at(Index panel, Index k) const { return data + panel * jump + k * kPanel; }
+  Index ahead() const { return 2048 / sizeof(T); }  // To an element that is worth prefetching.
 };
 
 // A right operand as `[depth][columns]`, of which the next `depth` rows will be read next.
@@ -74,14 +74,18 @@ __attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
   constexpr Index kVectors = 2 * Width;
   // One row is bound by its loads, and the hardware foresees packed panels.
   constexpr bool kPrefetches = Height > 1 || !Right::kIsPacked;
-  for (Index panel = 0; panel < right.count; panel += Width) {
-    for (Index row = panel; upcoming && row < upcoming->size[0]; row += right.count)
+  // Short vectors take a panel in several passes.
+  constexpr Index kPasses = kPanel / kTileColumns;
+  auto column = [](Index v) { return v / 2 * kPanel + v % 2 * kLanes; };
+  for (Index pass = 0; pass < right.count / Width * kPasses; ++pass) {
+    const Index panel = pass / kPasses * Width, lane = pass % kPasses * kTileColumns;
+    for (Index row = pass; upcoming && row < upcoming->size[0]; row += right.count * kPasses)
       prefetch((*upcoming)[row]);
-    Sum tile = sum.from(0, panel * kPanel);
+    Sum tile = sum.from(0, panel * kPanel + lane);
     Vector sums[Height][kVectors];
     FXCAST_UNROLL
     for (Index row = 0; row < Height; ++row) {
-      __builtin_prefetch(tile.result[row] + kPanel - 1);
+      __builtin_prefetch(tile.result[row] + kTileColumns - 1);
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; ++v) sums[row][v] = Vector{};
     }
@@ -89,7 +93,7 @@ __attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
     for (Index k = 0; k < right.depth; ++k) {
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; v += 2) {
-        const auto* weights = right.at(panel + v / 2, k);
+        const auto* weights = right.at(panel + v / 2, k) + lane;
         if (kPrefetches) __builtin_prefetch(weights + right.ahead());
         const Vector low = load(weights), high = load(weights + kLanes);
         FXCAST_UNROLL
@@ -104,8 +108,8 @@ __attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
     for (Index row = 0; row < Height; ++row) {
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; ++v) {
-        if (tile.start.data) sums[row][v] += load(tile.start[row] + v * kLanes);
-        store(tile.result[row] + v * kLanes, sums[row][v]);
+        if (tile.start.data) sums[row][v] += load(tile.start[row] + column(v));
+        store(tile.result[row] + column(v), sums[row][v]);
       }
     }
   }
@@ -134,7 +138,7 @@ void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
 // The columns are cut into `Width` runs, and tile `t` takes column `t` of each. Memory serves a few
 // long streams about a fifth faster than it serves one.
 template <Index Height, Index Width, class T>
-__attribute__((noinline)) void dot_tiles(Rows left, const Matrix& right, Range tiles, Sum sum) {
+__attribute__((noinline)) void dot_tiles(Rows left, const Weight& right, Range tiles, Sum sum) {
   constexpr Index kAhead = 384 / sizeof(T), kLine = kCacheLine / sizeof(T);
   const Index depth = right.size[0], count = right.size[1], whole = depth / kLanes * kLanes;
   const Index run = ceil_div(count, Width);
@@ -146,7 +150,7 @@ __attribute__((noinline)) void dot_tiles(Rows left, const Matrix& right, Range t
     Vector sums[Height][4] = {};
     FXCAST_UNROLL
     for (Index i = 0; i < Width; ++i)
-      columns[i] = right.as<T>() + std::min(i * run + tile, count - 1) * right.stride[1];
+      columns[i] = right.at<T>(0, 0) + std::min(i * run + tile, count - 1) * right.stride[1];
     auto add = [&](Index k, auto keep) __attribute__((always_inline)) {
       Vector weights[Width];
       FXCAST_UNROLL
@@ -178,6 +182,55 @@ __attribute__((noinline)) void dot_tiles(Rows left, const Matrix& right, Range t
         if (Index column = i * run + tile; column < count)
           sum.result[row][column] = totals[i] + (sum.start.data ? sum.start[row][column] : 0);
       }
+    }
+  }
+}
+
+// `Height` rows times panels that are packed along the depth, as backward reads a forward's weight.
+template <Index Height, class T>
+__attribute__((noinline)) void crosswise_tiles(Rows left, const Weight& right, Sum sum) {
+  constexpr Index kWidth = 4, kAhead = 256 / sizeof(T);
+  const Index depth = right.size[0], count = right.size[1], whole = depth / kPanel * kPanel;
+  float last[Height][kPanel] = {};
+  for (Index row = 0; row < Height; ++row)
+    std::copy(left[row] + whole, left[row] + depth, last[row]);
+
+  for (Index first = 0; first < count; first += kWidth) {
+    const T* columns[kWidth];
+    Vector sums[Height][kWidth] = {};
+    FXCAST_UNROLL
+    for (Index i = 0; i < kWidth; ++i) columns[i] = right.at<T>(0, std::min(first + i, count - 1));
+    auto add = [&](Rows from, Index offset, auto keep) __attribute__((always_inline)) {
+      Vector factors[Height];
+      FXCAST_UNROLL
+      for (Index row = 0; row < Height; ++row) factors[row] = load(from[row]);
+      FXCAST_UNROLL
+      for (Index i = 0; i < kWidth; ++i) {
+        const Vector weights = keep(load(columns[i] + offset));
+        FXCAST_UNROLL
+        for (Index row = 0; row < Height; ++row) sums[row][i] += factors[row] * weights;
+      }
+    };
+    for (Index k = 0, offset = 0; k < whole; k += kPanel, offset += right.jump[0]) {
+      __builtin_prefetch(columns[0] + offset + kAhead);
+      __builtin_prefetch(columns[kWidth / 2] + offset + kAhead);
+      FXCAST_UNROLL
+      for (Index i = 0; i < kPanel; i += kLanes)
+        add({left.data + k + i, left.stride}, offset + i, [](Vector all) { return all; });
+    }
+    for (Index k = whole; k < depth; k += kLanes) {
+      Mask is_inside;  // A slice of a weight has other values, perhaps NaN, for padding.
+      for (Index lane = 0; lane < kLanes; ++lane) is_inside[lane] = -(k + lane < depth);
+      add({last[0] + k - whole, kPanel}, right.offset(0, k),
+          [&](Vector some) { return (Vector)((Mask)some & is_inside); });
+    }
+
+    FXCAST_UNROLL
+    for (Index row = 0; row < Height; ++row) {
+      Four totals = sum_each(sums[row][0], sums[row][1], sums[row][2], sums[row][3]), start{};
+      if (sum.start.data) std::memcpy(&start, sum.start[row] + first, sizeof start);
+      totals += start;
+      std::memcpy(sum.result[row] + first, &totals, sizeof totals);
     }
   }
 }

@@ -1,0 +1,51 @@
+"""Casts that also pack a weight for the CPU kernels. Elsewhere they only round it."""
+
+import torch
+from torch import Tensor
+
+from fxcast import casts, compat
+from fxcast.kernels import panels
+from fxcast.kernels.reference.panels import WIDTH, count, transposed
+
+Span = tuple[int, int]
+
+
+@casts.traceable
+def pack_weight(weight: Tensor, dtype: torch.dtype, side: int) -> Tensor:
+    """`narrow`, with the dimension `side` of a matrix cut into panels."""
+    if (
+        casts.is_narrowed(weight)
+        and weight.is_cpu
+        and weight.layout == torch.strided
+        and weight.dim() == 2
+        # `torch.func` has no rule for the op, and an exported program may be moved or translated.
+        and not compat.in_function_transform()
+        and not torch.compiler.is_exporting()
+    ):
+        return panels.pack(weight, dtype, side)
+    return casts.narrow(weight, dtype)
+
+
+@casts.traceable
+def window(
+    copy: Tensor,
+    weight: Tensor,
+    view: Tensor,
+    shape: tuple[int, int],
+    side: int,
+    spans: tuple[Span, Span],
+    is_transposed: bool,
+) -> Tensor:
+    """`view` rounded, as a part of what `pack_weight` made of `weight`.
+
+    `spans` are the view's rows and columns in a weight of `shape`. On `side` they start a panel.
+    """
+    if weight.shape != shape:
+        return casts.narrow(view, copy.dtype)  # A module was given another parameter.
+    if copy.dim() == 2:
+        copy = copy[slice(*spans[0]), slice(*spans[1])]
+    else:
+        (start, end), depth = spans[side], slice(*spans[1 - side])
+        runs = slice(start // WIDTH, count(end))
+        copy = copy[runs, :, :, depth] if side == 0 else copy[:, depth, runs]
+    return transposed(copy) if is_transposed else copy
