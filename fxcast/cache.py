@@ -135,10 +135,8 @@ def fresh_copy(weight: Tensor, dtype: torch.dtype, side: int | None) -> Tensor:
 class _Request(NamedTuple):
     dtype: torch.dtype
     sampled: bool
-    stream: Hashable
-
-    def key(self, side: int | None) -> Hashable:
-        return self.dtype, self.stream, side
+    key: Hashable
+    """With a side, it names one of a weight's copies."""
 
 
 class _Cache:
@@ -152,24 +150,23 @@ class _Cache:
     def fetch(
         self, weights: Sequence[Tensor], sides: Sequence[int | None], request: _Request
     ) -> list[Tensor]:
-        dtype, sampled, _ = request
+        dtype, sampled, key = request
         if self.had_compiled_step:
             self.had_compiled_step = False
             self._drop_trained(entry.watchers[0]() for entry in self.entries.copy().values())
         recording = torch.is_grad_enabled()
         results: list[Tensor] = []
         unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
-        keys = {side: request.key(side) for side in (None, 0, 1)}
-        for index, weight in enumerate(weights):
-            side = sides[index]
+        self.lookups += len(weights)
+        for weight, side in zip(weights, sides, strict=True):
             entry = self._entry(weight)
             if entry is None or entry.obstacle:
+                self.lookups -= 1
                 results.append(fresh_copy(weight, dtype, side))
                 continue
             entry.lookups += 1
-            self.lookups += 1
             training = recording and weight.requires_grad
-            copy = entry.copies.get(keys[side])
+            copy = entry.copies.get((key, side))
             tensor = None
             if copy and copy.version == (weight._version if entry.has_version else 0):
                 if copy.held is None:
@@ -181,7 +178,7 @@ class _Cache:
                     tensor = tensor if entry.probe.tobytes() == copy.sample else None
                 elif isinstance(copy.sample, Tensor):
                     unchecked.setdefault(weight.device, []).append(
-                        (index, entry.probe, copy.sample)
+                        (len(results), entry.probe, copy.sample)
                     )
                 elif copy.held is not None or not training:
                     tensor = None
@@ -204,7 +201,7 @@ class _Cache:
         """Move the copies of a layer's weights into cuDNN's buffer, here and in `copies`."""
         kind, directions, has_biases, indices = layer
         entries = [self._entry(weights[index]) for index in indices]
-        kept = [x.copies.get(request.key(None)) if x and not x.on_host else None for x in entries]
+        kept = [x.copies.get((request.key, None)) if x and not x.on_host else None for x in entries]
         if None in kept:
             return
         with torch.inference_mode(False):
@@ -232,7 +229,7 @@ class _Cache:
         entry = self.entries[id(weight)]
         entry.misses += 1
         self.misses += 1
-        entry.copies.pop(key := request.key(side), None)
+        entry.copies.pop(key := (request.key, side), None)
         training = torch.is_grad_enabled() and weight.requires_grad
         # Read before the cast, so that a write from another thread makes the copy stale.
         version = weight._version if entry.has_version else 0
@@ -297,8 +294,8 @@ def half_copies(
     ):
         return [fresh_copy(x, dtype, side) for x, side in zip(weights, sides, strict=True)]
     # Another stream could read a copy before it is written, or after it is freed.
-    stream = torch.cuda.current_stream(weights[0].device) if on_gpu else None
-    request = _Request(dtype, mode == "auto", stream)
+    key = (dtype, torch.cuda.current_stream(weights[0].device)) if on_gpu else dtype
+    request = _Request(dtype, mode == "auto", key)
     with _cache.lock:
         copies = _cache.fetch(weights, sides, request)
         for layer in layers:

@@ -124,12 +124,18 @@ void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
                      const Matrix* upcoming = nullptr) {
   with_constant<kTileRows>(rows, [&](auto height) {
     constexpr Index kHeight = decltype(height)::value, kWidth = tile_width(kHeight);
-    const Index rest = right.count % kWidth, whole = right.count - rest;
+    auto one_tile = [&](Range panels) {
+      with_constant<kWidth>(panels.size, [&](auto width) {
+        panel_tiles<kHeight, decltype(width)::value>(left, slice_panels(right, panels),
+                                                     sum.from(0, panels.start * kPanel), nullptr);
+      });
+    };
+    // A lone panel of one row waits for its own sums, so five run faster as 3 + 2 than as 4 + 1.
+    const Index lent = kHeight == 1 && right.count > kWidth && right.count % kWidth == 1;
+    const Index whole = (right.count / kWidth - lent) * kWidth, early = lent * (kWidth - 1);
     if (whole) panel_tiles<kHeight, kWidth>(left, slice_panels(right, {0, whole}), sum, upcoming);
-    with_constant<kWidth>(rest, [&](auto width) {
-      panel_tiles<kHeight, decltype(width)::value>(left, slice_panels(right, {whole, rest}),
-                                                   sum.from(0, whole * kPanel), nullptr);
-    });
+    one_tile({whole, early});
+    one_tile({whole + early, right.count - whole - early});
   });
 }
 

@@ -68,6 +68,8 @@ inline Weight transposed(Weight weight) {
 template <class From, class To>
 void transpose_panel(const Weight& right, Index column, To* panel) {
   const Index stride = right.stride[1], ahead = right.jump[1];
+  // The hardware foresees long rows, and asking for them too takes a fifth longer.
+  const bool prefetches = right.is_packed[0] || right.size[0] * sizeof(From) < 2048;
   for (Index lane = 0; lane < kPanel; lane += kLanes) {
     const From* first = right.at<From>(0, column + lane);
     for_vectors(right.size[0], [=](Lanes at) {
@@ -75,7 +77,7 @@ void transpose_panel(const Weight& right, Index column, To* panel) {
       Vector square[kLanes];
       FXCAST_UNROLL
       for (Index i = 0; i < kLanes; ++i) {
-        __builtin_prefetch(from + i * stride + ahead);
+        if (prefetches) __builtin_prefetch(from + i * stride + ahead);
         square[i] = Lanes{0, at.count}.load(from + i * stride);
       }
       transpose(square);
