@@ -25,6 +25,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fxcast import casts, compat
 from fxcast.kernels.cuda import flat
+from fxcast.kernels.panels import Packing
 from fxcast.runtime import panels
 
 _SAMPLE_SIZE = 64
@@ -127,16 +128,20 @@ def _probe(weight: Tensor) -> Any:
     return bits.set_(compat.borrow_memory(weight), 0, (-(-count // step),), (step,))
 
 
-def fresh_copy(weight: Tensor, dtype: torch.dtype, side: int | None) -> Tensor:
+def fresh_copy(weight: Tensor, dtype: torch.dtype, packing: Packing | None) -> Tensor:
     weight = weight.detach()
-    return casts.narrow(weight, dtype) if side is None else panels.pack_weight(weight, dtype, side)
+    return (
+        casts.narrow(weight, dtype)
+        if packing is None
+        else panels.pack_weight(weight, dtype, packing)
+    )
 
 
 class _Request(NamedTuple):
     dtype: torch.dtype
     sampled: bool
     key: Hashable
-    """With a side, it names one of a weight's copies."""
+    """With a packing, it names one of a weight's copies."""
 
 
 class _Cache:
@@ -148,7 +153,7 @@ class _Cache:
         self.optimizer_hook: RemovableHandle | None = None
 
     def fetch(
-        self, weights: Sequence[Tensor], sides: Sequence[int | None], request: _Request
+        self, weights: Sequence[Tensor], packings: Sequence[Packing | None], request: _Request
     ) -> list[Tensor]:
         dtype, sampled, key = request
         if self.had_compiled_step:
@@ -158,15 +163,15 @@ class _Cache:
         results: list[Tensor] = []
         unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
         self.lookups += len(weights)
-        for weight, side in zip(weights, sides, strict=True):
+        for weight, packing in zip(weights, packings, strict=True):
             entry = self._entry(weight)
             if entry is None or entry.obstacle:
                 self.lookups -= 1
-                results.append(fresh_copy(weight, dtype, side))
+                results.append(fresh_copy(weight, dtype, packing))
                 continue
             entry.lookups += 1
             training = recording and weight.requires_grad
-            copy = entry.copies.get((key, side))
+            copy = entry.copies.get((key, packing))
             tensor = None
             if copy and copy.version == (weight._version if entry.has_version else 0):
                 if copy.held is None:
@@ -183,7 +188,7 @@ class _Cache:
                 elif copy.held is not None or not training:
                     tensor = None
             if not copy or tensor is None:
-                tensor = self._cast(weight, side, request)
+                tensor = self._cast(weight, packing, request)
             elif training:
                 copy.held = None
             elif copy.held is None:
@@ -192,7 +197,7 @@ class _Cache:
 
         for group in unchecked.values():
             for index in _changed(group):
-                results[index] = self._cast(weights[index], sides[index], request)
+                results[index] = self._cast(weights[index], packings[index], request)
         return results
 
     def gather(
@@ -223,20 +228,20 @@ class _Cache:
             entry = self.entries[id(weight)] = _Entry(weight, self.entries)
         return entry
 
-    def _cast(self, weight: Tensor, side: int | None, request: _Request) -> Tensor:
+    def _cast(self, weight: Tensor, packing: Packing | None, request: _Request) -> Tensor:
         if self.optimizer_hook is None:
             self.optimizer_hook = register_optimizer_step_post_hook(self._after_step)
         entry = self.entries[id(weight)]
         entry.misses += 1
         self.misses += 1
-        entry.copies.pop(key := (request.key, side), None)
+        entry.copies.pop(key := (request.key, packing), None)
         training = torch.is_grad_enabled() and weight.requires_grad
         # Read before the cast, so that a write from another thread makes the copy stale.
         version = weight._version if entry.has_version else 0
         sample = entry.sample(training) if request.sampled else None
         # Always a new tensor, which autograd may save: an earlier backward may need the old one.
         with torch.inference_mode(False):
-            tensor = fresh_copy(weight, request.dtype, side)
+            tensor = fresh_copy(weight, request.dtype, packing)
         copy = entry.copies[key] = _Copy(version, sample)
         copy.watch(tensor)
         if not training:
@@ -274,30 +279,32 @@ def half_copies(
     weights: Sequence[Tensor],
     dtype: torch.dtype,
     mode: str,
-    sides: Sequence[int | None] = (),
+    packings: Sequence[Packing | None] = (),
     layers: Sequence[FlatLayer] = (),
 ) -> list[Tensor]:
     """Each float32 weight in `dtype`, detached, with its own strides. Never write to the result.
 
     `mode` is "auto" or "frozen". A weight that cannot be cached is cast afresh, and one that is
-    not float32, or is under the caller's autocast, keeps its dtype. On a CPU, a weight that has a
-    side in `sides` is packed in panels. On a GPU, those of each of `layers` are packed for cuDNN.
+    not float32, or is under the caller's autocast, keeps its dtype. On a CPU, a weight with one of
+    `packings` is cut into panels. On a GPU, the weights of each of `layers` are packed for cuDNN.
     """
     on_gpu = bool(weights) and weights[0].is_cuda
-    sides = sides or [None] * len(weights)
+    packings = packings or [None] * len(weights)
     if on_gpu:
-        sides = [side if x.is_cpu else None for x, side in zip(weights, sides, strict=True)]
+        packings = [
+            packing if x.is_cpu else None for x, packing in zip(weights, packings, strict=True)
+        ]
     if (
         compat.is_recording_ops()
         or (compat.any_autocast_enabled() and any(map(casts.in_autocast, weights)))
         or (on_gpu and torch.cuda.is_current_stream_capturing())
     ):
-        return [fresh_copy(x, dtype, side) for x, side in zip(weights, sides, strict=True)]
+        return [fresh_copy(x, dtype, packing) for x, packing in zip(weights, packings, strict=True)]
     # Another stream could read a copy before it is written, or after it is freed.
     key = (dtype, torch.cuda.current_stream(weights[0].device)) if on_gpu else dtype
     request = _Request(dtype, mode == "auto", key)
     with _cache.lock:
-        copies = _cache.fetch(weights, sides, request)
+        copies = _cache.fetch(weights, packings, request)
         for layer in layers:
             _cache.gather(weights, copies, layer, request)
     return copies

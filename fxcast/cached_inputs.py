@@ -17,7 +17,7 @@ def compile_with_cache(
     if not fetches:
         return compile_graph(module, example_inputs)
     (fetch,) = fetches
-    weights, dtype, mode, sides, layers = fetch.args
+    weights, dtype, mode, packings, layers = fetch.args
     placeholders = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     positions = [placeholders[weight] for weight in weights]
 
@@ -32,14 +32,14 @@ def compile_with_cache(
     module.recompile()
 
     examples = [
-        cache.fresh_copy(example_inputs[index], dtype, side)
-        for index, side in zip(positions, sides, strict=True)
+        cache.fresh_copy(example_inputs[index], dtype, packing)
+        for index, packing in zip(positions, packings, strict=True)
     ]
     with compat.static_shapes(examples):
         compiled = compile_graph(module, [*example_inputs, *examples])
 
     def run(*args: Any) -> Any:
         weights = [args[index] for index in positions]
-        return compiled(*args, *cache.half_copies(weights, dtype, mode, sides, layers))
+        return compiled(*args, *cache.half_copies(weights, dtype, mode, packings, layers))
 
     return run

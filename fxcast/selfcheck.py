@@ -60,8 +60,8 @@ def _random(device: torch.device, dtype: torch.dtype, *shape: int, scale: float 
     return (torch.randn(shape) * scale).to(device, dtype)
 
 
-def _as_cached(weight: Tensor) -> Tensor:
-    return pack(weight, weight.dtype, side=0) if weight.is_cpu else weight
+def _as_cached(weight: Tensor, gates: int = 1) -> Tensor:
+    return pack(weight, weight.dtype, 0, gates) if weight.is_cpu else weight
 
 
 def _linear_case(device: torch.device, dtype: torch.dtype) -> Case:
@@ -117,7 +117,7 @@ def _layer(kind: str, device: torch.device, dtype: torch.dtype, form: str) -> La
 
 
 def _layer_case(layer: Layer) -> Case:
-    rounded = list(map(_as_cached, layer.weights))
+    rounded = list(map(_as_cached, layer.weights, layer.weight_gates()))
     return Case(
         [tensor.float() for tensor in layer.tensors()],
         lambda *operands: rnn_layer(*layer.with_tensors(operands), rounded, False)[:-1],

@@ -17,9 +17,9 @@ def check_shape(op: str, name: str, tensor: Tensor | None, expected: Sequence[in
         )
 
 
-def check_rounded(op: str, rounded: Tensor, shape: Sequence[int]) -> None:
+def check_rounded(op: str, rounded: Tensor, shape: Sequence[int], gates: int = 1) -> None:
     """`rounded` can stand for a matrix of `shape`."""
-    if rounded.dim() != 4 or rounded.shape not in packed_shapes(*shape):
+    if rounded.dim() != 4 or rounded.shape not in packed_shapes(shape[0], shape[1], gates):
         check_shape(op, "a rounded weight", rounded, shape)
 
 

@@ -57,10 +57,11 @@ def _check(layer: Layer, originals: Tensors | None = None) -> None:
         check_shape(kind, f"{name} state", part, (directions, batch, size))
     gates = GATES[kind] * hidden_size
     shapes = [(gates, input_size), (gates, output_size), (output_size, hidden_size)]
-    for index, shape in enumerate(shapes[: 2 + projects] * directions):
+    for index, count in enumerate(layer.weight_gates()):
+        shape = shapes[index % (2 + projects)]
         if originals is not None:
             check_shape(kind, "a weight", originals[index], shape)
-        check_rounded(kind, weights[index], shape)
+        check_rounded(kind, weights[index], shape, count)
     for bias in biases:
         check_shape(kind, "a bias", bias, (gates,))
 
@@ -173,6 +174,7 @@ rnn_layer_backward = library.primitive(
 
 
 def _run_rounded(layer: Layer, rounded: Tensors) -> list[Tensor]:
+    rounded = layer._replace(weights=rounded).without_panels().weights
     weights = [rounded_value(*pair) for pair in zip(layer.weights, rounded, strict=True)]
     return run_layer(layer._replace(weights=weights))
 

@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from fxcast import compat
+from fxcast.kernels.panels import Packing
 from fxcast.passes.nodes import stands_for, substitute, tensors_in, value
 from fxcast.runtime import panels
 
@@ -43,17 +44,17 @@ class Retyper:
         self.dtype = dtype
         self._made: dict[str, Tensor] = {}
 
-    def __call__(self, traced: Any, side: int | None = None) -> Any:
-        """With a `side`, as `panels.pack_weight` gives it."""
-        return map_aggregate(traced, lambda x: self._retype(x, side))
+    def __call__(self, traced: Any, packing: Packing | None = None) -> Any:
+        """With a `packing`, as `panels.pack_weight` gives it."""
+        return map_aggregate(traced, lambda x: self._retype(x, packing))
 
-    def _retype(self, x: Any, side: int | None) -> Any:
+    def _retype(self, x: Any, packing: Packing | None) -> Any:
         if not isinstance(x, Tensor) or x.dtype != torch.float32 or not compat.fake_mode_of(x):
             return x
-        key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}{side}"
+        key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}{packing}"
         if key not in self._made:
             self._made[key] = (
-                x.to(self.dtype) if side is None else panels.pack_weight(x, self.dtype, side)
+                x.to(self.dtype) if packing is None else panels.pack_weight(x, self.dtype, packing)
             )
         return self._made[key]
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from fxcast.kernels.panels import Packing
 from fxcast.policy import Policy
 
 if TYPE_CHECKING:
@@ -70,8 +71,10 @@ class Context:
     """The family of fxcast kernel that runs a planned node, or "emulated"."""
     shared: dict[Node, int] = dataclasses.field(default_factory=dict)
     """How many of a planned node's operands come from an earlier cast."""
+    packings: dict[Node, Packing] = dataclasses.field(default_factory=dict)
+    """The weights that are cut into panels."""
     windows: dict[Node, Window] = dataclasses.field(default_factory=dict)
-    """The casts that pack, each with its part of its weight."""
+    """Their casts, each with its part of its weight."""
     cached: dict[Node, Tensor] = dataclasses.field(default_factory=dict)
     """The casts that the weight cache has taken over, each with its parameter."""
     notes: list[str] = dataclasses.field(default_factory=list)

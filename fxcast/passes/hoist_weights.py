@@ -6,38 +6,18 @@ gradient gets its own edge to the float32 source.
 """
 
 import operator
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from fxcast import cache, casts
-from fxcast.kernels import recurrent
-from fxcast.passes import builder, nodes, weights
+from fxcast.passes import builder, weights
 from fxcast.passes.context import Context, Target
-from fxcast.passes.nodes import op_name, value
+from fxcast.passes.nodes import value
 from fxcast.runtime import panels
 
 _MOST_MODULES_NAMED = 3
-
-
-def _side(cast: Node, context: Context) -> int | None:
-    """The dimension of the weight, not of the view, that a cast cuts into panels."""
-    window = context.windows.get(cast)
-    return window and int(cast.args[2] != window.is_transposed)
-
-
-def _layers(node: Node) -> Iterator[tuple[str, int, bool, Sequence[Any]]]:
-    """The kind, directions, use of biases and rounded weights of each layer of a sequence op."""
-    if not nodes.is_fxcast_op(node) or op_name(node) not in recurrent.SEQUENCES:
-        return
-    match node.args[4:10]:
-        case [[*biases], [*rounded], int(count), _, _, bool(is_bidirectional)]:
-            size = len(rounded) // count
-            for start in range(0, count * size, size):
-                own = rounded[start : start + size]
-                yield op_name(node), 1 + is_bidirectional, bool(biases), own
 
 
 def _flat_layers(graph: Graph, indices: dict[Node, int]) -> list[cache.FlatLayer]:
@@ -45,7 +25,7 @@ def _flat_layers(graph: Graph, indices: dict[Node, int]) -> list[cache.FlatLayer
     found: list[cache.FlatLayer] = []
     taken: set[int] = set()
     for node in graph.nodes:
-        for kind, directions, has_biases, rounded in _layers(node):
+        for kind, directions, has_biases, rounded in weights.layers_of(node):
             members = tuple(indices[x] for x in rounded if x in indices)
             if len(set(members) - taken) == len(rounded):
                 taken.update(members)
@@ -58,7 +38,7 @@ class _Hoister:
         self.graph, self.context, self.steady = graph, context, steady
         self.retype = builder.Retyper(context.policy.dtype)
         # A module reads an attribute anew for each use.
-        distinct = {weight.target: cast for cast, weight in steady.items()}
+        distinct = {weight.target: weight for weight in steady.values()}
         order = {target: index for index, target in enumerate(distinct)}
         whole = {cast: order[x.target] for cast, x in steady.items() if cast.args[0] is x}
         stays_on_cpu = context.target is not Target.MODULE and all(
@@ -70,18 +50,16 @@ class _Hoister:
             items = self.fetch(list(distinct.values()), layers)
         self.copies = {weight: items[order[weight.target]] for weight in steady.values()}
 
-    def fetch(self, chosen: list[Node], layers: list[cache.FlatLayer]) -> list[Node]:
-        """A copy of each cast's weight."""
+    def fetch(self, sources: list[Node], layers: list[cache.FlatLayer]) -> list[Node]:
         graph, policy = self.graph, self.context.policy
-        sources = [self.steady[cast] for cast in chosen]
-        sides = [_side(cast, self.context) for cast in chosen]
+        packings = [self.context.packings.get(source) for source in sources]
         read = [x if x.op == "placeholder" else graph.node_copy(x) for x in sources]
         fetch = graph.call_function(
-            cache.half_copies, (read, policy.dtype, policy.weight_cache, sides, layers)
+            cache.half_copies, (read, policy.dtype, policy.weight_cache, packings, layers)
         )
-        items = [graph.call_function(operator.getitem, (fetch, i)) for i in range(len(chosen))]
-        for item, source, side in zip(items, sources, sides, strict=True):
-            builder.set_value(item, self.retype(value(source), side), like=source)
+        items = [graph.call_function(operator.getitem, (fetch, i)) for i in range(len(sources))]
+        for item, source, packing in zip(items, sources, packings, strict=True):
+            builder.set_value(item, self.retype(value(source), packing), like=source)
         if all(value(item) is not None for item in items):
             builder.set_value(fetch, [value(item) for item in items], like=sources[0])
         return items
@@ -100,7 +78,7 @@ class _Hoister:
         if view is weight:
             builder.replace(cast, self.copies[weight])
             return
-        shape, side = tuple(self.context.tensors[weight].shape), _side(cast, self.context)
+        shape, (side, _) = tuple(self.context.tensors[weight].shape), self.context.packings[weight]
         cast.target = panels.window
         cast.args = (self.copies[weight], weight, view, shape, side, *self.context.windows[cast])
 

@@ -6,23 +6,28 @@ weight cache: the layout sets the order of each sum, and so the last bit of a re
 
 import collections
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.kernels.panels import Packing
 from fxcast.kernels.reference.panels import WIDTH
+from fxcast.kernels.reference.rnn import GATES
 from fxcast.passes import builder, nodes, weights
 from fxcast.passes.context import Context, Target, Window
 from fxcast.passes.nodes import op_name, value
 from fxcast.runtime import half, panels
 
 
+def _is_weight(view: Node) -> bool:
+    return not view.all_input_nodes
+
+
 def _replay(view: Node, shape: torch.Size) -> tuple[Any, torch.Tensor]:
     """`view` taken of a contiguous stand-in for its weight, or None; and that stand-in."""
-    if not view.all_input_nodes:
+    if _is_weight(view):
         return (base := torch.empty(shape, device="meta")), base
     source, base = _replay(view.all_input_nodes[0], shape)
     if source is None or op_name(view) == "contiguous":
@@ -36,7 +41,7 @@ def _replay(view: Node, shape: torch.Size) -> tuple[Any, torch.Tensor]:
 
 def _window(view: Node, shape: torch.Size) -> Window | None:
     """None unless the view is a block of its weight, or the transpose of one."""
-    if not view.all_input_nodes:
+    if _is_weight(view):
         return Window(((0, shape[0]), (0, shape[1])), False)
     found, base = _replay(view, shape)
     if not isinstance(found, torch.Tensor) or found.dim() != 2 or not found.numel():
@@ -52,47 +57,67 @@ def _window(view: Node, shape: torch.Size) -> Window | None:
     return None
 
 
-def _output_sides(cast: Node, context: Context) -> Iterator[int | None]:
-    """For each use, the dimension that becomes its outputs; None if it cannot read panels."""
-    for user in cast.users:
-        places = nodes.arguments(user).items()
-        is_value_only = all(
-            weights.wants_value_only(user, key) for key, x in places if cast in nodes.nodes_in(x)
-        )
-        if is_value_only and user.target in (half.linear, half.matmul):
-            is_stock = has_half_arithmetic(context.policy.dtype)
-            yield None if is_stock else int(user.target is half.matmul)
-        else:
-            yield 0 if is_value_only and nodes.is_fxcast_op(user) else None
+def _wanted(user: Node, cast: Node, context: Context) -> Packing | None:
+    """The packing in which `user` reads the result of `cast` fastest, if it can read any."""
+    places = [key for key, x in nodes.arguments(user).items() if cast in nodes.nodes_in(x)]
+    if not all(weights.wants_value_only(user, place) for place in places):
+        return None
+    if user.target in (half.linear, half.matmul):
+        is_stock = has_half_arithmetic(context.policy.dtype)
+        return None if is_stock else (int(user.target is half.matmul), 1)
+    if not nodes.is_fxcast_op(user):
+        return None
+    rounded = nodes.nodes_in(nodes.arguments(user)[places[0]])
+    gates = {x for x, other in zip(_gates(user), rounded, strict=False) if other is cast}
+    return (0, gates.pop()) if len(gates) == 1 else None
 
 
-def _pack(
-    weight: torch.Tensor, casts: list[Node], retype: builder.Retyper, context: Context
-) -> None:
-    windows, votes = {}, collections.Counter[int]()
-    for cast in context.walk(casts):
-        if (window := _window(cast.all_input_nodes[0], weight.shape)) is None:
-            return
-        windows[cast] = window
-        for side in _output_sides(cast, context):
-            if side is None:
-                return
-            votes[side ^ window.is_transposed] += 1
-    side = max(votes, key=votes.__getitem__, default=0)
-    # Less than one panel would be mostly padding.
-    if weight.shape[side] < WIDTH or any(x.spans[side][0] % WIDTH for x in windows.values()):
-        return
+def _gates(node: Node) -> list[int]:
+    """How many gates each weight of a recurrent op has. Empty if that is not yet known."""
+    kind = op_name(node)
+    if kind.endswith("_cell"):
+        return [GATES[kind.removesuffix("_cell")]] * 2
+    found: list[int] = []
+    for _, directions, _, rounded in weights.layers_of(node):
+        found += [GATES[kind], GATES[kind], 1][: len(rounded) // directions] * directions
+    return found
+
+
+def _choose(shape: torch.Size, windows: dict[Node, Window], context: Context) -> Packing | None:
+    votes = collections.Counter[Packing]()
     for cast, window in windows.items():
-        view, own_side = cast.all_input_nodes[0], side ^ window.is_transposed
-        cast.target, cast.args = panels.pack_weight, (*cast.args, own_side)
-        builder.set_value(cast, retype(value(view), own_side), like=view)
-    context.windows.update(windows)
+        for user in cast.users:
+            if (wanted := _wanted(user, cast, context)) is None:
+                return None
+            side, gates = wanted
+            votes[side ^ window.is_transposed, gates] += 1
+    side, gates = max(votes, key=votes.__getitem__, default=(0, 1))
+    if any(gates > 1 for _, gates in votes):
+        # Only a recurrent op knows of the padding between gates.
+        can_share = len(votes) == 1 and all(_is_weight(x.all_input_nodes[0]) for x in windows)
+    else:
+        can_share = all(window.spans[side][0] % WIDTH == 0 for window in windows.values())
+    # Less than one panel would be mostly padding.
+    return (side, gates) if can_share and shape[side] >= gates * WIDTH else None
 
 
 def pack_weights(graph: Graph, context: Context) -> None:
-    by_weight, retype = collections.defaultdict(list), builder.Retyper(context.policy.dtype)
-    for cast, weight in weights.find_casts(graph, context).steady.items():
+    steady, retype = (
+        weights.find_casts(graph, context).steady,
+        builder.Retyper(context.policy.dtype),
+    )
+    by_weight = collections.defaultdict(list)
+    for cast, weight in steady.items():
         by_weight[context.tensors[weight]].append(cast)
     for tensor, casts in by_weight.items():
-        if tensor.dim() == 2 and (tensor.is_cpu or context.target is Target.MODULE):
-            _pack(tensor, casts, retype, context)
+        if tensor.dim() != 2 or not (tensor.is_cpu or context.target is Target.MODULE):
+            continue
+        found = ((x, _window(x.all_input_nodes[0], tensor.shape)) for x in context.walk(casts))
+        windows = {cast: window for cast, window in found if window}
+        if len(windows) < len(casts) or not (packing := _choose(tensor.shape, windows, context)):
+            continue
+        for cast, window in windows.items():
+            view, own = cast.all_input_nodes[0], (packing[0] ^ window.is_transposed, packing[1])
+            cast.target, cast.args = panels.pack_weight, (*cast.args, own)
+            builder.set_value(cast, retype(value(view), own), like=view)
+            context.packings[steady[cast]], context.windows[cast] = packing, window

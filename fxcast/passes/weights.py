@@ -1,12 +1,14 @@
 """Which casts round a parameter, or a view of one, that stays as it is while the graph runs."""
 
 import collections
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
 from fxcast import cache, casts, compat, lists
+from fxcast.kernels import recurrent
 from fxcast.passes import nodes, operands
 from fxcast.passes.context import Context, Target
 from fxcast.passes.nodes import op_name, value
@@ -82,6 +84,18 @@ def wants_value_only(user: Node, position: int | str) -> bool:
     if user.target in (half.linear, half.matmul):
         return position == 3
     return op_name(user) in lists.RECURRENT and operands.roles(user).get(position) is Role.ROUNDED
+
+
+def layers_of(node: Node) -> Iterator[tuple[str, int, bool, Sequence[Any]]]:
+    """The kind, directions, use of biases and rounded weights of each layer of a sequence op."""
+    if not nodes.is_fxcast_op(node) or op_name(node) not in recurrent.SEQUENCES:
+        return
+    match node.args[4:10]:
+        case [[*biases], [*rounded], int(count), _, _, bool(is_bidirectional)]:
+            size = len(rounded) // count
+            for start in range(0, count * size, size):
+                own = rounded[start : start + size]
+                yield op_name(node), 1 + is_bidirectional, bool(biases), own
 
 
 def find_casts(graph: Graph, context: Context) -> Casts:

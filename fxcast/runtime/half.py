@@ -43,8 +43,7 @@ def _fits_kernel(
 
 def _operand(weight: Any, rounded: Any) -> Any:
     """A rounded weight as torch's own products take it."""
-    is_packed = isinstance(rounded, Tensor) and rounded.dim() != weight.dim()
-    return reuse(weight, unpack(rounded, weight.shape) if is_packed else rounded)
+    return reuse(weight, unpack(rounded, weight.shape) if isinstance(rounded, Tensor) else rounded)
 
 
 @traceable

@@ -4,25 +4,27 @@ import torch
 from torch import Tensor
 
 from fxcast import casts, compat
-from fxcast.kernels import panels
+from fxcast.kernels.panels import Packing, pack
 from fxcast.kernels.reference.panels import WIDTH, count, transposed
 
 Span = tuple[int, int]
 
 
 @casts.traceable
-def pack_weight(weight: Tensor, dtype: torch.dtype, side: int) -> Tensor:
-    """`narrow`, with the dimension `side` of a matrix cut into panels."""
+def pack_weight(weight: Tensor, dtype: torch.dtype, packing: Packing) -> Tensor:
+    """`narrow`, with a matrix cut into panels."""
+    side, gates = packing
     if (
         casts.is_narrowed(weight)
         and weight.is_cpu
         and weight.layout == torch.strided
         and weight.dim() == 2
+        and weight.shape[side] % gates == 0
         # `torch.func` has no rule for the op, and an exported program may be moved or translated.
         and not compat.in_function_transform()
         and not torch.compiler.is_exporting()
     ):
-        return panels.pack(weight, dtype, side)
+        return pack(weight, dtype, side, gates)
     return casts.narrow(weight, dtype)
 
 

@@ -33,6 +33,7 @@ from tests.kernels.test_rnn import MODULES, check_against_float64, kinds, random
 SIZES = st.sampled_from((1, 3, 7, 8, 15, 16, 17, 24, 33, 100, 256, 257, 530))
 ROWS = st.sampled_from((1, 2, 3, 4, 6, 7, 16, 17, 121, 240, 241))
 sides = st.sampled_from((0, 1))
+layouts = st.sampled_from((None, None, None, "contiguous", "transposed", "strided"))
 each_side = pytest.mark.parametrize("side", [0, 1])
 
 
@@ -41,6 +42,19 @@ def hostile_panels(matrix, dtype, side, layout=None):
     packed = pack(F.pad(matrix.detach(), (16, 16, 16, 16), value=torch.nan), dtype, side)
     packed = packed[1:-1, :, :, 16:-16] if side == 0 else packed[:, 16:-16, 1:-1]
     return laid_out(packed, layout) if layout else packed
+
+
+def packer(module, layout=None, side=0):
+    """Packs each weight of a recurrent module. Only one with a single gate may take either side."""
+
+    def arrange(weight):
+        gates = max(1, weight.shape[0] // module.hidden_size)
+        if gates == 1:
+            return hostile_panels(weight, weight.dtype, side, layout)
+        packed = pack(weight, weight.dtype, 0, gates)
+        return laid_out(packed, layout) if layout else packed
+
+    return arrange
 
 
 @settings(max_examples=60)
@@ -72,7 +86,7 @@ def check_linear(input, weight, rounded):
 @given(st.data(), ROWS, SIZES, SIZES, dtypes, sides, thread_counts)
 def test_linear_matches_float64(data, rows, depth, columns, dtype, side, threads):
     weight = torch.randn(columns, depth).to(dtype).float()
-    layout = data.draw(st.sampled_from((None, None, None, "contiguous", "transposed", "strided")))
+    layout = data.draw(layouts)
     with kernel_threads(threads):
         input = random_tensor(data, (rows, depth))
         check_linear(input, weight, hostile_panels(weight, dtype, side, layout))
@@ -96,7 +110,7 @@ def test_layer_matches_float64(data, kind, size, dtype, side, threads):
     input, state = torch.randn(steps, batch, module.input_size), random_state(module, batch)
     with kernel_threads(threads):
         check_against_float64(
-            module, input, None, state, dtype, arrange=lambda x: hostile_panels(x, dtype, side)
+            module, input, None, state, dtype, arrange=packer(module, data.draw(layouts), side)
         )
 
 
@@ -125,7 +139,7 @@ def test_the_reference_packs_and_reads_panels_too(side):
             None,
             [],
             torch.half,
-            arrange=lambda x: pack(x, x.dtype, side),
+            arrange=packer(module, side=side),
         )
 
 
@@ -146,7 +160,7 @@ def test_padding_adds_no_flops():
     register_flop_counts()
     module, input = nn.LSTM(5, 9, proj_size=3, bidirectional=True), torch.randn(4, 2, 5)
     with FlopCounterMode(display=False) as counter:
-        output = run_fxcast(module, input, None, [], round=lambda x: pack(x, torch.half, 0))[0]
+        output = run_fxcast(module, input, None, [], round=packer(module))[0]
         output.sum().backward()
     weights = sum(x.numel() for x in module.parameters() if x.dim() == 2)
     assert counter.get_total_flops() == 3 * 2 * 4 * 2 * weights
@@ -155,7 +169,7 @@ def test_padding_adds_no_flops():
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_ops_pass_opcheck(dtype):
     input, weight = torch.randn(2, 5, requires_grad=True), torch.randn(20, 5, requires_grad=True)
-    torch.library.opcheck(torch.ops.fxcast.pack_weight.default, (weight.detach(), dtype))
+    torch.library.opcheck(torch.ops.fxcast.pack_weight.default, (weight.detach().t(), dtype, 4))
     torch.library.opcheck(linear, (input, weight, None, pack(weight, dtype, 0)))
 
 
@@ -167,3 +181,18 @@ def test_panels_of_another_shape_are_refused(shape, side):
         linear(torch.ones(2, 40), torch.ones(20, 40), None, rounded)
     with pytest.raises(RuntimeError, match="rounded weight of shape"):
         run_fxcast(nn.RNN(40, 20), torch.ones(3, 2, 40), None, [], round=lambda _: rounded)
+
+
+def test_gates_that_do_not_start_panels_are_refused():
+    module = nn.GRU(20, 20)
+    with pytest.raises(RuntimeError, match="rounded weight of shape"):
+        run_fxcast(module, torch.ones(3, 2, 20), None, [], round=lambda x: pack(x, torch.half, 0))
+    with pytest.raises(RuntimeError, match="not a matrix of 7 gates"):
+        pack(module.weight_hh_l0, torch.half, 0, 7)
+
+
+def test_a_layer_reads_panels_for_second_derivatives():
+    module, input = nn.GRU(3, 5).double(), as_double(torch.randn(2, 2, 3))
+    assert torch.autograd.gradgradcheck(
+        lambda x: run_fxcast(module, x, None, [], round=packer(module)), (input,)
+    )

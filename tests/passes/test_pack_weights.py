@@ -108,7 +108,7 @@ def test_one_packed_copy_serves_every_graph_and_size(mode, kernels):
     assert kernels.pack.call_count == cache.statistics().misses == len(matrices(model)) == 6
     assert len(weights_read(kernels)) == 6 * len(functions) * len(inputs)
     assert storages(weights_read(kernels)) == storages(
-        x.args[1] for x in kernels.pack.call_args_list
+        x.args[-1] for x in kernels.pack.call_args_list
     )
     assert cache.statistics().bytes == sum(x.nbytes for x in matrices(model)) // 2
 
@@ -123,7 +123,7 @@ def test_training_packs_once_a_step_for_forward_and_backward(route, kernels):
         for spy in (kernels.pack, kernels.matmul, kernels.rnn_forward, kernels.rnn_backward):
             spy.reset_mock()
         sum(function(x).sum() for _ in range(5)).backward()
-        made = storages(call.args[1] for call in kernels.pack.call_args_list)
+        made = storages(call.args[-1] for call in kernels.pack.call_args_list)
         assert len(made) == 6 and storages(weights_read(kernels)) == made
 
 
@@ -186,6 +186,37 @@ def test_any_blocks_give_the_same_results_with_and_without_the_cache(blocks, is_
     if is_column_major:
         model.w.data = model.w.data.t().contiguous().t()
     assert_cache_does_not_show(model, torch.randn(5, 40, requires_grad=True))
+
+
+@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:The tensor attributes")
+def test_cells_and_sequences_of_any_size_share_their_panels(wrap, kernels):
+    def forward(self, x):
+        x = self.lstm(x)[0]
+        return self.gru(x)[0] + self.cell(x[0])
+
+    lstm = nn.LSTM(7, 21, 2, proj_size=17, bidirectional=True)
+    model = net(forward, lstm=lstm, gru=nn.GRU(34, 19), cell=nn.GRUCell(34, 19))
+    model.cell.weight_hh = model.gru.weight_hh_l0
+    x = torch.randn(3, 2, 7, requires_grad=True)
+    assert_same_program(model, (x,), wrap)
+    assert {weight.dim() for weight in weights_read(kernels)} == {4}
+    assert len(storages(weights_read(kernels))) == 4 * 3 + 3
+    assert_cache_does_not_show(model, x, lambda model, **fields: wrap(model, (x,), **fields))
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: F.linear(self.cell(x), self.cell.weight_hh),
+        lambda self, x: torch.gru_cell(x, x, self.w[:60], self.w[:60]),
+    ],
+    ids=["also linear", "sliced"],
+)
+def test_gates_are_not_padded_where_another_use_would_misread_them(forward, kernels):
+    model = net(forward, cell=nn.GRUCell(20, 20), w=nn.Parameter(torch.randn(80, 20) / 5))
+    assert_same_program(model, (torch.randn(3, 20),))
+    assert kernels.rnn_forward.call_args.args[-1][1].dim() == 2
 
 
 def test_cross_attention_reads_its_three_projections_from_one_copy(kernels):

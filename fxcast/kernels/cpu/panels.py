@@ -9,8 +9,8 @@ from fxcast.kernels.reference.panels import transposed
 __all__ = ["describe", "pack", "widened"]
 
 
-def pack(right: Tensor, result: Tensor) -> None:
-    library().pack(right, result)
+def pack(right: Tensor, gates: int, result: Tensor) -> None:
+    library().pack(right, gates, result)
 
 
 def widened(packed: Tensor, rows: int, columns: int) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fxcast.kernels.cpu.linear import matmul
 from fxcast.kernels.cpu.native import describe, library
+from fxcast.kernels.reference.panels import padded
 from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
 
 __all__ = ["backward", "describe", "forward", "new_saved"]
@@ -44,14 +45,18 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> No
     )
 
 
-def _sum_products(grads: Tensor, weights: Sequence[Tensor], result: Tensor) -> None:
-    """Each direction's `grads[:, direction]` times its weight, summed before it is rounded."""
-    if len(weights) == 1:
-        return matmul(grads[:, 0], weights[0], None, result)
-    products = grads.new_empty(2, *result.shape)
-    for direction, weight in enumerate(weights):
-        matmul(grads[:, direction], weight, None, products[direction])
-    torch.add(products[0], products[1], out=result)
+def _input_gradient(layer: Layer, from_input: Tensor, result: Tensor) -> None:
+    """Each direction's gradients times its `weight_ih`, summed before they are rounded."""
+    directions, gates = layer.directions, GATES[layer.kind]
+    products = [result] if directions == 1 else from_input.new_empty(2, *result.shape).unbind()
+    for direction, weight in enumerate(layer.weights[:: 2 + layer.projects]):
+        grads = from_input[:, direction]
+        has_padded_gates = weight.dim() == 4 and gates > 1
+        matmul(
+            padded(grads, gates) if has_padded_gates else grads, weight, None, products[direction]
+        )
+    if directions == 2:
+        torch.add(products[0], products[1], out=result)
 
 
 def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:
@@ -78,14 +83,13 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
         layer.weights,
     )
 
-    count = 2 + layer.projects
     if into.input is not None:
-        _sum_products(from_input, layer.weights[::count], into.input.flatten(0, -2))
+        _input_gradient(layer, from_input, into.input.flatten(0, -2))
     if not into.weights:
         return
     input = layer.input.flatten(0, -2)
     for direction, kept in enumerate(saved):
-        weights = into.weights[count * direction :]
+        weights = into.weights[(2 + layer.projects) * direction :]
         matmul(from_input[:, direction].t(), input, None, weights[0])
         matmul(from_hidden[:, direction].t(), kept[:, : layer.output_size], None, weights[1])
         if projected is not None:

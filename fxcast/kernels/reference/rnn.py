@@ -50,10 +50,14 @@ class Layer(NamedTuple):
         shapes = [(gates, self.input.shape[-1]), (gates, self.output_size)]
         return [*shapes, *[(self.output_size, self.hidden_size)] * self.projects] * self.directions
 
+    def weight_gates(self) -> list[int]:
+        return [GATES[self.kind], GATES[self.kind], *[1] * self.projects] * self.directions
+
     def without_panels(self) -> "Layer":
         if all(weight.dim() == 2 for weight in self.weights):
             return self
-        return self._replace(weights=list(map(unpack, self.weights, self.weight_shapes())))
+        weights = map(unpack, self.weights, self.weight_shapes(), self.weight_gates())
+        return self._replace(weights=list(weights))
 
     def tensors(self) -> list[Tensor]:
         return [self.input, *self.state, *self.weights, *self.biases]

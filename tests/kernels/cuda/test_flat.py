@@ -35,7 +35,7 @@ def device(monkeypatch):
         return "cuda"
     use_cuda_code_on_the_cpu(monkeypatch)
     monkeypatch.setattr(cache, "_is_on_host", lambda weight: False)
-    monkeypatch.setattr("fxcast.passes.pack_weights._pack", lambda *args: None)
+    monkeypatch.setattr("fxcast.passes.pack_weights._choose", lambda *args: None)
     return "cpu"
 
 

@@ -122,6 +122,7 @@ class Arguments {
     return items;
   }
 
+  Index index() { return to_index(take()); }
   bool flag() { return take() == Py_True; }
 
   std::string text() {

@@ -42,7 +42,13 @@ struct Layer {
   Index output_size() const { return hidden.size[2]; }
   Index hidden_size() const { return projects() ? cell.size[2] : output_size(); }
   bool projects() const { return Index(weights.size()) == 3 * directions(); }
-  Index first_weight(Index direction) const { return direction * (2 + projects()); }
+  const Weight* weights_of(Index direction) const { return &weights[direction * (2 + projects())]; }
+
+  // A gate's rows of an input or hidden weight. If it is packed, each gate is padded.
+  template <class Cell>
+  Weight gate(const Weight& weight, Index index) const {
+    return weight.slice(0, {index * (weight.size[0] / Cell::kGates), hidden_size()});
+  }
 };
 
 // One thread's part of one direction.

@@ -41,8 +41,9 @@ inline void call_matmul(Arguments args) {
 
 inline void call_pack(Arguments args) {
   const Matrix right = args.view<2>();
+  const Index gates = args.index();
   const View<3> panels = args.result<3>();
-  without_gil([&](Index threads) { pack(threads, right, panels); });
+  without_gil([&](Index threads) { pack(threads, right, gates, panels); });
 }
 
 inline void call_unpack(Arguments args) {

@@ -20,15 +20,16 @@ class BackwardShare {
  public:
   BackwardShare(const Layer& layer, const LayerBackward& io, const Share& share)
       : layer_(layer), io_(io), share_(share) {
-    auto factor = [&](Index which, Index depth, Range own) {
-      const Weight& weight = layer.weights[layer.first_weight(share.direction) + which];
-      return Factor(weight.slice(0, {0, depth}).slice(1, own), share.all_rows(), scratch_);
+    auto factor = [&](const Weight& weight, Range own) {
+      return Factor(weight.slice(1, own), share.all_rows(), scratch_);
     };
-    to_hidden_ = factor(1, Cell::kGates * layer.hidden_size(), share.outputs);
+    const Weight* weights = layer.weights_of(share.direction);
+    for (Index gate = 0; gate < Cell::kGates; ++gate)
+      to_hidden_[gate] = factor(layer.gate<Cell>(weights[1], gate), share.outputs);
     hidden_ = unprojected_ = scratch_.rows(share.batch(), share.outputs.size);
     carried_ = scratch_.rows(share.batch(), share.units.size);
     if (layer.projects()) {
-      to_unprojected_ = factor(2, layer.output_size(), share.units);
+      to_unprojected_ = factor(weights[2].slice(0, {0, layer.output_size()}), share.units);
       unprojected_ = scratch_.rows(share.batch(), share.units.size);
     }
   }
@@ -76,7 +77,12 @@ class BackwardShare {
       differentiate(saved[row] + layer_.output_size() + first, unprojected_[row], carried_[row],
                     from_input[row] + first, from_hidden[row] + first);
     share_.meet(from_hidden, rows, Cell::kGates * layer_.hidden_size());
-    to_hidden_.multiply(from_hidden, rows, {hidden_, {}}, turn % 2);
+    const bool backwards = turn % 2;
+    for (Index i = 0; i < Cell::kGates; ++i) {
+      const Index gate = backwards ? Cell::kGates - 1 - i : i;
+      to_hidden_[gate].multiply(from_hidden.from(0, gate * layer_.hidden_size()), rows,
+                                {hidden_, i ? hidden_ : Rows{}}, backwards);
+    }
   }
 
   void differentiate(const float* saved, const float* grad, float* carried, float* from_input,
@@ -101,7 +107,7 @@ class BackwardShare {
   const LayerBackward& io_;
   const Share& share_;
   Scratch scratch_;
-  Factor to_hidden_, to_unprojected_;
+  Factor to_hidden_[Cell::kGates], to_unprojected_;
   Rows hidden_, unprojected_, carried_;  // The gradients of these, for its own columns.
 };
 

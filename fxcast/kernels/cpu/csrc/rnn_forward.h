@@ -1,8 +1,6 @@
 // A recurrent layer's forward pass.
 #pragma once
 
-#include <array>
-
 #include "cells.h"
 #include "layer.h"
 
@@ -27,7 +25,7 @@ class ForwardShare {
   };
 
   ForwardShare(const Layer& layer, const LayerForward& io, const Share& share, const Shared& shared)
-      : layer_(layer), io_(io), share_(share), padded_(padded_size()) {
+      : layer_(layer), io_(io), share_(share), padded_(round_up(share.units.size, kPanel)) {
     for (int i : {0, 1}) hidden_[i] = share.own_rows(shared.hidden[i]);
     unprojected_ = share.own_rows(shared.unprojected);
     chunk_rows_ = std::max(share.batch(), std::min(kChunkRows, layer.steps.rows()));
@@ -56,39 +54,25 @@ class ForwardShare {
   // Enough rows to multiply at full speed, and few enough that their sums stay in cache.
   static constexpr Index kChunkRows = 20 * kTileRows;
 
-  // A gate's units may start inside a panel. Its products then cover that whole panel, and so its
-  // sums begin with some that are not its own.
-  Range covered(Index gate) const {
-    const Index first = gate * layer_.hidden_size() + share_.units.start, lead = first % kPanel;
-    return {first - lead, share_.units.size ? lead + share_.units.size : 0};
-  }
-
-  Index padded_size() const {
-    Index most = 0;
-    for (Index gate = 0; gate < Cell::kGates; ++gate) most = std::max(most, covered(gate).size);
-    return round_up(most, kPanel);
-  }
-
   void prepare_parameters() {
-    auto factor = [&](Index which, Range own, Index depth) {
-      const Weight& weight = layer_.weights[layer_.first_weight(share_.direction) + which];
-      return Factor(transposed(weight.slice(0, own).slice(1, {0, depth})), share_.all_rows(),
-                    scratch_);
+    auto factor = [&](const Weight& weight, Range own, Index depth) {
+      const Weight part = weight.slice(0, own).slice(1, {0, depth});
+      return Factor(transposed(part), share_.all_rows(), scratch_);
     };
+    const Weight* weights = layer_.weights_of(share_.direction);
     bias_ = {scratch_.zeros(Cell::kSums * padded_), 0};
     for (Index gate = 0; gate < Cell::kGates; ++gate) {
-      from_input_[gate] = factor(0, covered(gate), io_.input.size[2]);
-      from_hidden_[gate] = factor(1, covered(gate), layer_.output_size());
-      const Index hidden_sum = Cell::hidden_sum(gate);
-      for (Index sum : {gate, hidden_sum})
-        own_sums_[sum] = sum * padded_ + covered(gate).size - share_.units.size;
+      from_input_[gate] =
+          factor(layer_.gate<Cell>(weights[0], gate), share_.units, io_.input.size[2]);
+      from_hidden_[gate] =
+          factor(layer_.gate<Cell>(weights[1], gate), share_.units, layer_.output_size());
       if (io_.biases.empty()) continue;
       Range part{gate * layer_.hidden_size() + share_.units.start, share_.units.size};
       const Line* biases = &io_.biases[2 * share_.direction];
-      accumulate(slice(biases[0], part), bias_[0] + own_sums_[gate]);
-      accumulate(slice(biases[1], part), bias_[0] + own_sums_[hidden_sum]);
+      accumulate(slice(biases[0], part), bias_[0] + gate * padded_);
+      accumulate(slice(biases[1], part), bias_[0] + Cell::hidden_sum(gate) * padded_);
     }
-    if (layer_.projects()) projection_ = factor(2, share_.outputs, layer_.hidden_size());
+    if (layer_.projects()) projection_ = factor(weights[2], share_.outputs, layer_.hidden_size());
   }
 
   // Starts the sums of as many steps as fit a chunk, and returns the first that did not.
@@ -139,12 +123,11 @@ class ForwardShare {
 
   template <bool Saves>
   void activate(const float* sums, float* carried, float* result, float* saved) const {
-    const Index hidden_size = layer_.hidden_size();
-    const auto own_sums = own_sums_;
+    const Index padded = padded_, hidden_size = layer_.hidden_size();
     for_vectors(share_.units.size, [=](Lanes at) {
       Vector values[Cell::kSums], kept[Cell::kSaved], past = at.load(carried);
       FXCAST_UNROLL
-      for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums + own_sums[i]);
+      for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums + i * padded);
       at.store(result, Cell::forward(values, past, kept));
       at.store(carried, past);
       if constexpr (Saves) {
@@ -157,8 +140,7 @@ class ForwardShare {
   const Layer& layer_;
   const LayerForward& io_;
   const Share& share_;
-  const Index padded_;                       // The room for each kind of sum, in whole panels.
-  std::array<Index, Cell::kSums> own_sums_;  // Where those of its units start.
+  const Index padded_;  // Its units, in whole panels.
   Index chunk_rows_;
   Scratch scratch_;
   Factor from_input_[Cell::kGates], from_hidden_[Cell::kGates], projection_;

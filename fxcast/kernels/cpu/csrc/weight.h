@@ -47,7 +47,7 @@ struct Weight {
     return reinterpret_cast<const T*>(data) + offset(0, row) + offset(1, column);
   }
 
-  // `range` starts where a run does, unless it is empty.
+  // Unless the weight is strided, `range` starts where a run does, or is empty.
   Weight slice(int dim, Range range) const {
     Weight part = *this;
     if (range.size) part.data += offset(dim, range.start) * element_size(dtype);
@@ -126,19 +126,22 @@ void pack_panels(const Weight& right, To* to) {
   }
 }
 
-// Rounds and packs `right` in one pass.
-inline void pack(Index threads, const Weight& right, const View<3>& panels) {
+// Rounds and packs `right` in one pass. Its columns are `gates` equal parts, each padded.
+inline void pack(Index threads, const Weight& right, Index gates, const View<3>& panels) {
   // Enough columns that a task reads whole pages of a weight that lies as [depth][columns].
   constexpr Index kTaskColumns = 1024;
-  const Index columns = right.size[1], wanted = useful_threads(threads, right.size[0] * columns);
-  const Index tasks = round_up(ceil_div(columns, kTaskColumns), wanted);
-  if (right.size[0] == 0 || columns == 0) return;
-  for_tasks(threads, wanted, tasks, [&](Index task) {
-    const Range part = split(columns, tasks, task, kPanel);
+  const Index units = right.size[1] / gates;
+  if (right.size[0] == 0 || units == 0) return;
+  const Index wanted = useful_threads(threads, 1.0 * right.size[0] * right.size[1]);
+  const Index parts = round_up(ceil_div(units, kTaskColumns), wanted);
+  for_tasks(threads, wanted, gates * parts, [&](Index task) {
+    const Index gate = task / parts;
+    const Range part = split(units, parts, task % parts, kPanel);
+    const Matrix first = panels[gate * ceil_div(units, kPanel) + part.start / kPanel];
     with_type(right.dtype, [&](auto from) {
       with_type(panels.dtype, [&](auto to) {
-        pack_panels<decltype(from)>(right.slice(1, part),
-                                    panels[part.start / kPanel].as<decltype(to)>());
+        pack_panels<decltype(from)>(right.slice(1, {gate * units + part.start, part.size}),
+                                    first.as<decltype(to)>());
       });
     });
   });
