@@ -10,6 +10,7 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"
 BUILDS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512vl", "-mprefer-vector-width=256"]
 
 setup(
     ext_modules=[
@@ -26,5 +27,5 @@ setup(
         )
         for name, flags in BUILDS.items()
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"build_ext": {"parallel": len(BUILDS)}, "bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -48,10 +48,15 @@ def all_kernels():
     ]
 
 
+def runnable_builds():
+    """Fastest first."""
+    level = torch.backends.cpu.get_cpu_capability().lower()
+    builds = ["avx512", "avx2", "portable"]
+    return builds[builds.index(level) if level in builds else -1 :]
+
+
 def test_native_library_is_loaded():
-    capabilities = torch.cpu.get_capabilities()
-    has_avx2 = all(capabilities.get(feature) for feature in ("avx2", "fma3", "f16c"))
-    build = os.environ.get("FXCAST_CPU") or ("avx2" if has_avx2 else "portable")
+    build = os.environ.get("FXCAST_CPU") or runnable_builds()[0]
     assert cpu.summary().startswith(f"C++ {build}, threads"), cpu.summary()
     for op in dispatch.DEVICES:
         assert dispatch.describe(op, "cpu", torch.float16).startswith(f"C++ {build}")
@@ -63,20 +68,21 @@ def test_kernels_share_torch_threads():
         assert cpu.summary().endswith("threads: 3 (OpenMP)")
 
 
-def test_portable_build_passes_the_numeric_tests():
+@pytest.mark.parametrize("build", runnable_builds()[1:])
+def test_slower_builds_pass_the_numeric_tests(build):
     files = [
         f"tests/kernels/test_{name}.py" for name in ("linear", "panels", "rnn", "sru", "native")
     ]
     numeric = "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded"
     options = ("-q", "-x", "-p", "no:cacheprovider", "-k", numeric)
-    run_python("-m", "pytest", *options, *files, FXCAST_CPU="portable")
+    run_python("-m", "pytest", *options, *files, FXCAST_CPU=build)
 
 
 def test_missing_library_warns_once_and_falls_back_to_the_reference():
     script = """
         import sys, warnings
 
-        for build in ("avx2", "portable"):
+        for build in ("avx512", "avx2", "portable"):
             sys.modules[f"fxcast.kernels.cpu._{build}"] = None
         import torch
         from fxcast.kernels import cpu, dispatch
@@ -166,6 +172,23 @@ def test_only_large_products_go_to_a_faster_blas(monkeypatch, rows, uses_blas):
         assert_accurate(matmul(left, right, None, torch.half), left.double() @ right.double())
     assert blas.called == uses_blas
     assert "BLAS" in dispatch.describe("linear", "cpu", torch.half)
+
+
+@pytest.mark.parametrize(
+    ("cpu_name", "build", "expected"),
+    [
+        ("Intel Xeon", "avx512", True),
+        ("Intel Xeon", "avx2", False),
+        ("AMD EPYC", "avx512", False),
+        ("AMD EPYC", "portable", True),
+    ],
+)
+def test_blas_is_preferred_where_it_is_better_tuned(monkeypatch, cpu_name, build, expected):
+    capabilities = {"cpu_name": cpu_name, "avx512_f": build == "avx512"}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+    monkeypatch.setattr(native, "_forced_build", lambda: None)
+    monkeypatch.setattr(native, "_load", lambda: (object(), build))
+    assert native.is_outrun_by_blas.__wrapped__() == expected
 
 
 def test_unknown_build_is_ignored_with_a_warning(monkeypatch):

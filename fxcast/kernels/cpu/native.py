@@ -10,7 +10,8 @@ import torch
 from fxcast import compat
 from fxcast.errors import unknown, warn
 
-_BUILDS = {"avx2": ("avx2", "fma3", "f16c"), "portable": ()}
+_AVX2 = ("avx2", "fma3", "f16c")
+_BUILDS = {"avx512": (*_AVX2, "avx512_f", "avx512_vl"), "avx2": _AVX2, "portable": ()}
 """The CPU features that each build needs, fastest first."""
 
 _HALF_FEATURES = {
@@ -60,9 +61,11 @@ def _load() -> tuple[ModuleType | None, str]:
 
 @functools.cache
 def is_outrun_by_blas() -> bool:
-    """Whether torch's float32 products use instructions that the build in use lacks."""
+    """Whether torch's float32 BLAS is better tuned for this CPU than the build in use."""
     module, name = _load()
-    is_behind = name == "portable" or _has("avx512_f")
+    # That BLAS is Intel's MKL, which the `avx512` build beats on AMD's cores.
+    is_amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
+    is_behind = name == "portable" or (_has("avx512_f") and not is_amd)
     return module is not None and _forced_build() is None and is_behind
 
 

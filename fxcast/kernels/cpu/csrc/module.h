@@ -1,5 +1,5 @@
 // The Python module. It is built once for each instruction set, as a library of its own, so that
-// the linker cannot hand one build's inline functions to the other.
+// the linker cannot hand one build's inline functions to another.
 #pragma once
 
 // Python.h must come before any standard header.

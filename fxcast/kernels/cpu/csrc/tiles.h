@@ -5,8 +5,9 @@
 
 namespace fxcast {
 
-// Twelve sums, two vectors of the right operand and one of the left fit sixteen registers.
-constexpr Index kTileRows = 6, kTileColumns = 2 * kLanes;
+// Twelve sums, two vectors of the right operand and one of the left fit sixteen registers. AVX-512
+// has 32, which fit 24 sums and four vectors of the right operand.
+constexpr Index kTileRows = 6;
 constexpr Index kDotRows = 4;
 
 // Each layout of an operand is a type, so that the inner loop has its strides as constants.
@@ -66,41 +67,54 @@ FXCAST_INLINE void with_constant(Index value, Body body) {
   if constexpr (Most > 1) with_constant<Most - 1>(value, body);
 }
 
+// Tiles of one or two rows are bound by widening the weights, which wide vectors slow on Zen 4.
+constexpr bool is_wide(Index rows) { return kWideLanes > kLanes && rows > 2; }
+
 // `Height` rows times all the panels, `Width` at a time. The rows of `upcoming` are prefetched
 // a few to a panel, so that the wait for them overlaps the arithmetic.
 template <Index Height, Index Width, class Left, class Right>
 __attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
                                            const Matrix* upcoming) {
-  constexpr Index kVectors = 2 * Width;
+  using V = std::conditional_t<is_wide(Height), Wide, Vector>;
+  constexpr Index kStep = sizeof(V) / sizeof(float), kTileColumns = std::min(kPanel, 2 * kStep);
+  constexpr Index kPerPanel = kTileColumns / kStep, kVectors = kPerPanel * Width;
+  // How many vectors of the right operand are in registers at once.
+  constexpr Index kHeld = is_wide(Height) ? kVectors : kPerPanel;
   // One row is bound by its loads, and the hardware foresees packed panels.
   constexpr bool kPrefetches = Height > 1 || !Right::kIsPacked;
   // Short vectors take a panel in several passes.
   constexpr Index kPasses = kPanel / kTileColumns;
-  auto column = [](Index v) { return v / 2 * kPanel + v % 2 * kLanes; };
-  for (Index pass = 0; pass < right.count / Width * kPasses; ++pass) {
+  auto column = [](Index v) { return v / kPerPanel * kPanel + v % kPerPanel * kStep; };
+  for (Index pass = 0, passes = right.count / Width * kPasses; pass < passes; ++pass) {
     const Index panel = pass / kPasses * Width, lane = pass % kPasses * kTileColumns;
-    for (Index row = pass; upcoming && row < upcoming->size[0]; row += right.count * kPasses)
+    for (Index row = pass; upcoming && row < upcoming->size[0]; row += passes)
       prefetch((*upcoming)[row]);
     Sum tile = sum.from(0, panel * kPanel + lane);
-    Vector sums[Height][kVectors];
+    V sums[Height][kVectors];
     FXCAST_UNROLL
     for (Index row = 0; row < Height; ++row) {
-      __builtin_prefetch(tile.result[row] + kTileColumns - 1);
       FXCAST_UNROLL
-      for (Index v = 0; v < kVectors; ++v) sums[row][v] = Vector{};
+      for (Index v = 0; v < kVectors; ++v) {
+        if (v % kPerPanel == 0) __builtin_prefetch(tile.result[row] + column(v) + kTileColumns - 1);
+        sums[row][v] = V{};
+      }
     }
 #pragma GCC unroll 4
     for (Index k = 0; k < right.depth; ++k) {
       FXCAST_UNROLL
-      for (Index v = 0; v < kVectors; v += 2) {
-        const auto* weights = right.at(panel + v / 2, k) + lane;
-        if (kPrefetches) __builtin_prefetch(weights + right.ahead());
-        const Vector low = load(weights), high = load(weights + kLanes);
+      for (Index first = 0; first < kVectors; first += kHeld) {
+        V weights[kHeld];
+        FXCAST_UNROLL
+        for (Index i = 0, v = first; i < kHeld; ++i, ++v) {
+          const auto* from = right.at(panel + v / kPerPanel, k) + lane + v % kPerPanel * kStep;
+          if (kPrefetches && v % kPerPanel == 0) __builtin_prefetch(from + right.ahead());
+          weights[i] = load_as<V>(from);
+        }
         FXCAST_UNROLL
         for (Index row = 0; row < Height; ++row) {
-          const Vector factor = splat(element(left, row, k));
-          sums[row][v] += factor * low;
-          sums[row][v + 1] += factor * high;
+          const float factor = element(left, row, k);
+          FXCAST_UNROLL
+          for (Index i = 0; i < kHeld; ++i) sums[row][first + i] += factor * weights[i];
         }
       }
     }
@@ -108,7 +122,7 @@ __attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
     for (Index row = 0; row < Height; ++row) {
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; ++v) {
-        if (tile.start.data) sums[row][v] += load(tile.start[row] + column(v));
+        if (tile.start.data) sums[row][v] += load_as<V>(tile.start[row] + column(v));
         store(tile.result[row] + column(v), sums[row][v]);
       }
     }
@@ -116,7 +130,10 @@ __attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
 }
 
 // How many panels a tile takes, so that it has enough independent sums to hide their latency.
-constexpr Index tile_width(Index rows) { return rows == 1 ? 4 : rows == 2 ? 2 : 1; }
+constexpr Index tile_width(Index rows) {
+  if (is_wide(rows)) return rows <= 4 ? 2 : 4;
+  return rows == 1 ? 4 : rows == 2 ? 2 : 1;
+}
 
 // Up to `kTileRows` rows times all the panels.
 template <class Left, class Right>

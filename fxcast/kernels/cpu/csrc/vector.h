@@ -205,6 +205,43 @@ FXCAST_INLINE void store(BFloat16* to, Vector value) {
   store_bits(to, select(value != value, Bits{} + 0x7fc0, nearest_even));
 }
 
+// The widest vector, which only the tiles of a product use: the rest is bound by memory.
+#ifdef __AVX512F__
+
+constexpr Index kWideLanes = 16;
+typedef float Wide __attribute__((vector_size(4 * kWideLanes)));
+
+FXCAST_INLINE Wide load_wide(const float* from) { return _mm512_loadu_ps(from); }
+FXCAST_INLINE void store(float* to, Wide value) { _mm512_storeu_ps(to, value); }
+
+// The conversions without a mask compile to the same code, with false warnings from g++ 12.
+constexpr __mmask16 kAllLanes = 0xffff;
+
+FXCAST_INLINE Wide load_wide(const Float16* from) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, _mm256_loadu_si256((const __m256i*)from));
+}
+
+FXCAST_INLINE Wide load_wide(const BFloat16* from) {
+  __m512i bits = _mm512_maskz_cvtepu16_epi32(kAllLanes, _mm256_loadu_si256((const __m256i*)from));
+  return _mm512_castsi512_ps(_mm512_maskz_slli_epi32(kAllLanes, bits, 16));
+}
+
+#else
+
+constexpr Index kWideLanes = kLanes;
+using Wide = Vector;
+
+#endif
+
+// `V` is `Vector` or `Wide`.
+template <class V, class T>
+FXCAST_INLINE V load_as(const T* from) {
+  if constexpr (std::is_same_v<V, Vector>)
+    return load(from);
+  else
+    return load_wide(from);
+}
+
 // A position in a line of values, and how many lanes of the vector there lie inside the line.
 struct Lanes {
   Index start, count;
