@@ -13,6 +13,7 @@ import itertools
 import math
 import threading
 import weakref
+from array import array
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Statistics(NamedTuple):
 @dataclass(slots=True)
 class _Copy:
     version: int
-    sample: bytes | Tensor | None
+    sample: "array[int] | Tensor | None"
     # Backward may save a view and drop the tensor, so it is the storage that is watched.
     storage: "weakref.ref[torch.UntypedStorage]" = field(init=False)
     place: tuple[Any, ...] = field(init=False)
@@ -78,7 +79,7 @@ class _Entry:
             weakref.ref(watched, lambda _: owner.pop(key, None))
             for watched in (weight, weight.untyped_storage())
         ]
-        self.layout = _layout(weight)
+        self.address, self.shape, self.strides = weight.data_ptr(), weight.shape, weight.stride()
         self.on_host = _is_on_host(weight)
         self.has_version = not weight.is_inference()
         self.obstacle = why_not_cached(weight)
@@ -87,18 +88,14 @@ class _Entry:
         if self.obstacle is None:
             self.probe = _probe(weight)
 
-    def sample(self, training: bool) -> bytes | Tensor | None:
+    def sample(self, training: bool) -> "array[int] | Tensor | None":
         if self.on_host:
-            return self.probe.tobytes()
+            return array("i", self.probe.tobytes())
         # Comparing a sample waits for the device, which a training step should never do.
         return None if training else self.probe.clone()
 
     def storages(self) -> list[torch.UntypedStorage]:
         return [x for copy in self.copies.values() if (x := copy.storage()) is not None]
-
-
-def _layout(weight: Tensor) -> tuple[object, ...]:
-    return weight.data_ptr(), weight.shape, weight.stride()
 
 
 def _is_on_host(weight: Tensor) -> bool:
@@ -180,7 +177,7 @@ class _Cache:
                     tensor = copy.held
             if copy and tensor is not None and sampled:
                 if entry.on_host:
-                    tensor = tensor if entry.probe.tobytes() == copy.sample else None
+                    tensor = tensor if entry.probe == copy.sample else None
                 elif isinstance(copy.sample, Tensor):
                     unchecked.setdefault(weight.device, []).append(
                         (len(results), entry.probe, copy.sample)
@@ -222,7 +219,12 @@ class _Cache:
         if type(weight) is not Parameter or weight.dtype is not torch.float32:
             return None
         entry = self.entries.get(id(weight))
-        if entry is None or entry.layout != _layout(weight):
+        if (
+            entry is None
+            or entry.address != weight.data_ptr()
+            or entry.shape != weight.shape
+            or entry.strides != weight.stride()
+        ):
             if weight.layout != torch.strided or weight.is_nested:
                 return None
             entry = self.entries[id(weight)] = _Entry(weight, self.entries)
