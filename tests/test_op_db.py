@@ -168,14 +168,13 @@ def sweep(ops, build, samples):
     assert checked >= len(ops)
 
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def test_every_op_in_a_traced_graph():
     sweep([op for op in float32_ops() if op.name not in UNTRACEABLE], by_transform, samples=1)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("part", range(4))
 def test_every_op_under_dynamo(part):
     sweep(float32_ops()[part::4], by_dynamo, samples=1)
