@@ -1,5 +1,6 @@
 """`fxcast::linear`: half weights at full speed on a CPU that has no half arithmetic."""
 
+import math
 from typing import Any
 
 import torch
@@ -36,7 +37,9 @@ def _allocate(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dty
 def _rows(tensor: Tensor) -> Tensor:
     if tensor.dim() == 2:
         return tensor
-    return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.unsqueeze(0)
+    # Vectorized Jacobians have no rule for `flatten`.
+    *leading, width = tensor.shape
+    return tensor.reshape(math.prod(leading), width)
 
 
 def _matmul(

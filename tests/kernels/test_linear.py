@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd.functional import jacobian
 
 from fxcast.kernels.linear import linear, matmul
 from tests.kernels.native_support import (
@@ -120,6 +121,13 @@ def test_first_and_second_derivatives_are_right():
     inputs = [tensor.requires_grad_() for tensor in operands(torch.float64)]
     assert torch.autograd.gradcheck(unrounded, inputs, check_forward_ad=True)
     assert torch.autograd.gradgradcheck(unrounded, inputs)
+
+
+@pytest.mark.parametrize("leading", [(), (2,), (2, 3)])
+def test_vectorized_jacobian_matches_torch(leading):
+    input, weight = torch.randn(*leading, 5), torch.randn(4, 5).half().float()
+    actual = jacobian(lambda x, w: linear(x, w, None, w.half()), (input, weight), vectorize=True)
+    torch.testing.assert_close(actual, jacobian(F.linear, (input, weight)))
 
 
 def test_function_transforms_match_torch():

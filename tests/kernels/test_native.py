@@ -175,16 +175,19 @@ def test_only_large_products_go_to_a_faster_blas(monkeypatch, rows, uses_blas):
 
 
 @pytest.mark.parametrize(
-    ("cpu_name", "build", "expected"),
+    ("cpu_name", "has_avx512", "build", "expected"),
     [
-        ("Intel Xeon", "avx512", True),
-        ("Intel Xeon", "avx2", False),
-        ("AMD EPYC", "avx512", False),
-        ("AMD EPYC", "portable", True),
+        ("Intel Xeon", True, "avx512", True),
+        ("Intel Xeon", False, "avx2", False),
+        ("AMD EPYC", True, "avx512", False),
+        ("AMD EPYC", True, "avx2", True),
+        ("AMD EPYC", False, "portable", True),
     ],
 )
-def test_blas_is_preferred_where_it_is_better_tuned(monkeypatch, cpu_name, build, expected):
-    capabilities = {"cpu_name": cpu_name, "avx512_f": build == "avx512"}
+def test_blas_is_preferred_where_it_is_better_tuned(
+    monkeypatch, cpu_name, has_avx512, build, expected
+):
+    capabilities = {"cpu_name": cpu_name, "avx512_f": has_avx512}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
     monkeypatch.setattr(native, "_forced_build", lambda: None)
     monkeypatch.setattr(native, "_load", lambda: (object(), build))

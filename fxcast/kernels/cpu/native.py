@@ -65,7 +65,7 @@ def is_outrun_by_blas() -> bool:
     module, name = _load()
     # That BLAS is Intel's MKL, which the `avx512` build beats on AMD's cores.
     is_amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
-    is_behind = name == "portable" or (_has("avx512_f") and not is_amd)
+    is_behind = name == "portable" or (_has("avx512_f") and not (is_amd and name == "avx512"))
     return module is not None and _forced_build() is None and is_behind
 
 
