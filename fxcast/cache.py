@@ -290,7 +290,7 @@ def half_copies(
     not float32, or is under the caller's autocast, keeps its dtype. On a CPU, a weight with one of
     `packings` is cut into panels. On a GPU, the weights of each of `layers` are packed for cuDNN.
     """
-    on_gpu = bool(weights) and weights[0].is_cuda
+    on_gpu = len(weights) > 0 and weights[0].is_cuda  # torch 2.11 cannot trace `bool` of a list.
     packings = packings or [None] * len(weights)
     if on_gpu:
         packings = [
