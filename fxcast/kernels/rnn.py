@@ -55,15 +55,13 @@ def _check(layer: Layer, originals: Tensors | None = None) -> None:
         state, ("hidden", "cell"), (output_size, hidden_size), strict=False
     ):
         check_shape(kind, f"{name} state", part, (directions, batch, size))
-    gates = GATES[kind] * hidden_size
-    shapes = [(gates, input_size), (gates, output_size), (output_size, hidden_size)]
-    for index, count in enumerate(layer.weight_gates()):
-        shape = shapes[index % (2 + projects)]
+    shapes = layer.weight_shapes()
+    for index, (shape, count) in enumerate(zip(shapes, layer.weight_gates(), strict=True)):
         if originals is not None:
             check_shape(kind, "a weight", originals[index], shape)
         check_rounded(kind, weights[index], shape, count)
     for bias in biases:
-        check_shape(kind, "a bias", bias, (gates,))
+        check_shape(kind, "a bias", bias, shapes[0][:1])
 
 
 def _check_batch_sizes(layer: Layer) -> None:

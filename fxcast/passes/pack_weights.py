@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.kernels.panels import Packing
 from fxcast.kernels.reference.panels import WIDTH
-from fxcast.kernels.reference.rnn import GATES
+from fxcast.kernels.reference.rnn import gates_by_weight
 from fxcast.passes import builder, nodes, weights
 from fxcast.passes.context import Context, Target, Window
 from fxcast.passes.nodes import op_name, value
@@ -76,10 +76,10 @@ def _gates(node: Node) -> list[int]:
     """How many gates each weight of a recurrent op has. Empty if that is not yet known."""
     kind = op_name(node)
     if kind.endswith("_cell"):
-        return [GATES[kind.removesuffix("_cell")]] * 2
+        return gates_by_weight(kind.removesuffix("_cell"))
     found: list[int] = []
     for _, directions, _, rounded in weights.layers_of(node):
-        found += [GATES[kind], GATES[kind], 1][: len(rounded) // directions] * directions
+        found += gates_by_weight(kind, projects=len(rounded) == 3 * directions) * directions
     return found
 
 
@@ -102,10 +102,8 @@ def _choose(shape: torch.Size, windows: dict[Node, Window], context: Context) ->
 
 
 def pack_weights(graph: Graph, context: Context) -> None:
-    steady, retype = (
-        weights.find_casts(graph, context).steady,
-        builder.Retyper(context.policy.dtype),
-    )
+    steady = weights.find_casts(graph, context).steady
+    retype = builder.Retyper(context.policy.dtype)
     by_weight = collections.defaultdict(list)
     for cast, weight in steady.items():
         by_weight[context.tensors[weight]].append(cast)

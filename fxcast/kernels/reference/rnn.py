@@ -13,6 +13,11 @@ from fxcast.kernels.reference.panels import unpack
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
+def gates_by_weight(kind: str, projects: bool = False) -> list[int]:
+    """How many gates each of one direction's weights has."""
+    return [GATES[kind], GATES[kind], *[1] * projects]
+
+
 class Layer(NamedTuple):
     """A layer's operands, with any strides. A single cell is a layer of one step."""
 
@@ -51,7 +56,7 @@ class Layer(NamedTuple):
         return [*shapes, *[(self.output_size, self.hidden_size)] * self.projects] * self.directions
 
     def weight_gates(self) -> list[int]:
-        return [GATES[self.kind], GATES[self.kind], *[1] * self.projects] * self.directions
+        return gates_by_weight(self.kind, self.projects) * self.directions
 
     def without_panels(self) -> "Layer":
         if all(weight.dim() == 2 for weight in self.weights):
