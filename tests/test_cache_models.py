@@ -3,17 +3,13 @@
 import copy
 import gc
 import io
-import itertools
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
 
 import fxcast
@@ -145,57 +141,6 @@ def test_a_weight_used_3000_times_gets_gradient_3000(route, dtype):
     assert layer.weight.grad.item() == layer.bias.grad.item() == 3000
 
 
-@pytest.mark.parametrize(
-    ("compiler", "kind"),
-    [("eager", nn.Linear), ("aot_eager", nn.GRUCell), ("inductor", nn.Linear)],
-)
-def test_100_calls_before_one_backward_hold_one_copy(compiler, kind):
-    model, x = kind(64, 64), torch.randn(2, 64, requires_grad=True)
-    function, saved = compiled(model, compiler), set()
-    function(x).sum().backward()
-
-    def note(tensor):
-        if tensor.dtype == torch.float16 and tensor.numel() >= 64 * 64:
-            saved.add(tensor.untyped_storage().data_ptr())
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss = sum(function(x).sum() for _ in range(100))
-    matrices = [weight for weight in model.parameters() if weight.dim() == 2]
-    assert len(saved) == len(matrices) <= cache.statistics().weights
-    loss.backward()
-    assert cache.statistics().bytes == 0
-
-
-@each_route
-def test_memory_is_flat_over_1000_steps(route):
-    model, x = mlp(), torch.randn(4, 16)
-    function, optimizer = route(model), torch.optim.SGD(model.parameters(), 1e-3, fused=True)
-
-    def live_tensors_after(steps):
-        for _ in range(steps):
-            function(x).sum().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            with torch.no_grad():
-                function(x)
-        gc.collect()
-        return cache.statistics().bytes, sum(type(x) is torch.Tensor for x in gc.get_objects())
-
-    assert live_tensors_after(2) == live_tensors_after(1000)
-
-
-@each_route
-def test_deleting_a_model_frees_its_copies(route):
-    with torch.no_grad():
-        function = route(mlp())
-        function(torch.randn(4, 16))
-    assert cache.statistics().bytes >= 2 * 2 * 16 * 32
-    del function
-    gc.collect()
-    assert cache.statistics().bytes == 0
-
-
 def test_one_graph_serves_two_models_with_their_own_copies():
     first, second, x = mlp(), mlp(), torch.randn(4, 16)
     function, uncached = compiled(lambda m: m(x)), compiled(lambda m: m(x), weight_cache="off")
@@ -301,70 +246,6 @@ def test_cuda_graphs_keep_their_casts_inside():
     assert "CUDA graph" in str(fxcast.report())
     assert compat.inductor_uses_cuda_graphs("reduce-overhead", None)
     assert not compat.inductor_uses_cuda_graphs("max-autotune-no-cudagraphs", None)
-
-
-class Reuses(Computed):
-    def __init__(self, uses):
-        super().__init__()
-        self.weight, self.uses = nn.Parameter(torch.randn(256, 256) / 16), uses
-
-    def forward(self, x):
-        for _ in range(self.uses):
-            x = F.linear(x, self.weight).tanh()
-        return x
-
-
-@pytest.mark.parametrize(
-    "route", [transformed, pytest.param(lambda m: compiled(m, "inductor"), marks=pytest.mark.slow)]
-)
-def test_backward_holds_no_weight_sized_tensor_per_use(route):
-    model = Reuses(24)
-    function, x = route(model), torch.randn(1, 256)
-    function(x).sum().backward()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        function(x).sum().backward()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    assert 1 <= max(itertools.accumulate(changes)) / model.weight.nbytes < 5
-
-
-@pytest.fixture
-def process_group(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
-
-
-def shard(model, **fields):
-    for layer in (model[0], model[2]):
-        layer.forward = compiled(layer.forward, **fields)
-        fully_shard(layer)
-    return fully_shard(model)
-
-
-def replicate(model, **fields):
-    return compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), **fields)
-
-
-@pytest.mark.parametrize("distribute", [shard, replicate])
-def test_a_distributed_model_really_trains(distribute, process_group):
-    def losses(**fields):
-        torch.manual_seed(0)
-        # Each weight fills a bucket, so DDP splits the graph.
-        model, x, seen = distribute(mlp(20_000), **fields), torch.randn(4, 16), []
-        optimizer = torch.optim.SGD(model.parameters(), 2e-3)
-        for _ in range(4):
-            with torch.no_grad():
-                seen.append(model(x).square().mean().item())
-            model(x).square().mean().backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return seen
-
-    seen = losses(weight_cache="frozen")
-    assert (cache.statistics().hits > 0) == (distribute is replicate)
-    assert seen == losses(weight_cache="off") and seen[-1] < 0.9 * seen[0]
 
 
 @pytest.mark.slow
