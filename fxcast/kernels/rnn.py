@@ -39,7 +39,8 @@ def _check(layer: Layer, originals: Tensors | None = None) -> None:
     check_operands(kind, *layer.tensors())
     if len({weight.dtype for weight in weights}) > 1 or state[0].dtype != state[-1].dtype:
         raise RuntimeError(f"{kind}: the weights must share a dtype, and so must the state")
-    given = layer.weight_shapes() if originals is None else [x.shape for x in originals]
+    shapes = layer.weight_shapes()
+    given = shapes if originals is None else [x.shape for x in originals]
     gates, input_size = given[0]
     hidden_size = gates // GATES[kind]
     output_size = given[2][0] if projects else hidden_size
@@ -55,7 +56,6 @@ def _check(layer: Layer, originals: Tensors | None = None) -> None:
         state, ("hidden", "cell"), (output_size, hidden_size), strict=False
     ):
         check_shape(kind, f"{name} state", part, (directions, batch, size))
-    shapes = layer.weight_shapes()
     for index, (shape, count) in enumerate(zip(shapes, layer.weight_gates(), strict=True)):
         if originals is not None:
             check_shape(kind, "a weight", originals[index], shape)
