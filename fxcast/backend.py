@@ -56,6 +56,7 @@ def fxcast(
     compiled = compile_with_cache(compile_graph, module, example_inputs)
     compat.forget_arguments(module)
     reporting.compiled_graphs.append(record)
+    compat.notify_of_next_reset(fxcast)
     if options.get("verbose"):
         print(reporting.Report([record]), end="\n\n")
     return compiled

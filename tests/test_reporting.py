@@ -100,3 +100,12 @@ def test_unmatched_rule_is_reported_beside_another_models_graphs():
     compiled(net(lambda self, x: self.fc(x)), float_modules=["typo"])(rows())
     compiled(net(lambda self, x: self.fc(x) + 1))(rows())
     assert "The rule 'typo' matches nothing." in fxcast.report().notes
+
+
+def test_every_reset_forgets_the_graphs_of_a_model_that_was_wrapped_before_it():
+    model = torch.compile(nn.Linear(16, 16), backend="fxcast", options={"compiler": "eager"})
+    for _ in range(3):
+        model(torch.randn(4, 16))
+        assert fxcast.report().graphs == 1
+        torch.compiler.reset()
+        assert fxcast.report().graphs == 0

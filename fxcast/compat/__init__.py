@@ -254,6 +254,15 @@ def lookup_backend(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 
 
+def notify_of_next_reset(backend: Callable[..., Any]) -> None:
+    """Have `torch.compiler.reset` call `backend.reset`.
+
+    Dynamo enrols a backend only in `torch.compile`, and each reset drops it, though the compiled
+    function goes on using it.
+    """
+    torch._dynamo.eval_frame.cached_backends[id(backend)] = backend
+
+
 def inductor_backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
     """Inductor as `torch.compile` sets it up, which also checks the mode and the options."""
     return torch._TorchCompileInductorWrapper(mode, options, None)
