@@ -1,6 +1,7 @@
 """Builds the C++ kernels. They are optional: without them fxcast warns and uses plain torch."""
 
 import platform
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -11,6 +12,8 @@ BUILDS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512vl", "-mprefer-vector-width=256"]
+# Free-threaded Python has no stable ABI, so there the kernels are built for that one version.
+IS_STABLE = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 setup(
     ext_modules=[
@@ -18,14 +21,17 @@ setup(
             f"fxcast.kernels.cpu._{name}",
             sources=[(SOURCES / f"{name}.cpp").as_posix()],
             depends=sorted(header.as_posix() for header in SOURCES.glob("*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030A0000")],
+            define_macros=[("Py_LIMITED_API", "0x030A0000")] if IS_STABLE else [],
             extra_compile_args=[*FLAGS, *flags],
             extra_link_args=["-pthread"],
             libraries=["dl"],
-            py_limited_api=True,
+            py_limited_api=IS_STABLE,
             optional=True,
         )
         for name, flags in BUILDS.items()
     ],
-    options={"build_ext": {"parallel": len(BUILDS)}, "bdist_wheel": {"py_limited_api": "cp310"}},
+    options={
+        "build_ext": {"parallel": len(BUILDS)},
+        "bdist_wheel": {"py_limited_api": "cp310" if IS_STABLE else False},
+    },
 )

@@ -131,7 +131,12 @@ inline PyObject* create_module(const char* name) {
   } catch (const PythonError&) {
     return nullptr;
   }
-  return PyModule_Create(&definition);
+  PyObject* module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+  // Or importing it would turn the GIL back on. Calls share only what was set up above.
+  if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+  return module;
 }
 
 }  // namespace fxcast
