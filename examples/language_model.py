@@ -107,6 +107,7 @@ def parse_arguments(argv):
 def main(argv=None):
     args, text = parse_arguments(argv)
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark = True  # On a GPU, time the routes and keep the fastest.
     ids = {character: index for index, character in enumerate(sorted(set(text)))}
     text = torch.tensor([ids[character] for character in text], device=device)
     build, default_steps = MODELS[args.model]

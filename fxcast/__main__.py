@@ -10,9 +10,9 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from fxcast.kernels import cpu, dispatch
+from fxcast.kernels import cpu
 from fxcast.names import of_dtype
-from fxcast.selfcheck import TOLERANCES, Outcome, check_device
+from fxcast.selfcheck import TOLERANCES, Outcome, checks_for, run_checks, workers_for
 
 
 def _version(package: str) -> str:
@@ -50,7 +50,7 @@ def _environment(gpus: Sequence[torch.device]) -> str:
 def _verdict(outcomes: Sequence[Outcome]) -> str:
     if wrong := [of_dtype(outcome.dtype) for outcome in outcomes if not outcome.matches]:
         return f"MISMATCH in {', '.join(wrong)}"
-    return "fallback" if outcomes[0].kernel == "reference" else "ok"
+    return "fallback" if any(outcome.causes for outcome in outcomes) else "ok"
 
 
 def _table(outcomes: Sequence[Outcome]) -> str:
@@ -64,24 +64,29 @@ def _table(outcomes: Sequence[Outcome]) -> str:
     return tabulate(rows, ["device", "op", "kernel", *map(of_dtype, TOLERANCES), "result"])
 
 
+def _check(device: torch.device) -> list[Outcome]:
+    checks = list(checks_for(device))
+    outcomes = run_checks(checks, workers_for(device))
+    return list(tqdm(outcomes, str(device), len(checks), leave=False, disable=None))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status, which is 1 if any result is wrong."""
-    argparse.ArgumentParser(prog="python -m fxcast", description=__doc__).parse_args(arguments)
+    """Returns the exit status: 1 if a result is wrong, or with `--strict` a kernel fell back."""
+    parser = argparse.ArgumentParser(prog="python -m fxcast", description=__doc__)
+    parser.add_argument("--strict", action="store_true", help="count a fallback as a failure")
+    is_strict = parser.parse_args(arguments).strict
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     print(_environment(gpus), end="\n\n", flush=True)
-    outcomes = [
-        outcome
-        for device in (torch.device("cpu"), *gpus)
-        for outcome in tqdm(check_device(device), str(device), leave=False, disable=None)
-    ]
+    outcomes = [outcome for device in (torch.device("cpu"), *gpus) for outcome in _check(device)]
     print("Error against float64, forward / backward, relative to the largest value:\n")
     print(_table(outcomes), end="\n\n")
-    for (op, device), cause in dispatch.failures.items():
-        print(f"{op} on {device} fell back to the reference: {cause}")
+    causes = ((outcome.device, cause) for outcome in outcomes for cause in outcome.causes)
+    for device, cause in dict.fromkeys(causes):
+        print(f"A kernel on {device} fell back: {cause}")
     wrong = sum(not outcome.matches for outcome in outcomes)
-    fallbacks = sum(outcome.kernel == "reference" for outcome in outcomes)
+    fallbacks = sum(bool(outcome.causes) for outcome in outcomes)
     print(f"{len(outcomes)} checks: {wrong} mismatched, {fallbacks} ran on the fallback.")
-    return 1 if wrong else 0
+    return 1 if wrong or (is_strict and fallbacks) else 0
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from fxcast.casts import HALF_DTYPES
 from fxcast.errors import unknown
 from fxcast.kernels import library, linear
 from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.kernels.cuda import tuning
 from fxcast.passes.context import Target
 from fxcast.passes.scopes import Scopes
 from fxcast.policy import FIELDS, resolve
@@ -38,10 +39,10 @@ def fxcast(
             raise unknown("option", name, (*_OWN_OPTIONS, *FIELDS))
     policy = resolve(options.get("policy"), {k: v for k, v in options.items() if k in FIELDS})
     compiler = options.get("compiler", "inductor")
-    mode = options.get("mode", mode)
-    compile_graph = _compiler(compiler, mode, options.get("inductor"))
+    mode, inductor = options.get("mode", mode), options.get("inductor")
+    compile_graph = _compiler(compiler, mode, inductor)
     notes = []
-    if policy.weight_cache != "off" and _uses_cuda_graphs(compiler, mode, options.get("inductor")):
+    if policy.weight_cache != "off" and _uses_cuda_graphs(compiler, mode, inductor):
         policy = dataclasses.replace(policy, weight_cache="off")
         notes.append("No weight is cached: a CUDA graph would copy it on every replay.")
     target = Target.INDUCTOR if compiler == "inductor" else Target.COMPILER
@@ -54,6 +55,8 @@ def fxcast(
     record = module.meta.pop("fxcast_record")
     record.notes += notes
     compiled = compile_with_cache(compile_graph, module, example_inputs)
+    if compiler == "inductor" and compat.inductor_option("max_autotune", mode, inductor):
+        compiled = tuning.requested_in(compiled)
     compat.forget_arguments(module)
     reporting.compiled_graphs.append(record)
     compat.notify_of_next_reset(fxcast)
@@ -64,7 +67,7 @@ def fxcast(
 
 def _uses_cuda_graphs(compiler: Any, mode: str | None, inductor: dict[str, Any] | None) -> bool:
     if compiler == "inductor":
-        return compat.inductor_uses_cuda_graphs(mode, inductor)
+        return compat.inductor_option("triton.cudagraphs", mode, inductor)
     return compiler == "cudagraphs"
 
 

@@ -25,6 +25,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from fxcast import casts, compat
+from fxcast.kernels import stack
 from fxcast.kernels.cuda import flat
 from fxcast.kernels.panels import Packing
 from fxcast.runtime import panels
@@ -32,8 +33,8 @@ from fxcast.runtime import panels
 _SAMPLE_SIZE = 64
 _GOLDEN_SECTION = 0.382
 
-FlatLayer = tuple[str, int, bool, Sequence[int]]
-"""A recurrent layer's kind, its directions, whether it has biases, and its weights' indices."""
+FlatStack = tuple[str, int, bool, Sequence[int]] | tuple[str, int, bool, Sequence[int], int]
+"""A stack's kind, its directions, whether it has biases, its weights' indices, and its layers."""
 
 
 class Statistics(NamedTuple):
@@ -134,6 +135,14 @@ def fresh_copy(weight: Tensor, dtype: torch.dtype, packing: Packing | None) -> T
     )
 
 
+def _fresh_copies(
+    weights: list[Tensor], dtype: torch.dtype, packing: Packing | flat.Form | None
+) -> list[Tensor]:
+    if not isinstance(packing, flat.Form):
+        return [fresh_copy(weight, dtype, packing) for weight in weights]
+    return flat.gather(packing, weights, dtype) or _fresh_copies(weights, dtype, None)
+
+
 class _Request(NamedTuple):
     dtype: torch.dtype
     sampled: bool
@@ -150,21 +159,29 @@ class _Cache:
         self.optimizer_hook: RemovableHandle | None = None
 
     def fetch(
-        self, weights: Sequence[Tensor], packings: Sequence[Packing | None], request: _Request
+        self,
+        weights: Sequence[Tensor],
+        packings: Sequence[Any],
+        stacks: dict[int, Sequence[int]],
+        request: _Request,
     ) -> list[Tensor]:
+        """`stacks` has, for each weight in cuDNN's buffer, the indices of all that share it."""
         dtype, sampled, key = request
         if self.had_compiled_step:
             self.had_compiled_step = False
             self._drop_trained(entry.watchers[0]() for entry in self.entries.copy().values())
         recording = torch.is_grad_enabled()
         results: list[Tensor] = []
+        stale: list[int] = []
         unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
         self.lookups += len(weights)
         for weight, packing in zip(weights, packings, strict=True):
             entry = self._entry(weight)
             if entry is None or entry.obstacle:
                 self.lookups -= 1
-                results.append(fresh_copy(weight, dtype, packing))
+                results.append(
+                    fresh_copy(weight, dtype, None if len(results) in stacks else packing)
+                )
                 continue
             entry.lookups += 1
             training = recording and weight.requires_grad
@@ -185,7 +202,8 @@ class _Cache:
                 elif copy.held is not None or not training:
                     tensor = None
             if not copy or tensor is None:
-                tensor = self._cast(weight, packing, request)
+                stale.append(len(results))
+                tensor = weight
             elif training:
                 copy.held = None
             elif copy.held is None:
@@ -193,27 +211,34 @@ class _Cache:
             results.append(tensor)
 
         for group in unchecked.values():
-            for index in _changed(group):
-                results[index] = self._cast(weights[index], packings[index], request)
+            stale += _changed(group)
+        if stale:
+            self._renew(weights, packings, stacks, request, stale, results)
         return results
 
-    def gather(
-        self, weights: Sequence[Tensor], copies: list[Tensor], layer: FlatLayer, request: _Request
+    def _renew(
+        self,
+        weights: Sequence[Tensor],
+        packings: Sequence[Any],
+        stacks: dict[int, Sequence[int]],
+        request: _Request,
+        stale: list[int],
+        results: list[Tensor],
     ) -> None:
-        """Move the copies of a layer's weights into cuDNN's buffer, here and in `copies`."""
-        kind, directions, has_biases, indices = layer
-        entries = [self._entry(weights[index]) for index in indices]
-        kept = [x.copies.get((request.key, None)) if x and not x.on_host else None for x in entries]
-        if None in kept:
-            return
-        with torch.inference_mode(False):
-            gathered = flat.gather(kind, directions, has_biases, [copies[i] for i in indices])
-        for index, copy, tensor in zip(indices, kept, gathered, strict=True):
-            if copy and tensor is not copies[index]:
-                copies[index] = tensor
-                copy.watch(tensor)
-                if copy.held is not None:
-                    copy.hold(tensor)
+        """Cast each stale weight into `results`, together with the others in its stack."""
+        made: dict[Hashable, Tensor] = {}
+        for index in stale:
+            packing, members = packings[index], stacks.get(index, [index])
+            if (id(weights[index]), packing) not in made:
+                group = [weights[i] for i in members if self._keeps(weights[i])]
+                copies = self._cast(group, packing, request)
+                made |= {(id(x), packing): copy for x, copy in zip(group, copies, strict=True)}
+            for member in members:
+                results[member] = made.get((id(weights[member]), packing), results[member])
+
+    def _keeps(self, weight: Tensor) -> bool:
+        entry = self._entry(weight)
+        return entry is not None and entry.obstacle is None
 
     def _entry(self, weight: Tensor) -> _Entry | None:
         if type(weight) is not Parameter or weight.dtype is not torch.float32:
@@ -230,25 +255,30 @@ class _Cache:
             entry = self.entries[id(weight)] = _Entry(weight, self.entries)
         return entry
 
-    def _cast(self, weight: Tensor, packing: Packing | None, request: _Request) -> Tensor:
+    def _cast(
+        self, weights: list[Tensor], packing: Packing | flat.Form | None, request: _Request
+    ) -> list[Tensor]:
         if self.optimizer_hook is None:
             self.optimizer_hook = register_optimizer_step_post_hook(self._after_step)
-        entry = self.entries[id(weight)]
-        entry.misses += 1
-        self.misses += 1
-        entry.copies.pop(key := (request.key, packing), None)
-        training = torch.is_grad_enabled() and weight.requires_grad
-        # Read before the cast, so that a write from another thread makes the copy stale.
-        version = weight._version if entry.has_version else 0
-        sample = entry.sample(training) if request.sampled else None
-        # Always a new tensor, which autograd may save: an earlier backward may need the old one.
+        key, recording, copies = (request.key, packing), torch.is_grad_enabled(), []
+        for weight in weights:
+            entry = self.entries[id(weight)]
+            entry.misses += 1
+            self.misses += 1
+            entry.copies.pop(key, None)
+            # Read before the cast, so that a write from another thread makes the copy stale.
+            version = weight._version if entry.has_version else 0
+            sample = entry.sample(recording and weight.requires_grad) if request.sampled else None
+            copies.append(_Copy(version, sample))
+        # Always new tensors, which autograd may save: an earlier backward may need the old ones.
         with torch.inference_mode(False):
-            tensor = fresh_copy(weight, request.dtype, packing)
-        copy = entry.copies[key] = _Copy(version, sample)
-        copy.watch(tensor)
-        if not training:
-            copy.hold(tensor)
-        return tensor
+            tensors = _fresh_copies(weights, request.dtype, packing)
+        for weight, copy, tensor in zip(weights, copies, tensors, strict=True):
+            self.entries[id(weight)].copies[key] = copy
+            copy.watch(tensor)
+            if not (recording and weight.requires_grad):
+                copy.hold(tensor)
+        return tensors
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling():
@@ -282,13 +312,13 @@ def half_copies(
     dtype: torch.dtype,
     mode: str,
     packings: Sequence[Packing | None] = (),
-    layers: Sequence[FlatLayer] = (),
+    layers: Sequence[FlatStack] = (),
 ) -> list[Tensor]:
     """Each float32 weight in `dtype`, detached, with its own strides. Never write to the result.
 
     `mode` is "auto" or "frozen". A weight that cannot be cached is cast afresh, and one that is
     not float32, or is under the caller's autocast, keeps its dtype. On a CPU, a weight with one of
-    `packings` is cut into panels. On a GPU, the weights of each of `layers` are packed for cuDNN.
+    `packings` is cut into panels. On a GPU, the weights of each of `layers` lie in one buffer.
     """
     on_gpu = len(weights) > 0 and weights[0].is_cuda  # torch 2.11 cannot trace `bool` of a list.
     packings = packings or [None] * len(weights)
@@ -305,11 +335,15 @@ def half_copies(
     # Another stream could read a copy before it is written, or after it is freed.
     key = (dtype, torch.cuda.current_stream(weights[0].device)) if on_gpu else dtype
     request = _Request(dtype, mode == "auto", key)
+    formats: list[Any] = list(packings)
+    stacks: dict[int, Sequence[int]] = {}
+    for kind, directions, has_biases, indices, *depth in layers:
+        if stack.is_on_cuda(weights[indices[0]]):
+            form = flat.Form(kind, directions, has_biases, *depth)
+            for index in indices:
+                formats[index], stacks[index] = form, indices
     with _cache.lock:
-        copies = _cache.fetch(weights, packings, request)
-        for layer in layers:
-            _cache.gather(weights, copies, layer, request)
-    return copies
+        return _cache.fetch(weights, formats, stacks, request)
 
 
 def why_not_cached(weight: Tensor) -> str | None:

@@ -3,9 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule
 
 from fxcast import cache, compat
+
+
+def _misaligned(example: Tensor) -> Tensor:
+    """A copy in cuDNN's buffer can start anywhere.
+
+    If the example is aligned, Inductor counts on that, and clones each copy that is not.
+    """
+    room = example.new_empty(example.numel() + 1)
+    return room.as_strided(example.shape, example.stride(), 1).copy_(example).detach()
 
 
 def compile_with_cache(
@@ -35,6 +45,9 @@ def compile_with_cache(
         cache.fresh_copy(example_inputs[index], dtype, packing)
         for index, packing in zip(positions, packings, strict=True)
     ]
+    for stack in layers:
+        for index in stack[3]:
+            examples[index] = _misaligned(examples[index])
     with compat.static_shapes(examples):
         compiled = compile_graph(module, [*example_inputs, *examples])
 

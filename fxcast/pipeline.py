@@ -20,6 +20,7 @@ from fxcast.passes.legalize import legalize
 from fxcast.passes.lower import lower
 from fxcast.passes.open_attention import open_attention
 from fxcast.passes.open_modules import open_modules
+from fxcast.passes.open_steps import open_steps
 from fxcast.passes.out_of_place import out_of_place
 from fxcast.passes.pack_weights import pack_weights
 from fxcast.passes.plan import plan
@@ -56,6 +57,7 @@ REWRITING: list[Pass] = [
     chain_gradients,
     pack_weights,
     hoist_weights,
+    open_steps,
 ]
 
 # A custom autograd function is absent on purpose: its backward was written for the traced dtypes.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fxcast import cache, kernels, lists
-from fxcast.kernels import dispatch
+from fxcast.kernels import fallback
 from fxcast.policy import Policy
 
 _HEADERS = ("module", "op", "n", "dtype", "reason", "kernel")
@@ -39,8 +39,9 @@ class Row(NamedTuple):
     """How many operands come from an earlier cast."""
     graph: int = 0
     family: str = ""
-    """With `device`, names the fxcast kernel, whose failure would change `kernel`."""
+    """With `device` and `layer`, names the calls whose change of route would change `kernel`."""
     device: str = ""
+    layer: str = ""
 
 
 @dataclasses.dataclass
@@ -82,8 +83,8 @@ def record_of(module: GraphModule) -> GraphRecord | None:
 
 
 def _as_it_runs_now(row: Row, graph: int) -> Row:
-    has_failed = (row.family, row.device) in dispatch.failures
-    return row._replace(graph=graph, kernel="fxcast reference" if has_failed else row.kernel)
+    route = fallback.detours.get((row.family, row.device, row.layer))
+    return row._replace(graph=graph, kernel=f"fxcast {route}" if route else row.kernel)
 
 
 def _share(rows: list[Row], selected: Iterable[Row]) -> float:
@@ -128,9 +129,17 @@ class Report:
             for rule in last.unmatched_rules:
                 if all(rule in x.unmatched_rules for x in records if x.policy == policy):
                     yield f"The rule {rule} matches nothing."
-        for (family, device), cause in dispatch.failures.items():
-            if any((row.family, row.device) == (family, device) for row in self.rows):
-                yield f"The {device} kernel for {family} fell back to the reference. {cause}"
+        in_use = {(row.family, row.device) for row in self.rows}
+        failed: dict[tuple[str, fallback.Failure], dict[str, None]] = {}
+        for (calls, _), failure in fallback.failures.copy().items():
+            if (calls.op, calls.device) in in_use:
+                failed.setdefault((calls.device, failure), {})[calls.layer] = None
+        for (device, failure), layers in failed.items():
+            first, more = next(iter(layers)), len(layers) - 1
+            yield (
+                f"On {device}, some calls of {first}{f' and {more} more' if more else ''} fell "
+                f"back to the {failure.successor} route. {failure.cause}"
+            )
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `json.dumps` accepts."""

@@ -2,20 +2,22 @@
 
 import contextlib
 import functools
+import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcast.kernels import dispatch
+from fxcast.kernels import dispatch, fallback, rnn, stack
 from fxcast.kernels.cuda import rnn as cuda_rnn
 from fxcast.kernels.linear import linear
 from fxcast.kernels.panels import pack
 from fxcast.kernels.reference.rnn import GATES, Layer, run_layer
 from fxcast.kernels.reference.sru import Scan, run_scan
-from fxcast.kernels.rnn import rnn_layer
 from fxcast.kernels.sru import sru_scan
 
 # Roundings to the dtype under test. Float32 gets more, because sums and exp then set the error.
@@ -25,10 +27,22 @@ TOLERANCES = {
     torch.bfloat16: 8 * torch.finfo(torch.bfloat16).eps,
 }
 
+_MOST_WORKERS = 12
+_GPU_BYTES_A_WORKER = 2**30
+
 # Odd, so that every kernel's last tile is partly filled.
 _STEPS, _BATCH, _INPUT_SIZE, _HIDDEN_SIZE = 5, 3, 11, 37
 
 Function = Callable[..., Sequence[Tensor]]
+
+
+class Check(NamedTuple):
+    """What a worker is asked to do."""
+
+    op: str
+    device: torch.device
+    dtype: torch.dtype
+    route: str = ""
 
 
 class Case(NamedTuple):
@@ -37,7 +51,7 @@ class Case(NamedTuple):
     operands: Sequence[Tensor]
     run: Function
     reference: Function
-    describe: Callable[[], str]
+    kernel: str
 
 
 class Outcome(NamedTuple):
@@ -49,11 +63,13 @@ class Outcome(NamedTuple):
     dtype: torch.dtype
     forward_error: float
     backward_error: float
+    tolerance: float
+    causes: tuple[str, ...]
+    """Why the kernel could not run, so that the errors are another route's."""
 
     @property
     def matches(self) -> bool:
-        tolerance = TOLERANCES[self.dtype]
-        return self.forward_error <= tolerance and self.backward_error <= tolerance
+        return self.forward_error <= self.tolerance and self.backward_error <= self.tolerance
 
 
 def _random(device: torch.device, dtype: torch.dtype, *shape: int, scale: float = 1) -> Tensor:
@@ -71,7 +87,7 @@ def _linear_case(device: torch.device, dtype: torch.dtype) -> Case:
         [new(dtype, _BATCH, _INPUT_SIZE), rounded.float(), new(torch.float32, _HIDDEN_SIZE)],
         lambda *operands: [linear(*operands, _as_cached(rounded))],
         lambda *operands: [F.linear(*operands)],
-        lambda: dispatch.describe("linear", device.type, dtype),
+        dispatch.describe("linear", device.type, dtype),
     )
 
 
@@ -88,11 +104,12 @@ def _sru_case(device: torch.device, dtype: torch.dtype) -> Case:
         [new(dtype, *shape, 3), new(dtype, *shape), weight_c, bias, new(torch.float32, *shape[1:])],
         lambda *operands: sru_scan(*scan(*operands), True, False)[:2],
         lambda *operands: run_scan(scan(*operands)),
-        lambda: dispatch.describe("sru", device.type, dtype),
+        dispatch.describe("sru", device.type, dtype),
     )
 
 
-def _layer(kind: str, device: torch.device, dtype: torch.dtype, form: str) -> Layer:
+def _layer(op: str, device: torch.device, dtype: torch.dtype) -> Layer:
+    kind, form = op.split()
     new = functools.partial(_random, device)
     directions, gates = 2 if form == "packed" else 1, GATES[kind] * _HIDDEN_SIZE
     output_size = _HIDDEN_SIZE // 2 if form == "projected" else _HIDDEN_SIZE
@@ -118,12 +135,19 @@ def _layer(kind: str, device: torch.device, dtype: torch.dtype, form: str) -> La
 
 def _layer_case(layer: Layer) -> Case:
     rounded = list(map(_as_cached, layer.weights, layer.weight_gates()))
+    is_on_cuda = stack.is_on_cuda(layer.input)
     return Case(
         [tensor.float() for tensor in layer.tensors()],
-        lambda *operands: rnn_layer(*layer.with_tensors(operands), rounded, False)[:-1],
+        lambda *operands: (stack if is_on_cuda else rnn).run(layer.with_tensors(operands), rounded),
         lambda *operands: run_layer(layer.with_tensors(operands)),
-        lambda: dispatch.describe("rnn", layer.input.device.type, layer.input.dtype, layer),
+        cuda_rnn.describe(layer) if is_on_cuda else dispatch.describe("rnn", "cpu", torch.float32),
     )
+
+
+def _case(check: Check) -> Case:
+    if check.op in ("linear", "sru"):
+        return (_linear_case if check.op == "linear" else _sru_case)(check.device, check.dtype)
+    return _layer_case(_layer(*check[:3]))
 
 
 def _worst_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -134,7 +158,7 @@ def _worst_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return float(torch.stack(errors).max())  # Unlike Python's max, this keeps NaN.
 
 
-def _check(op: str, dtype: torch.dtype, case: Case) -> Outcome:
+def _errors(case: Case) -> tuple[float, float]:
     leaves = [tensor.detach().requires_grad_() for tensor in case.operands]
     exact = [tensor.detach().cpu().double().requires_grad_() for tensor in case.operands]
     results, expected = case.run(*leaves), case.reference(*exact)
@@ -142,38 +166,55 @@ def _check(op: str, dtype: torch.dtype, case: Case) -> Outcome:
     grads = [_random(result.device, result.dtype, *result.shape) for result in results]
     gradients = torch.autograd.grad(results, leaves, grads)
     exact_gradients = torch.autograd.grad(expected, exact, [x.cpu().double() for x in grads])
-    return Outcome(
-        str(leaves[0].device),
-        op,
-        case.describe(),
-        dtype,
-        _worst_error([*results, *inferred], [*expected, *expected]),
-        _worst_error(gradients, exact_gradients),
-    )
+    forward = _worst_error([*results, *inferred], [*expected, *expected])
+    return forward, _worst_error(gradients, exact_gradients)
 
 
-def _check_routes(op: str, layer: Layer) -> Iterator[Outcome]:
-    dtype, device = layer.weights[0].dtype, layer.input.device.type
-    if dispatch.implementation("rnn", device) is not cuda_rnn:
-        yield _check(op, dtype, _layer_case(layer))
-        return
-    for route, accepts in cuda_rnn.ROUTES.items():
-        if accepts(layer):
-            with cuda_rnn.force_route(route), _without_tf32():
-                outcome = _check(op, dtype, _layer_case(layer))
-            yield outcome
+def _tolerance(check: Check) -> float:
+    """cuDNN multiplies float32 in TF32 by default, which has the precision of float16."""
+    in_tf32 = check.route == "cudnn" or (check.route and torch.backends.cuda.matmul.allow_tf32)
+    return max(TOLERANCES[check.dtype], TOLERANCES[torch.float16] if in_tf32 else 0)
 
 
-def _without_tf32() -> contextlib.AbstractContextManager[Any]:
-    return torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False)
-
-
-def check_device(device: torch.device) -> Iterator[Outcome]:
+def run_check(check: Check) -> Outcome:
     torch.manual_seed(0)
-    forms = [(kind, form) for kind in GATES for form in ("cell", "padded", "packed")]
+    fallback.failures.clear()
+    with cuda_rnn.force_route(check.route) if check.route else contextlib.nullcontext():
+        case = _case(check)
+        errors = _errors(case)
+    causes = tuple(dict.fromkeys(failure.cause for failure in fallback.failures.values()))
+    found = *errors, _tolerance(check), causes
+    return Outcome(str(check.device), check.op, case.kernel, check.dtype, *found)
+
+
+def checks_for(device: torch.device) -> Iterator[Check]:
+    layers = [f"{kind} {form}" for kind in GATES for form in ("cell", "padded", "packed")]
     for dtype in TOLERANCES:
         if device.type in dispatch.DEVICES["linear"]:
-            yield _check("linear", dtype, _linear_case(device, dtype))
-        yield _check("sru", dtype, _sru_case(device, dtype))
-        for kind, form in (*forms, ("lstm", "projected")):
-            yield from _check_routes(f"{kind} {form}", _layer(kind, device, dtype, form))
+            yield Check("linear", device, dtype)
+        yield Check("sru", device, dtype)
+        for op in (*layers, "lstm projected"):
+            layer = _layer(op, device, dtype)
+            if not stack.is_on_cuda(layer.input):
+                yield Check(op, device, dtype)
+                continue
+            for route, option in cuda_rnn.ROUTES.items():
+                if option.accepts(layer):
+                    yield Check(op, device, dtype, route)
+
+
+def workers_for(device: torch.device) -> int:
+    """On a GPU nearly all the time goes into compiling kernels, which processes can share."""
+    if device.type != "cuda":
+        return 1
+    fitting = torch.cuda.mem_get_info(device)[0] // _GPU_BYTES_A_WORKER
+    return max(1, min(os.cpu_count() or 1, fitting, _MOST_WORKERS))
+
+
+def run_checks(checks: Sequence[Check], workers: int = 1) -> Iterator[Outcome]:
+    if workers == 1:
+        yield from map(run_check, checks)
+        return
+    # CUDA does not survive a fork.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(run_check, checks)

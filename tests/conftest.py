@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fxcast.kernels import fallback
+from fxcast.kernels.cuda import tuning
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -29,3 +32,17 @@ def fresh_start():
     # All bare torch.nn modules share one Dynamo frame, and so one recompile limit.
     torch._dynamo.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_fallback(request, monkeypatch):
+    """Or a broken kernel would pass its tests on the route that took over from it."""
+
+    def fail(calls, route, successor, error):
+        raise pytest.fail.Exception(f"{route.describe()} fell back on {calls}") from error
+
+    for module, name in ((fallback, "failures"), (fallback, "detours"), (tuning, "winners")):
+        monkeypatch.setattr(module, name, {})
+    if not request.node.get_closest_marker("falls_back"):
+        monkeypatch.setattr(fallback, "record", fail)
+        monkeypatch.setenv("PYTHONWARNINGS", "error:fxcast cannot run its")

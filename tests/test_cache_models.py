@@ -244,8 +244,8 @@ def test_cuda_graphs_keep_their_casts_inside():
         compiled(mlp(), "cudagraphs")(torch.ones(4, 16))
     assert cache.statistics() == (0, 0, 0, 0)
     assert "CUDA graph" in str(fxcast.report())
-    assert compat.inductor_uses_cuda_graphs("reduce-overhead", None)
-    assert not compat.inductor_uses_cuda_graphs("max-autotune-no-cudagraphs", None)
+    assert compat.inductor_option("triton.cudagraphs", "reduce-overhead", None)
+    assert not compat.inductor_option("triton.cudagraphs", "max-autotune-no-cudagraphs", None)
 
 
 @pytest.mark.slow

@@ -69,6 +69,7 @@ def test_installed_package_has_its_native_kernels(checkout, tmp_path, source):
     assert kernel.startswith("fxcast C++") and warnings == "0"
 
 
+@pytest.mark.falls_back
 def test_without_a_compiler_the_reference_serves_with_one_warning(checkout, tmp_path):
     install(checkout, site := tmp_path / "site", NO_COMPILER)
     assert run(site).stdout.splitlines()[1:] == ["fxcast reference", "1"]

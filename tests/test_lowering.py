@@ -14,7 +14,6 @@ from tests.kernels.native_support import (
     LAYOUTS,
     assert_accurate,
     laid_out,
-    no_fallback,  # noqa: F401
 )
 from tests.programs import error, inductor, net, rows
 
@@ -109,7 +108,7 @@ def test_observers_still_see_the_ops():
 def test_the_reference_serves_compiled_code_even_under_autocast(monkeypatch):
     weight, bias = layer_operands()
     x = torch.randn(3, 20)
-    monkeypatch.setattr(dispatch, "_has_kernel", lambda *_: False)
+    monkeypatch.setitem(dispatch.DEVICES, "linear", ())
     function = inductor(products)
     function([x], weight, bias)
     [result] = function([x], weight, bias)

@@ -8,6 +8,7 @@ from fxcast.__main__ import main
 from fxcast.errors import FxcastWarning
 from fxcast.kernels import dispatch
 from fxcast.kernels.reference.rnn import GATES
+from fxcast.selfcheck import checks_for, run_checks
 
 
 def cpu_rows(output, op):
@@ -16,12 +17,11 @@ def cpu_rows(output, op):
 
 @pytest.fixture(autouse=True)
 def only_the_cpu(monkeypatch):
-    monkeypatch.setattr(dispatch, "failures", {})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
 
 
 def test_the_command_lists_versions_and_passes_every_kernel():
-    output = subprocess.check_output([sys.executable, "-m", "fxcast"], text=True)
+    output = subprocess.check_output([sys.executable, "-m", "fxcast", "--strict"], text=True)
     assert torch.__version__ in output
     for op in ("linear", "sru", *GATES):
         rows = cpu_rows(output, op)
@@ -46,16 +46,26 @@ def test_a_wrong_kernel_is_named_and_fails_the_command(monkeypatch, capsys, func
     assert cpu_rows(output, "linear")[0].endswith("ok")
 
 
-def test_a_kernel_that_cannot_run_is_shown_as_a_fallback(monkeypatch, capsys):
+@pytest.mark.falls_back
+@pytest.mark.parametrize(("arguments", "status"), [([], 0), (["--strict"], 1)])
+@pytest.mark.parametrize("function", ["forward", "backward"])
+def test_a_kernel_that_cannot_run_is_shown_as_a_fallback(
+    monkeypatch, capsys, function, arguments, status
+):
     def broken(*args):
         raise RuntimeError("no such instruction")
 
-    monkeypatch.setattr(dispatch.implementation("sru", "cpu"), "forward", broken)
+    monkeypatch.setattr(dispatch.implementation("sru", "cpu"), function, broken)
     with pytest.warns(FxcastWarning):
-        assert main([]) == 0
+        assert main(arguments) == status
     output = capsys.readouterr().out
     assert cpu_rows(output, "sru")[0].endswith("fallback")
-    assert "sru on cpu fell back to the reference: RuntimeError: no such instruction" in output
+    assert "A kernel on cpu fell back: RuntimeError: no such instruction" in output
+
+
+def test_workers_find_what_one_process_finds():
+    checks = list(checks_for(torch.device("cpu")))[::9]
+    assert list(run_checks(checks, workers=2)) == list(run_checks(checks))
 
 
 def test_an_unknown_argument_is_refused(capsys):

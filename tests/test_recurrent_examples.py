@@ -4,10 +4,16 @@ import string
 from pathlib import Path
 
 import pytest
+import torch
 
 import fxcast
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture(autouse=True)
+def restored_flag(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # The language model sets it.
 
 
 def run(name, *argv):

@@ -64,11 +64,11 @@ def test_module_names_stay_text_in_a_notebook():
     assert "&lt;b&gt;" in page and "<b>" not in page and "<table>" in page
 
 
+@pytest.mark.falls_back
 def test_fallback_warns_once_and_is_reported(monkeypatch):
     def fail(*args):
         raise OSError("no kernel today")
 
-    monkeypatch.setattr(dispatch, "failures", {})
     monkeypatch.setattr(dispatch.implementation("rnn", "cpu"), "forward", fail)
     model, x = recurrent_model(), rows()
     wrapped = traced(model)

@@ -34,6 +34,7 @@ _REPLACEMENTS: dict[Function | str, Function] = {
     torch.gru: lambda *args, **kwargs: sequences.run("gru", *args, **kwargs),
     torch.rnn_tanh: lambda *args, **kwargs: sequences.run("rnn_tanh", *args, **kwargs),
     torch.rnn_relu: lambda *args, **kwargs: sequences.run("rnn_relu", *args, **kwargs),
+    torch.gru_cell: sequences.gru_cell,
     rnn.pack_padded_sequence: packing.pack_padded_sequence,
     rnn.pack_sequence: packing.pack_sequence,
     rnn.pad_packed_sequence: packing.pad_packed_sequence,
@@ -118,6 +119,13 @@ def _is_a(variable: Variable, cls: type) -> bool:
         return False
 
 
+def _is_plain_cuda(values: list[Variable]) -> bool:
+    """Whether the tensors are on CUDA, in one dtype that autocast will not change."""
+    realized = (value.realize() for value in values)
+    kinds = {(x.device.type, x.dtype) for x in realized if _is_a(x, torch.Tensor)}
+    return [device for device, _ in kinds] == ["cuda"] and not torch.is_autocast_enabled("cuda")
+
+
 def _as_variable(function: Any) -> Variable:
     return torch._dynamo.variables.UserFunctionVariable(function)
 
@@ -138,6 +146,8 @@ def _replace_call(tx: Any, callee: Variable, function: Any, args: Any, kwargs: A
         return None
     name = f"{function.__module__}.{function.__qualname__}"
     replacement = _REPLACEMENTS.get(function) or _REPLACEMENTS.get(name)
+    if replacement is sequences.gru_cell and not _is_plain_cuda([*args, *kwargs.values()]):
+        return None
     if replacement is None or not _claims(tx):
         return None
     args = [*getattr(callee, "self_args", list)(), *args]

@@ -55,6 +55,21 @@ def run(kind: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     return (_run_packed if is_packed else _run_padded)(kind, *args, **kwargs)  # type: ignore[operator]
 
 
+def gru_cell(
+    input: Tensor,
+    hx: Tensor,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Tensor:
+    """For CUDA, where torch's own has no fake kernel, and so cannot be traced at every size."""
+    if (b_ih is None) != (b_hh is None):
+        return torch.ops.aten.gru_cell.default(input, hx, w_ih, w_hh, b_ih, b_hh)
+    weights, biases = [w_ih, w_hh], [] if b_ih is None else [b_ih, b_hh]
+    return torch.ops.fxcast.gru_cell.default(input, [hx], weights, biases, weights)
+
+
 def _current_weights(module: nn.RNNBase) -> list[Any]:
     """What `_flat_weights` would hold once refreshed. Checkpoint refuses the write itself."""
     named = [getattr(module, name, None) for name in module._flat_weights_names]

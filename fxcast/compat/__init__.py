@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -45,6 +46,15 @@ def recording_gradients() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+
+
+def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """On CUDA this is one launch, if the tensors are dense and each list has one dtype."""
+    if destinations:
+        torch._foreach_copy_(list(destinations), list(sources))
 
 
 def in_function_transform() -> bool:
@@ -304,8 +314,9 @@ def static_shapes(examples: list[torch.Tensor]) -> Iterator[None]:
     fakes.clear()
 
 
-def inductor_uses_cuda_graphs(mode: str | None, options: dict[str, Any] | None) -> bool:
+def inductor_option(name: str, mode: str | None, options: dict[str, Any] | None) -> Any:
+    """The value that one of Inductor's options has under this mode and these options."""
     from torch._inductor import config
 
     chosen = inductor_backend(mode, options).config  # type: ignore[attr-defined]
-    return chosen.get("triton.cudagraphs", config.triton.cudagraphs)
+    return chosen.get(name, operator.attrgetter(name)(config))

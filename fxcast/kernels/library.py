@@ -17,30 +17,36 @@ _cpu_kernels: dict[Op, Op] = {}
 primitives = _cpu_kernels.keys()
 
 
-def _define(schema: str, any_strides: bool = True) -> tuple[str, Op]:
-    # Where the results' strides do not follow the operands', Inductor need not convert layouts.
-    layout = torch.Tag.flexible_layout if any_strides else torch.Tag.needs_exact_strides
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, layout))
+def _define(schema: str, *tags: torch.Tag) -> tuple[str, Op]:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     return name, getattr(torch.ops.fxcast, name).default
 
 
 def composite(schema: str, body: Op) -> Op:
     """An op made of other ops: one node to Dynamo and export, opened up by AOTAutograd."""
-    name, op = _define(schema)
+    name, op = _define(schema, torch.Tag.flexible_layout)
     _LIBRARY.impl(name, body, "CompositeImplicitAutograd")
     _LIBRARY.impl(name, body, "FuncTorchBatchedDecomposition")
     return op
 
 
 def primitive(
-    schema: str, run: Op, fake: Op, check: Op = lambda *args: None, any_strides: bool = True
+    schema: str,
+    run: Op,
+    fake: Op,
+    check: Op = lambda *args: None,
+    layout: torch.Tag = torch.Tag.flexible_layout,
+    reads_host_data: bool = False,
 ) -> Op:
     """An op that no compiler looks into. `run` takes the type of device before the arguments.
 
     `check` comes before `run` and `fake`, and reads only shapes, dtypes and devices. So code that
     was compiled for those may skip it, and the dispatcher too, by calling `op.prechecked_on_cpu`.
+
+    `layout` tells Inductor which strides to give the operands. An op that `reads_host_data` is
+    kept out of CUDA graphs, which would replay the values that they were captured with.
     """
-    name, op = _define(schema, any_strides)
+    name, op = _define(schema, layout, *[torch.Tag.cudagraph_unsafe] * reads_host_data)
 
     def checked_run(device: str, *args: Any) -> Any:
         check(*args)

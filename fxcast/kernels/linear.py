@@ -142,5 +142,5 @@ accumulate = library.primitive(
     "accumulate(Tensor total, Tensor gradient) -> Tensor",
     lambda device, total, gradient: total + gradient,
     torch.add,
-    any_strides=False,
+    layout=torch.Tag.needs_exact_strides,
 )

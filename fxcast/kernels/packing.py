@@ -41,6 +41,7 @@ locate_rows = library.primitive(
     "-> (Tensor, Tensor, Tensor)",
     _check_and_locate,
     lambda sizes, rows, steps, batch: tuple(sizes.new_empty(n) for n in (rows, rows, batch)),
+    reads_host_data=True,
 )
 """The step and the sequence of each packed row, and the length of each sequence."""
 
@@ -68,6 +69,7 @@ order_rows = library.primitive(
     "-> (Tensor, Tensor, Tensor)",
     _check_and_order,
     _allocate_order,
+    reads_host_data=True,
 )
 """The step and the sequence of each row to be packed, and `batch_sizes`.
 

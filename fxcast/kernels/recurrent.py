@@ -1,21 +1,21 @@
-"""Cells and whole sequences, named as torch names them and built on `rnn_layer`.
+"""Cells and whole sequences, named as torch names them and built on `rnn_layer` and `rnn_stack`.
 
 `state` is empty for zeros. Results have the state's dtype, whatever that of `input` and `rounded`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fxcast import compat
-from fxcast.kernels import library
-from fxcast.kernels.reference.rnn import GATES
-from fxcast.kernels.rnn import rnn_layer
+from fxcast.kernels import dispatch, library, rnn, stack
+from fxcast.kernels.reference.rnn import GATES, Layer, layer_by_layer
 
 Tensors = Sequence[Tensor]
+Run = Callable[[Layer, Tensors, float], list[Tensor]]
+"""From a stack, its rounded weights and the dropout between its layers, to its results."""
 
 
 def state_shapes(kind: str, weight_hh: Tensor, *leading: int) -> list[tuple[int, ...]]:
@@ -52,8 +52,23 @@ def _follow_autocast(rounded: Tensors) -> Tensors:
     return rounded
 
 
-def _cell(
-    kind: str, input: Tensor, state: Tensors, weights: Tensors, biases: Tensors, rounded: Tensors
+def _run_ops(layers: Layer, rounded: Tensors, dropout: float) -> list[Tensor]:
+    is_on_cpu = dispatch.package("rnn", layers.input.device.type) == "cpu"
+    # cuDNN cannot draw a dropout mask twice, as it must when backward runs forward again.
+    if not is_on_cpu and not dropout:
+        return stack.run(layers, rounded)
+    run = rnn.run if is_on_cpu else stack.run
+    return layer_by_layer(layers, lambda x, index: run(x, layers.share(rounded, index)), dropout)
+
+
+def run_cell(
+    kind: str,
+    input: Tensor,
+    state: Tensors,
+    weights: Tensors,
+    biases: Tensors,
+    rounded: Tensors,
+    run: Run = _run_ops,
 ) -> Tensor | tuple[Tensor, ...]:
     for tensor in (input, *state):
         if tensor.dim() not in (1, 2) or tensor.dim() != input.dim():
@@ -64,7 +79,7 @@ def _cell(
     leading = (None,) * (3 - input.dim())
     state = state or _opaque_zero_state(kind, weights[1], *input.shape[:-1])
     state, rounded = [part[leading] for part in state], _follow_autocast(rounded)
-    _, *state, _ = rnn_layer(kind, input[leading], None, state, weights, biases, rounded, False)
+    _, *state = run(Layer(kind, input[leading], None, state, weights, biases), rounded, 0.0)
     state = [compat.reshape_temporary(part, part.shape[len(leading) :]) for part in state]
     return tuple(state) if kind == "lstm" else state[0]
 
@@ -76,7 +91,7 @@ def _check_state(kind: str, state: Tensors, expected: list[tuple[int, ...]]) -> 
             raise RuntimeError(f"Expected {name} size {wanted}, got {list(given.shape)}")
 
 
-def _sequence(
+def run_sequence(
     kind: str,
     input: Tensor,
     batch_sizes: Tensor | None,
@@ -89,6 +104,7 @@ def _sequence(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    run: Run = _run_ops,
 ) -> tuple[Tensor, ...]:
     if input.dim() not in (2, 3):
         raise ValueError(f"{kind}: Expected input to be 2D or 3D, got {input.dim()}D instead")
@@ -105,19 +121,8 @@ def _sequence(
         batch = state[0].shape[1] if state else int(batch_sizes[0])
     _check_state(kind, state, state_shapes(kind, weights[1], layers * directions, batch))
     state = state or _opaque_zero_state(kind, weights[1], layers * directions, batch)
-
-    last = []
-    for layer in range(layers):
-        if layer and train and dropout:
-            input = F.dropout(input, dropout)
-        first = [part[layer * directions : (layer + 1) * directions] for part in state]
-        own = (
-            tensors[layer * len(tensors) // layers : (layer + 1) * len(tensors) // layers]
-            for tensors in (weights, biases, rounded)
-        )
-        input, *layer_state, _ = rnn_layer(kind, input, batch_sizes, first, *own, False)
-        last.append(layer_state)
-    state = last[0] if layers == 1 else [torch.cat(parts) for parts in zip(*last, strict=True)]
+    layer = Layer(kind, input, batch_sizes, state, weights, biases, layers)
+    input, *state = run(layer, rounded, dropout if train else 0.0)
     if unbatched:
         return tuple(result.squeeze(1) for result in (input, *state))
     return (input.transpose(0, 1) if transposed else input, *state)
@@ -129,7 +134,7 @@ CELLS = {
     kind: library.composite(
         f"{kind}_cell(Tensor input, {_PARAMETERS}) -> "
         + ("(Tensor, Tensor)" if kind == "lstm" else "Tensor"),
-        functools.partial(_cell, kind),
+        functools.partial(run_cell, kind),
     )
     for kind in GATES
 }
@@ -139,7 +144,7 @@ SEQUENCES = {
         f"{kind}(Tensor input, Tensor? batch_sizes, {_PARAMETERS}, int layers, float dropout, "
         "bool train, bool bidirectional, bool batch_first) -> "
         + ("(Tensor, Tensor, Tensor)" if kind == "lstm" else "(Tensor, Tensor)"),
-        functools.partial(_sequence, kind),
+        functools.partial(run_sequence, kind),
     )
     for kind in GATES
 }

@@ -5,10 +5,12 @@ import enum
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from fxcast.kernels.panels import Packing
+from fxcast.passes import nodes
 from fxcast.policy import Policy
 
 if TYPE_CHECKING:
@@ -68,7 +70,7 @@ class Context:
     effects: "Effects" = dataclasses.field(init=False)
     plan: dict[Node, Decision] = dataclasses.field(default_factory=dict)
     kernels: dict[Node, str] = dataclasses.field(default_factory=dict)
-    """The family of fxcast kernel that runs a planned node, or "emulated"."""
+    """The family of fxcast kernel that runs a planned node, or "emulated" or "opened"."""
     shared: dict[Node, int] = dataclasses.field(default_factory=dict)
     """How many of a planned node's operands come from an earlier cast."""
     packings: dict[Node, Packing] = dataclasses.field(default_factory=dict)
@@ -80,6 +82,11 @@ class Context:
     notes: list[str] = dataclasses.field(default_factory=list)
     current: Node | None = None
     """The node being worked on, for the error if a pass fails."""
+
+    def device_of(self, node: Node) -> torch.device:
+        """Where a node ran; in a trace with no values, where the module is."""
+        devices = (tensor.device for tensor in self.tensors.values())
+        return nodes.device_of(node) or next(devices, torch.device("cpu"))
 
     def scopes_of(self, node: Node) -> "list[Scope]":
         examples = (self.tensors.get(operand) for operand in node.all_input_nodes)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from fxcast import compat, lists, names
-from fxcast.passes import nodes
+from fxcast.passes import nodes, sequences
 from fxcast.passes.nodes import nodes_in, op_name, value
 
 ARGUMENTS = "the caller's tensors"
@@ -112,11 +112,22 @@ def _is_pointwise(name: str) -> bool:
     return op is not None and torch.Tag.pointwise in op.tags and not op.is_view
 
 
+def _has_separate_results(node: Node) -> bool:
+    """A model often returns a sequence's last state, which says nothing about its output."""
+    return (
+        sequences.is_sequence(node)
+        and value(node) is not None
+        and all(op_name(user) == "getitem" and value(user) is not None for user in node.users)
+    )
+
+
 def aliased_operands(node: Node) -> list[Node]:
     """The operands whose memory the result may share, beyond what traced storages show."""
     name = op_name(node)
     if "out" in node.kwargs:
         return nodes_in(node.kwargs["out"])
+    if name == "getitem" and any(map(_has_separate_results, node.all_input_nodes[:1])):
+        return []
     if name in lists.VIEWS or name in lists.DROPOUTS or is_in_place(node):
         return node.all_input_nodes[:1]
     is_traced = value(node) is not None and not is_opaque(node)
@@ -152,7 +163,8 @@ class Effects:
     def add(self, node: Node) -> None:
         """Learn of a node. One that is added later may alias, but not write."""
         self._switches[node] = self._switches_up_to(node.prev) + switches_mode(node)
-        for tensor in nodes.tensors_in([value(node), self._tensors.get(node)]):
+        traced = None if _has_separate_results(node) else value(node)
+        for tensor in nodes.tensors_in([traced, self._tensors.get(node)]):
             if (storage := compat.storage_id(tensor)) is not None:
                 self.join(node, storage)
         if not nodes.is_call(node):

@@ -12,6 +12,7 @@ import torch
 from torch.fx import Graph, Node
 
 from fxcast import cache, casts
+from fxcast.kernels import stack
 from fxcast.passes import builder, weights
 from fxcast.passes.context import Context, Target
 from fxcast.passes.nodes import value
@@ -20,16 +21,16 @@ from fxcast.runtime import panels
 _MOST_MODULES_NAMED = 3
 
 
-def _flat_layers(graph: Graph, indices: dict[Node, int]) -> list[cache.FlatLayer]:
-    """The layers whose weights can lie in one buffer. No weight can lie in two places."""
-    found: list[cache.FlatLayer] = []
+def _flat_stacks(graph: Graph, indices: dict[Node, int]) -> list[cache.FlatStack]:
+    """The stacks whose weights can lie in one buffer. No weight can lie in two places."""
+    found: list[cache.FlatStack] = []
     taken: set[int] = set()
     for node in graph.nodes:
-        for kind, directions, has_biases, rounded in weights.layers_of(node):
+        for (kind, directions, has_biases, layers), rounded in weights.stacks_of(node):
             members = tuple(indices[x] for x in rounded if x in indices)
             if len(set(members) - taken) == len(rounded):
                 taken.update(members)
-                found.append((kind, directions, has_biases, members))
+                found.append((kind, directions, has_biases, members, layers))
     return found
 
 
@@ -41,16 +42,16 @@ class _Hoister:
         distinct = {weight.target: weight for weight in steady.values()}
         order = {target: index for index, target in enumerate(distinct)}
         whole = {cast: order[x.target] for cast, x in steady.items() if cast.args[0] is x}
-        stays_on_cpu = context.target is not Target.MODULE and all(
-            context.tensors[weight].is_cpu for weight in steady.values()
+        may_be_on_cuda = context.target is Target.MODULE or any(
+            stack.is_on_cuda(context.tensors[weight]) for weight in steady.values()
         )
-        layers = [] if stays_on_cpu else _flat_layers(graph, whole)
+        layers = _flat_stacks(graph, whole) if may_be_on_cuda else []
         inputs = graph.find_nodes(op="placeholder")
         with graph.inserting_before(inputs[-1].next if inputs else next(iter(graph.nodes))):
             items = self.fetch(list(distinct.values()), layers)
         self.copies = {weight: items[order[weight.target]] for weight in steady.values()}
 
-    def fetch(self, sources: list[Node], layers: list[cache.FlatLayer]) -> list[Node]:
+    def fetch(self, sources: list[Node], layers: list[cache.FlatStack]) -> list[Node]:
         graph, policy = self.graph, self.context.policy
         packings = [self.context.packings.get(source) for source in sources]
         read = [x if x.op == "placeholder" else graph.node_copy(x) for x in sources]

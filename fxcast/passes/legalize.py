@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fxcast import casts, lists
+from fxcast.kernels import dispatch
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.passes import builder, nodes, operands
 from fxcast.passes.context import Context, Target
@@ -49,6 +50,15 @@ def lacks_kernel(node: Node, policy: Policy) -> bool:
         and is_slow_in_half(nodes.device_of(node), policy.dtype)
         and not (policy.kernels and _matrix_product(node))
     )
+
+
+def has_no_kernels(device: torch.device) -> bool:
+    """A module on the meta device has yet to be given its real one."""
+    return device.type != "meta" and dispatch.package("rnn", device.type) == "reference"
+
+
+def keeps_torchs_rnn(node: Node, context: Context) -> bool:
+    return op_name(node) != "sru" and has_no_kernels(context.device_of(node))
 
 
 def _source_and_copy(operand: Any) -> tuple[Any, Any]:
@@ -94,8 +104,14 @@ def legalize(graph: Graph, context: Context) -> None:
     policy = context.policy
     for node in context.walk(context.plan if policy.kernels else ()):
         name = op_name(node)
-        if nodes.is_fxcast_op(node) and name in lists.RECURRENT:
-            context.kernels[node] = "sru" if name == "sru" else "rnn"
+        if name in lists.RECURRENT:
+            if has_no_kernels(device := context.device_of(node)):
+                context.notes.append(
+                    f"fxcast has no kernels for {device.type}. LSTMs, GRUs and RNNs run on torch's "
+                    "own ops there, and an SRU on a loop in plain torch."
+                )
+            if nodes.is_fxcast_op(node) and not keeps_torchs_rnn(node, context):
+                context.kernels[node] = "sru" if name == "sru" else "rnn"
         elif name in _STOCK_PRODUCTS and context.plan[node].half:
             may_move = context.target is Target.MODULE
             if not may_move and not is_slow_in_half(nodes.device_of(node), policy.dtype):

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 
 from fxcast.kernels import packing, recurrent
 from fxcast.kernels.reference.rnn import step
-from fxcast.passes import builder, nodes
+from fxcast.passes import builder, nodes, sequences
 from fxcast.passes.context import Context
 from fxcast.passes.nodes import op_name, value
 from fxcast.runtime import modules
@@ -120,8 +120,10 @@ def lower(graph: Graph, context: Context) -> None:
         )
         if is_lowerable and node.op == "call_function":
             _lower(node)
+            # On CUDA the zeros stay in the graph, which may want them in half.
             if context.exact and context.policy.kernels and nodes.is_fxcast_op(node):
-                _drop_zero_state(node)
+                if not sequences.is_on_cuda(node):
+                    _drop_zero_state(node)
     if not context.policy.kernels:
         for node in context.walk(filter(nodes.is_fxcast_op, graph.nodes)):
             _replace_with_stock(node)

@@ -5,7 +5,7 @@ import enum
 from torch.fx import Node
 
 from fxcast import compat, lists
-from fxcast.passes import nodes
+from fxcast.passes import nodes, sequences
 from fxcast.passes.nodes import op_name
 
 
@@ -27,6 +27,8 @@ _FIRST = (0, "input", "self", "tensor", "x", "a")
 def _role(node: Node, name: str, key: int | str) -> Role:
     if name == "sru":
         return Role.EITHER if key in (0, 1) else Role.TRACED
+    if key in (0, 2) and sequences.has_half_state(node):
+        return Role.HALF
     if name in lists.RECURRENT:
         rounded = 4 if name.endswith("_cell") else 5
         return Role.EITHER if key == 0 else Role.ROUNDED if key == rounded else Role.TRACED

@@ -78,8 +78,9 @@ def _gates(node: Node) -> list[int]:
     if kind.endswith("_cell"):
         return gates_by_weight(kind.removesuffix("_cell"))
     found: list[int] = []
-    for _, directions, _, rounded in weights.layers_of(node):
-        found += gates_by_weight(kind, projects=len(rounded) == 3 * directions) * directions
+    for form, rounded in weights.stacks_of(node):
+        cells = form.directions * form.layers
+        found += gates_by_weight(kind, projects=len(rounded) == 3 * cells) * cells
     return found
 
 

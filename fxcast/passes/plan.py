@@ -9,10 +9,10 @@ import torch
 from torch.fx import Graph, Node
 
 from fxcast import lists, rules
-from fxcast.passes import nodes, operands, ranges
+from fxcast.passes import nodes, operands, ranges, sequences
 from fxcast.passes.context import Context, Decision, Region, Target
 from fxcast.passes.effects import Effects
-from fxcast.passes.legalize import lacks_kernel
+from fxcast.passes.legalize import keeps_torchs_rnn, lacks_kernel
 from fxcast.passes.nodes import op_name, value
 from fxcast.passes.operands import Role
 
@@ -91,7 +91,9 @@ class _Planner:
         if node.op == "call_module" and name not in lists.STRUCTURAL:
             if name in lists.WHITELIST or list(nodes.attribute(node).state_dict()):
                 return "the module could not be opened"
-        if name in lists.RECURRENT and not nodes.is_fxcast_op(node):
+        if name in lists.RECURRENT and (
+            not nodes.is_fxcast_op(node) or keeps_torchs_rnn(node, self.context)
+        ):
             return "torch's op would hold its state in half"
         written = self.effects.written_by(node)
         if written and (name != "batch_norm" or data[0] in written):
@@ -153,6 +155,10 @@ class _Planner:
             return decision
         if self.context.target is Target.INDUCTOR and lacks_kernel(node, self.policy):
             return Decision(False, "no half kernel on this CPU", planned_half=True)
+        # With the casts around cuDNN in the graph, a half neighbour needs none.
+        may_move = self.context.target is Target.MODULE
+        if not may_move and sequences.goes_to_cudnn(node, self.policy.dtype):
+            sequences.plan_half_state(node)
         return decision._replace(
             held=self.effects.is_written(node) or self.effects.is_exposed(node)
         )
@@ -172,14 +178,14 @@ def _is_basic_index(node: Node) -> bool:
 
 
 def gives_half(node: Node, plan: dict[Node, Decision]) -> bool:
-    """Whether a node's own result is half. Recurrent ops are half, but their state is not."""
+    """Whether a node's own result is half. Only on cuDNN is a recurrent op's state half too."""
     if node not in plan or not plan[node].half:
         return False
     if op_name(node) == "sru":
         gates = node.args[0]
         assert isinstance(gates, Node)
         return node.args[-1] is True and is_half_value(gates, plan)
-    return op_name(node) not in lists.RECURRENT
+    return op_name(node) not in lists.RECURRENT or sequences.has_half_state(node)
 
 
 def is_half_value(node: Node, plan: dict[Node, Decision]) -> bool:

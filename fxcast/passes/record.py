@@ -5,16 +5,20 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxcast import casts, lists, names
+from fxcast import casts, compat, lists, names
 from fxcast.kernels import dispatch, recurrent
-from fxcast.kernels.reference.rnn import Layer
+from fxcast.kernels.cuda import rnn as cuda_rnn
+from fxcast.kernels.reference import linear as reference_linear
+from fxcast.kernels.reference import rnn as reference_rnn
+from fxcast.kernels.reference import sru as reference_sru
+from fxcast.kernels.reference.rnn import GATES, Layer
 from fxcast.passes import nodes
 from fxcast.passes.context import Context
 from fxcast.passes.flops import count_flops
 from fxcast.passes.legalize import is_slow_in_half
 from fxcast.passes.nodes import op_name, value
 from fxcast.reporting import GraphRecord, Row
-from fxcast.runtime import panels
+from fxcast.runtime import half, panels
 
 
 def _traced_dtype(node: Node, context: Context) -> torch.dtype | None:
@@ -49,12 +53,12 @@ def describe_plan(context: Context) -> dict[Node, Row]:
     return rows
 
 
-def _first_layer(node: Node) -> list[Layer]:
-    """What a recurrent node gives `rnn_layer`, as far as the choice of a route depends on it."""
+def _stack(node: Node) -> Layer | None:
+    """What a recurrent node runs, as far as the choice of a route depends on it."""
     traced: Any = torch.fx.node.map_arg(node.args, value)
     input, kind = traced[0], op_name(node).removesuffix("_cell")
     if not isinstance(input, torch.Tensor):
-        return []
+        return None
     if op_name(node).endswith("_cell"):
         (biases, weights), sizes, layers, directions = traced[3:5], None, 1, 1
         input = input[(None,) * (3 - input.dim())]
@@ -63,30 +67,51 @@ def _first_layer(node: Node) -> list[Layer]:
         directions = 1 + traced[9]
         input = input.unsqueeze(1) if sizes is None and input.dim() == 2 else input
         input = input.transpose(0, 1) if traced[10] and input.dim() == 3 else input
-    state = recurrent.zero_state(
-        kind, weights[1], directions, input.shape[1] if sizes is None else 1
-    )
-    own = [tensors[: len(tensors) // layers] for tensors in (weights, biases)]
-    return [Layer(kind, input, sizes, state, *own)]
+    batch = input.shape[1] if sizes is None else 1
+    state = recurrent.zero_state(kind, weights[1], layers * directions, batch)
+    return Layer(kind, input, sizes, state, weights, biases, layers)
 
 
-def _kernel(node: Node, row: Row, context: Context, home: torch.device) -> Row:
-    family, device = context.kernels[node], nodes.device_of(node) or home
+def _shape(operand: Any, context: Context) -> list[int]:
+    """Empty if it is not known."""
+    tensor = context.tensors.get(operand, value(operand))
+    return [compat.size_hint(size) for size in getattr(tensor, "shape", ())]
+
+
+def _layer(node: Node, family: str, context: Context) -> str:
+    """The name under which a change of this node's route will be noted."""
+    name, args = op_name(node), list[Any](node.args)
+    if family == "sru":
+        return reference_sru.label(args[8])
+    if family == "linear":
+        shape = _shape(args[1], context)[:: -1 if node.target is half.linear else 1]
+        return reference_linear.label(*shape) if len(shape) == 2 else ""
+    kind = name.removesuffix("_cell")
+    shape = _shape(args[3 if kind == name else 2][0], context)
+    return reference_rnn.label(kind, shape[0] // GATES[kind]) if shape else ""
+
+
+def _kernel(node: Node, row: Row, context: Context) -> Row:
+    family, device = context.kernels[node], context.device_of(node)
     dtype = getattr(torch, row.dtype)
     if family in ("linear", "emulated") and not is_slow_in_half(device, dtype):
         return row
     if family == "emulated":
         return row._replace(kernel="torch float32, rounded")
-    layer = _first_layer(node) if family == "rnn" and device.type == "cuda" else []
-    kernel = dispatch.describe(family, device.type, dtype, *layer)
-    return row._replace(kernel=f"fxcast {kernel}", family=family, device=device.type)
+    if family == "opened":
+        return row._replace(kernel="fxcast cuBLAS and Inductor", family="rnn", device=device.type)
+    if family == "rnn" and dispatch.package(family, device.type) == "cuda":
+        kernel = cuda_rnn.describe(_stack(node))
+    else:
+        kernel = dispatch.describe(family, device.type, dtype)
+    layer = _layer(node, family, context)
+    return row._replace(kernel=f"fxcast {kernel}", family=family, device=device.type, layer=layer)
 
 
 def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
-    home = next((tensor.device for tensor in context.tensors.values()), torch.device("cpu"))
     for node, row in rows.items():
         row = row._replace(shared=context.shared.get(node, 0))
-        rows[node] = _kernel(node, row, context, home) if node in context.kernels else row
+        rows[node] = _kernel(node, row, context) if node in context.kernels else row
     inserted = (casts.narrow, casts.narrow_mask, casts.widen, panels.pack_weight)
     return GraphRecord(
         policy=context.policy,

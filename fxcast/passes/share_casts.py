@@ -11,10 +11,11 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from fxcast import casts, lists
-from fxcast.passes import builder, nodes
+from fxcast.passes import builder, nodes, operands
 from fxcast.passes.context import Context
 from fxcast.passes.effects import GRAD_SWITCH, switches_mode
 from fxcast.passes.nodes import op_name
+from fxcast.passes.operands import Role
 
 
 class _Values:
@@ -46,7 +47,7 @@ def _share(cast: Node, copy: Node, context: Context) -> None:
     (user,) = cast.users
     source = cast.args[0]
     context.shared[user] = context.shared.get(user, 0) + 1
-    if op_name(user) in lists.RECURRENT:
+    if op_name(user) in lists.RECURRENT and cast in operands.with_role(user, Role.ROUNDED):
         builder.replace(cast, copy)
     else:
         cast.target, cast.args = casts.reuse, (source, copy)

@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from fxcast import cache, casts, compat, lists
-from fxcast.kernels import recurrent
-from fxcast.passes import nodes, operands
+from fxcast.kernels.cuda import flat
+from fxcast.passes import nodes, operands, sequences
 from fxcast.passes.context import Context, Target
 from fxcast.passes.nodes import op_name, value
 from fxcast.passes.operands import Role
@@ -86,16 +86,17 @@ def wants_value_only(user: Node, position: int | str) -> bool:
     return op_name(user) in lists.RECURRENT and operands.roles(user).get(position) is Role.ROUNDED
 
 
-def layers_of(node: Node) -> Iterator[tuple[str, int, bool, Sequence[Any]]]:
-    """The kind, directions, use of biases and rounded weights of each layer of a sequence op."""
-    if not nodes.is_fxcast_op(node) or op_name(node) not in recurrent.SEQUENCES:
+def stacks_of(node: Node) -> Iterator[tuple[flat.Form, Sequence[Any]]]:
+    """The form and the rounded weights of each stack that a sequence op runs in one call."""
+    if not sequences.is_sequence(node):
         return
     match node.args[4:10]:
-        case [[*biases], [*rounded], int(count), _, _, bool(is_bidirectional)]:
-            size = len(rounded) // count
-            for start in range(0, count * size, size):
-                own = rounded[start : start + size]
-                yield op_name(node), 1 + is_bidirectional, bool(biases), own
+        case [[*biases], [*rounded], int(layers), dropout, train, bool(is_bidirectional)]:
+            depth = 1 if train is True and dropout else layers
+            form = flat.Form(op_name(node), 1 + is_bidirectional, bool(biases), depth)
+            size = len(rounded) // layers * depth
+            for start in range(0, len(rounded), size):
+                yield form, rounded[start : start + size]
 
 
 def find_casts(graph: Graph, context: Context) -> Casts:

@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fxcast.casts import traceable
 from fxcast.kernels import recurrent, sru
+from fxcast.kernels.reference.rnn import Layer
+from fxcast.kernels.routes import stock
 
 
 @traceable
@@ -65,20 +67,12 @@ def stock_sru(*args: Any) -> tuple[Tensor, Tensor]:
 @traceable
 def stock_sequence(input: Tensor, batch_sizes: Tensor | None, state: Any, *args: Any) -> Any:
     """A sequence op's arguments, and then its kind, given to `torch.lstm` or its kin."""
-    weights, biases, _, layers, *options, batch_first, kind = args
+    weights, biases, _, layers, dropout, train, bidirectional, batch_first, kind = args
     if batch_sizes is None and input.dim() == 2:
         batched = (input.unsqueeze(1), None, [part.unsqueeze(1) for part in state])
         return tuple(x.squeeze(1) for x in stock_sequence(*batched, *args[:-2], False, kind))
     if not state:
         batch = input.shape[not batch_first] if batch_sizes is None else int(batch_sizes[0])
-        state = recurrent.zero_state(kind, weights[1], layers * (1 + options[-1]), batch)
-    cells = len(biases) // 2 or 1
-    group, parameters = len(weights) // cells, []
-    for cell in range(cells):
-        own = weights[cell * group : (cell + 1) * group]
-        parameters += [*own[:2], *biases[2 * cell : 2 * cell + 2], *own[2:]]
-    state = state if kind == "lstm" else state[0]
-    common = (state, parameters, bool(biases), layers, *options)
-    if batch_sizes is None:
-        return getattr(torch, kind)(input, *common, batch_first)
-    return getattr(torch, kind)(input, batch_sizes, *common)
+        state = recurrent.zero_state(kind, weights[1], layers * (1 + bidirectional), batch)
+    stack = Layer(kind, input, batch_sizes, state, weights, biases, layers)
+    return stock.call(stack, bidirectional, dropout, train, batch_first)

@@ -272,3 +272,16 @@ def test_bad_arguments_raise_what_torch_raises(fault, kind, fullgraph):
 def test_an_lstm_state_that_is_no_pair_raises(state):
     with pytest.raises(RuntimeError, match="two hidden states"):
         Compiled(build("lstm", 5, 7), "eager")(torch.randn(4, 3, 5), state)
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_a_length_that_depends_on_data_can_be_one_but_not_zero(compiler):
+    model = Wrapper(nn.GRU(4, 6), lambda gru, x, keep: gru(x[keep]))
+    compiled, x = Compiled(model, compiler), torch.randn(5, 2, 4, requires_grad=True)
+    for count in (3, 1):
+        assert_matches_torch(compiled, model, x, torch.arange(5) < count)
+    assert compiled.count("gru") == 1
+    with pytest.raises(RuntimeError, match="larger than 0"):
+        compiled(x, torch.arange(5) < 0)

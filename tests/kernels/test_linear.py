@@ -12,7 +12,6 @@ from tests.kernels.native_support import (
     assert_accurate,
     dtypes,
     kernel_threads,
-    no_fallback,  # noqa: F401
     random_tensor,
     thread_counts,
 )

@@ -18,7 +18,7 @@ from fxcast.kernels.cpu import native
 from fxcast.kernels.linear import matmul
 from fxcast.kernels.reference import linear as reference
 from fxcast.kernels.sru import sru_scan
-from tests.kernels.native_support import assert_accurate, kernel_threads, no_fallback  # noqa: F401
+from tests.kernels.native_support import assert_accurate, kernel_threads
 from tests.kernels.test_rnn import run_fxcast
 from tests.kernels.test_sru import plain_scan
 
@@ -78,6 +78,7 @@ def test_slower_builds_pass_the_numeric_tests(build):
     run_python("-m", "pytest", *options, *files, FXCAST_CPU=build)
 
 
+@pytest.mark.falls_back
 def test_missing_library_warns_once_and_falls_back_to_the_reference():
     script = """
         import sys, warnings
@@ -85,7 +86,7 @@ def test_missing_library_warns_once_and_falls_back_to_the_reference():
         for build in ("avx512", "avx2", "portable"):
             sys.modules[f"fxcast.kernels.cpu._{build}"] = None
         import torch
-        from fxcast.kernels import cpu, dispatch
+        from fxcast.kernels import cpu, dispatch, fallback
         from tests.kernels import test_native, test_rnn
 
         assert dispatch.describe("rnn", "cpu", torch.float16) == "reference"
@@ -96,7 +97,7 @@ def test_missing_library_warns_once_and_falls_back_to_the_reference():
             test_native.all_kernels()()
         [warning] = caught
         assert "reinstall fxcast" in cpu.summary() and cpu.summary() in str(warning.message)
-        assert len(dispatch.failures) == 3
+        assert {calls.op for calls, _ in fallback.failures} == {"linear", "rnn", "sru"}
     """
     run_python("-c", textwrap.dedent(script))
 

@@ -23,7 +23,6 @@ from tests.kernels.native_support import (
     dtypes,
     kernel_threads,
     laid_out,
-    no_fallback,  # noqa: F401
     random_tensor,
     thread_counts,
 )
@@ -130,7 +129,7 @@ def test_a_faster_blas_matches_float64(monkeypatch, side, layout):
 def test_the_reference_packs_and_reads_panels_too(side):
     weight, module = torch.randn(37, 21).half().float(), nn.LSTM(5, 18, proj_size=7)
     packed = pack(weight, torch.float16, side)
-    with mock.patch.dict(dispatch.failures, {(op, "cpu"): "" for op in dispatch.DEVICES}):
+    with mock.patch.dict(dispatch.DEVICES, dict.fromkeys(dispatch.DEVICES, ())):
         assert torch.equal(pack(weight, torch.float16, side), packed)
         check_linear(torch.randn(4, 21), weight, packed)
         check_against_float64(

@@ -17,7 +17,6 @@ from tests.kernels.native_support import (
     kernel_threads,
     laid_out,
     layouts,
-    no_fallback,  # noqa: F401
     random_tensor,
     thread_counts,
 )

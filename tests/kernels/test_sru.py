@@ -9,7 +9,6 @@ from tests.kernels.native_support import (
     as_double,
     assert_accurate,
     kernel_threads,
-    no_fallback,  # noqa: F401
     random_tensor,
     thread_counts,
 )

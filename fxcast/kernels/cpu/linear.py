@@ -19,5 +19,5 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> 
         library.matmul(left, right, bias, result)
 
 
-def describe(*operands: object) -> str:
+def describe() -> str:
     return native.describe() + (", BLAS if large" if native.is_outrun_by_blas() else "")

@@ -76,7 +76,7 @@ def library() -> ModuleType:
     return module
 
 
-def describe(*operands: object) -> str:
+def describe() -> str:
     module, detail = _load()
     return "reference" if module is None else f"C++ {detail}"
 

@@ -1,75 +1,66 @@
-"""The cuDNN route, through torch's public RNN functions, which also run on the CPU.
+"""The cuDNN route, through torch's public recurrent functions, which also run on the CPU."""
 
-Everything is rounded to the dtype of the weights, because cuDNN takes only one.
-"""
-
-from collections.abc import Sequence
-from typing import NamedTuple
+import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxcast import compat
-from fxcast.kernels.cuda import flat
-from fxcast.kernels.reference.rnn import Gradients, Layer
+from fxcast.kernels.cuda import flat, hardware
+from fxcast.kernels.reference.rnn import Layer
+from fxcast.kernels.routes import Route, Tape, stock
 
-
-class Graph(NamedTuple):
-    """A recorded forward. It holds cuDNN's reserve space, whose size only cuDNN knows."""
-
-    leaves: list[Tensor]
-    results: Sequence[Tensor]
+_MOST_STEPS = 65535
 
 
-def _in_torch_order(
-    directions: int, weights: Sequence[Tensor], biases: Sequence[Tensor]
-) -> list[Tensor]:
-    count, ordered = len(weights) // directions, []
-    for direction in range(directions):
-        weight_ih, weight_hh, *projection = weights[direction * count : (direction + 1) * count]
-        ordered += [weight_ih, weight_hh, *biases[2 * direction : 2 * direction + 2], *projection]
-    return ordered
+def ask_torch(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch hands a layer to cuDNN or MIOpen, and does not loop over its steps.
+
+    That depends on the GPU and on the cuDNN that torch was built with, and no function tells it.
+    So this runs a tiny layer and looks at what autograd recorded.
+    """
+
+    def run() -> bool:
+        input, state = torch.zeros(2, 1, 1, 8, device=device, dtype=dtype, requires_grad=True)
+        weight = input.new_zeros(8, 8)
+        layer = Layer("rnn_tanh", input, None, [state], [weight, weight], [])
+        output, _ = stock.call(layer._replace(weights=flat.parameters(layer)[0]), False, 0.0, True)
+        return output.grad_fn is not None and "Rnn" in output.grad_fn.name()
+
+    # A new thread is free of this one's fake tensors, tracers, hooks and grad mode.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
 
 
-def _operands(layer: Layer) -> list[Tensor]:
-    """The input, the state, and the parameters as views of one buffer, with no history."""
-    dtype = layer.weights[0].dtype
-    views = _in_torch_order(layer.directions, *flat.parameters(layer))
-    activations = [x.detach().to(dtype).contiguous() for x in (layer.input, *layer.state)]
-    return [tensor.detach() for tensor in (*activations, *views)]
+@functools.cache
+def _runs(device: torch.device, dtype: torch.dtype) -> bool:
+    return not hardware.is_present(device) or ask_torch(device, dtype)
 
 
-def _run(layer: Layer, operands: Sequence[Tensor], train: bool) -> Sequence[Tensor]:
-    function, first_parameter = getattr(torch, layer.kind), 1 + len(layer.state)
-    state = operands[1:first_parameter] if layer.kind == "lstm" else operands[1]
-    shared = state, operands[first_parameter:], bool(layer.biases), 1, 0.0, train
-    if layer.batch_sizes is None:
-        return function(operands[0], *shared, layer.directions == 2, False)
-    return function(operands[0], layer.batch_sizes, *shared, layer.directions == 2)
+def takes(steps: int, device: torch.device, dtype: torch.dtype) -> bool:
+    """A single step is left to a route that keeps the state in float32, and launches less."""
+    return (
+        torch.backends.cudnn.enabled
+        and not statically_known_true(steps == 1)
+        and not statically_known_true(steps > _MOST_STEPS)
+        and _runs(device, dtype)
+    )
 
 
-def record(layer: Layer) -> Graph:
-    leaves = _operands(layer)
-    # These hooks hide the graph from the caller's, with which checkpointing would discard it.
-    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
-    with compat.recording_gradients(), hooks:
-        return Graph(leaves, _run(layer, [leaf.requires_grad_() for leaf in leaves], train=True))
+def reads_output(stack: Layer) -> bool:
+    """Whether backward may need the very output that the op returns, and no copy of it."""
+    is_step = statically_known_true(stack.steps == 1)
+    return stack.state[0].dtype == stack.weights[0].dtype and not is_step
 
 
-def forward(layer: Layer, results: Sequence[Tensor], train: bool) -> Graph | None:
-    graph = record(layer) if train else None
-    values = graph.results if graph else _run(layer, _operands(layer), train=False)
-    for result, value in zip(results, values, strict=True):
-        result.copy_(value.detach())
-    return graph
+def _activations(stack: Layer, output: Tensor) -> list[Tensor]:
+    """The flat buffer is not among them: no compiler takes it for a temporary."""
+    return [stack.input, *stack.state, *[output] * reads_output(stack)]
 
 
-def backward(layer: Layer, graph: Graph, grads: Sequence[Tensor], into: Gradients) -> None:
-    parameters = into.weights and _in_torch_order(layer.directions, into.weights, into.biases)
-    pairs = zip(graph.leaves, [into.input, *into.state, *parameters], strict=False)
-    wanted = {leaf: result for leaf, result in pairs if result is not None}
-    rounded = [grad.to(layer.weights[0].dtype) for grad in grads]
-    with compat.recording_gradients():
-        found = torch.autograd.grad(graph.results, list(wanted), rounded, retain_graph=True)
-    for result, gradient in zip(wanted.values(), found, strict=True):
-        result.copy_(gradient)
+def _forward(stack: Layer, train: bool) -> tuple[list[Tensor], Tape | None]:
+    return stock.forward(stack, *flat.parameters(stack), train, _activations)
+
+
+ROUTE = Route("cuDNN", _forward)

@@ -1,6 +1,6 @@
-"""cuDNN's packed form of a layer: all its parameters in one buffer.
+"""cuDNN's form of a stack's parameters: all of them in one buffer.
 
-The weight cache keeps its copies of a layer's weights in such a buffer, where they are still plain
+The weight cache rounds a stack's weights straight into such a buffer, where they are still plain
 matrices to any other kernel. Each call then only has to round the biases into their places.
 """
 
@@ -14,7 +14,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxcast import compat
 from fxcast.kernels.reference.rnn import GATES, Layer
+
+
+class Form(NamedTuple):
+    """What the layout depends on, beside the shapes of the weights."""
+
+    kind: str
+    directions: int
+    has_biases: bool
+    layers: int = 1
 
 
 class _Place(NamedTuple):
@@ -45,7 +55,7 @@ def _read_layout(kind: str, dtype: torch.dtype, device: torch.device, **options:
 
     torch does not flatten bfloat16, which lies as float16 does.
     """
-    dtype = torch.float32 if dtype == torch.float32 else torch.float16
+    dtype = torch.float16 if dtype == torch.bfloat16 else dtype
     module = nn.RNNBase(kind.upper(), **options, device="meta", dtype=dtype)  # type: ignore[arg-type]
     parameters = list(module.to_empty(device=device).parameters())
     storages = {parameter.untyped_storage() for parameter in parameters}
@@ -60,72 +70,89 @@ def _read_layout(kind: str, dtype: torch.dtype, device: torch.device, **options:
     return _Layout(length, *([x for x in places if len(x.shape) == dims] for dims in (2, 1)))
 
 
-def _layout(kind: str, directions: int, has_biases: bool, weights: Sequence[Tensor]) -> _Layout:
+def _layout(form: Form, weights: Sequence[Tensor], dtype: torch.dtype) -> _Layout:
     return _read_layout(
-        kind,
-        weights[0].dtype,
+        form.kind,
+        dtype,
         weights[0].device,
         input_size=weights[0].shape[1],
-        hidden_size=weights[0].shape[0] // GATES[kind],
-        bias=has_biases,
-        bidirectional=directions == 2,
-        proj_size=weights[1].shape[1] if len(weights) == 3 * directions else 0,
+        hidden_size=weights[0].shape[0] // GATES[form.kind],
+        num_layers=form.layers,
+        bias=form.has_biases,
+        bidirectional=form.directions == 2,
+        proj_size=weights[1].shape[1] if len(weights) == 3 * form.directions * form.layers else 0,
     )
 
 
-def _views(inside: Tensor, places: list[_Place]) -> list[Tensor]:
-    """Each has its own version, so that writing a bias does not count as writing a weight."""
+def _fill(inside: Tensor, places: list[_Place], values: Sequence[Tensor]) -> list[Tensor]:
+    """Each view has its own version, so that writing a bias does not count as writing a weight."""
     storage = inside.untyped_storage()
-    return [inside.new_empty(0).set_(storage, *place) for place in places]
+    views = [inside.new_empty(0).set_(storage, *place) for place in places]
+    compat.copy_all(views, [value.detach() for value in values])
+    return views
 
 
-def _filled(views: list[Tensor], values: Sequence[Tensor]) -> list[Tensor]:
-    return [view.copy_(value.detach()) for view, value in zip(views, values, strict=True)]
-
-
-def _flatten(weights: Sequence[Tensor], layout: _Layout) -> list[Tensor]:
+def _flatten(weights: Sequence[Tensor], layout: _Layout, dtype: torch.dtype) -> list[Tensor]:
     # cuDNN reads biases from the buffer even if the layer has none.
     allocate = weights[0].new_empty if layout.biases else weights[0].new_zeros
-    return _filled(_views(allocate(layout.length), layout.weights), weights)
+    return _fill(allocate(layout.length, dtype=dtype), layout.weights, weights)
 
 
-def _home(weights: Sequence[Tensor], layout: _Layout) -> _Shared | None:
-    """The buffer from `gather` in which `weights` lie as `layout` has them."""
-    storage = weights[0].untyped_storage()
-    shared = _shared.get(storage)
-    if shared is None or shared.layout != layout:
-        return None
-    in_place = (
+def _lie_at(places: list[_Place], tensors: Sequence[Tensor]) -> bool:
+    storage = tensors[0].untyped_storage()
+    return all(
         x.untyped_storage() is storage and x.storage_offset() == place.offset and x.is_contiguous()
-        for x, place in zip(weights, layout.weights, strict=True)
+        for x, place in zip(tensors, places, strict=True)
     )
-    return shared if all(in_place) else None
 
 
-def gather(
-    kind: str, directions: int, has_biases: bool, weights: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """The same values and strides, in a buffer that many calls can share if that is possible."""
-    form = weights[0].dtype, weights[0].device, 2, True
-    if any((x.dtype, x.device, x.dim(), x.is_contiguous()) != form for x in weights):
-        return weights
+def gather(form: Form, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor] | None:
+    """`weights` in `dtype`, in a buffer that many calls can share. None if they fit in none."""
+    found = {(x.device, x.dim(), x.is_contiguous()) for x in weights}
+    if len(weights) < 2 or found != {(weights[0].device, 2, True)}:
+        return None
     try:
-        layout = _layout(kind, directions, has_biases, weights)
+        layout = _layout(form, weights, dtype)
     except ValueError:
-        return weights  # They make no layer that torch knows, and the op will say why.
-    if _home(weights, layout) or [x.shape for x in weights] != [x.shape for x in layout.weights]:
-        return weights
-    weights = _flatten(weights, layout)
-    _shared[weights[0].untyped_storage()] = _Shared(layout)
-    return weights
+        return None  # They make no layer that torch knows, and the op will say why.
+    if [x.shape for x in weights] != [x.shape for x in layout.weights]:
+        return None
+    copies = _flatten(weights, layout, dtype)
+    _shared[copies[0].untyped_storage()] = _Shared(layout)
+    return copies
 
 
-def parameters(layer: Layer) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+def _claim(stack: Layer, layout: _Layout) -> bool:
+    """Whether the weights lie in a buffer from `gather` that may take this stack's biases."""
+    shared = _shared.get(stack.weights[0].untyped_storage())
+    if shared is None or shared.layout != layout or not _lie_at(layout.weights, stack.weights):
+        return False
+    # A bias that is computed can have another value at the same address in the next call.
+    if not all(isinstance(bias, nn.Parameter) for bias in stack.biases):
+        return False
+    addresses = [bias.data_ptr() for bias in stack.biases]
+    shared.biases = addresses if shared.biases is None else shared.biases
+    return shared.biases == addresses
+
+
+def _is_flat_module(stack: Layer, layout: _Layout) -> bool:
+    """Whether nothing is rounded, and torch has flattened the parameters already."""
+    tensors, first = [*stack.weights, *stack.biases], stack.weights[0]
+    return (
+        all(isinstance(x, nn.Parameter) and x.dtype == first.dtype for x in tensors)
+        and first.untyped_storage().nbytes() >= layout.length * first.itemsize
+        and _lie_at(layout.weights + layout.biases, tensors)
+    )
+
+
+def parameters(stack: Layer) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """The weights and the biases as views of one buffer, in the dtype of the weights."""
-    layout = _layout(layer.kind, layer.directions, bool(layer.biases), layer.weights)
-    shared, addresses = _home(layer.weights, layout), [x.data_ptr() for x in layer.biases]
-    if shared and shared.biases is None:
-        shared.biases = addresses
-    is_shared = shared is not None and shared.biases == addresses
-    weights = layer.weights if is_shared else _flatten(layer.weights, layout)
-    return weights, _filled(_views(weights[0], layout.biases), layer.biases)
+    form, dtype = (
+        Form(stack.kind, stack.directions, bool(stack.biases), stack.layers),
+        stack.weights[0].dtype,
+    )
+    layout = _layout(form, stack.weights, dtype)
+    if _is_flat_module(stack, layout):
+        return stack.weights, stack.biases
+    weights = stack.weights if _claim(stack, layout) else _flatten(stack.weights, layout, dtype)
+    return weights, _fill(weights[0], layout.biases, stack.biases)

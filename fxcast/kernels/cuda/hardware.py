@@ -16,9 +16,22 @@ class Hardware(NamedTuple):
     """The most that one program may use, in bytes."""
 
 
+def is_present(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_available()
+
+
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def wait_for(device: torch.device) -> None:
+    if is_present(device):
+        torch.cuda.synchronize(device)
+
+
 @functools.cache
 def of(device: torch.device) -> Hardware:
-    if device.type != "cuda" or not torch.cuda.is_available():
+    if not is_present(device):
         return Hardware(True, 163 * 1024)
     if torch.version.hip:
         return Hardware(False, 64 * 1024)
@@ -28,5 +41,5 @@ def of(device: torch.device) -> Hardware:
 
 
 def has_dtype(tensor: torch.Tensor) -> bool:
-    """Whether cuBLAS and cuDNN take the tensor's dtype on its device."""
+    """Whether cuBLAS takes the tensor's dtype on its device."""
     return tensor.dtype != torch.bfloat16 or of(tensor.device).is_ampere_or_newer

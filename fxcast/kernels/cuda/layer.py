@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxcast import compat
 from fxcast.kernels.cuda import hardware
 from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
 
@@ -27,14 +28,19 @@ class Saved(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """A forward loop reads the first three, updates the float32 state, and fills `output`."""
+    """A forward loop reads the first five, updates the float32 state, and fills `output`."""
 
     from_input: Tensor
     bias_ih: Tensor | None
     bias_hh: Tensor | None
+    first_hidden: Tensor
+    first_cell: Tensor
+    """With `first_hidden`, the state before any step. With packed input it is the state itself."""
     hidden: Tensor
     cell: Tensor
     output: Tensor
+    rounded: Tensor
+    """`first_hidden` in the dtype of the weights, for the loop to overwrite."""
 
 
 class Backward(NamedTuple):
@@ -94,16 +100,16 @@ def _view_saved(layer: Layer, saved: Tensor) -> Saved:
     return Saved(gates, hidden, cell if layer.kind == "lstm" else hidden, unprojected)
 
 
-def _working_state(initial: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
-    """Float32 copies of `initial`, made in `results` where those are float32 themselves."""
+def _wide(results: Sequence[Tensor]) -> list[Tensor]:
+    """Float32 room to work in, which is `results` where those are float32 themselves."""
     return [
-        (result if result.dtype == torch.float32 else result.float()).copy_(part)
-        for part, result in zip(initial, results, strict=True)
+        x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32) for x in results
     ]
 
 
-def _rounded_input(layer: Layer) -> Tensor:
-    return layer.input.to(layer.weights[0].dtype).flatten(0, -2)
+def _copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    pairs = [pair for pair in zip(destinations, sources, strict=True) if pair[0] is not pair[1]]
+    compat.copy_all([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 def forward(
@@ -112,15 +118,21 @@ def forward(
     results: Sequence[Tensor],
     saved: Tensor | None,
 ) -> None:
-    output, *last = results
-    from_input = product(_rounded_input(layer), joined(weights_of(layer, 0)).t())
+    (output, *last), new = results, layer.weights[0].new_empty
+    input = layer.input if layer.input.dtype == layer.weights[0].dtype else new(layer.input.shape)
+    rounded, state = new(layer.state[0].shape), _wide(last)
+    _copy([input, rounded], [layer.input, layer.state[0]])
+    from_input = product(input.flatten(0, -2), joined(weights_of(layer, 0)).t())
     bias_ih, bias_hh = (joined(layer.biases[i::2]) if layer.biases else None for i in (0, 1))
-    state = _working_state(layer.state, last)
+    if layer.batch_sizes is None:
+        first = [part.contiguous() for part in layer.state]
+    else:
+        _copy(first := state, layer.state)
     output = output.view(-1, layer.directions, layer.output_size)
-    buffers = Forward(from_input, bias_ih, bias_hh, state[0], state[-1], output)
+    states = first[0], first[-1], state[0], state[-1]
+    buffers = Forward(from_input, bias_ih, bias_hh, *states, output, rounded)
     loop(layer, buffers, None if saved is None else _view_saved(layer, saved))
-    for result, part in zip(last, state, strict=True):
-        result.copy_(part)
+    _copy(last, state)
 
 
 def backward(
@@ -133,7 +145,7 @@ def backward(
     def new_rounded(size: int) -> Tensor:
         return layer.weights[0].new_empty(_rows(layer), layer.directions, size)
 
-    state = _working_state(grads[1:], into.state)
+    _copy(state := _wide(into.state), grads[1:])
     from_input = new_rounded(GATES[layer.kind] * layer.hidden_size)
     buffers = Backward(
         grads[0].contiguous().view(-1, layer.directions, layer.output_size),
@@ -147,8 +159,7 @@ def backward(
     loop(layer, buffers, steps)
     if layer.kind != "lstm":
         state[0] += buffers.cell
-    for result, part in zip(into.state, state, strict=True):
-        result.copy_(part)
+    _copy(into.state, state)
     if into.input is not None:
         found = product(from_input.flatten(1), joined(weights_of(layer, 0)))
         into.input.copy_(found.view_as(into.input))
@@ -158,7 +169,7 @@ def backward(
 
 def _fill_parameter_gradients(layer: Layer, grad: Backward, saved: Saved, into: Gradients) -> None:
     """One product for each weight, over all steps."""
-    input = _rounded_input(layer)
+    input = layer.input.to(layer.weights[0].dtype).flatten(0, -2)
     weights, biases = iter(into.weights), iter(into.biases)
     for direction in range(layer.directions):
         from_input, from_hidden = grad.from_input[:, direction], grad.from_hidden[:, direction]

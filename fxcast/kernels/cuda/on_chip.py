@@ -75,6 +75,8 @@ def sequence_forward(
     from_input_ptr: tl.tensor,
     bias_ih_ptr: tl.tensor,
     bias_hh_ptr: tl.tensor,
+    first_hidden_ptr: tl.tensor,
+    first_cell_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     cell_ptr: tl.tensor,
     output_ptr: tl.tensor,
@@ -100,8 +102,8 @@ def sequence_forward(
         bias_hh = load_gates(bias_hh_ptr + in_bias, SIZE, unit < SIZE, GATES)
     in_state = (direction * batch + sequence) * SIZE + unit
     has_state = (unit < SIZE) & (sequence < batch)
-    hidden = tl.load(hidden_ptr + in_state, has_state, 0.0)
-    cell = tl.load(cell_ptr + in_state, has_state, 0.0)
+    hidden = tl.load(first_hidden_ptr + in_state, has_state, 0.0).to(tl.float32)
+    cell = tl.load(first_cell_ptr + in_state, has_state, 0.0).to(tl.float32)
 
     place, active = _locate(starts_ptr, 0, direction == 1, steps, batch, SEQUENCES, DIRECTIONS)
     ahead = load_gates(
@@ -255,7 +257,7 @@ def _launch(kernel: triton.JITFunction, layer: Layer, *args: object, **constants
 
 
 def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
-    _launch(sequence_forward, layer, *buffers, saved and saved[:3])
+    _launch(sequence_forward, layer, *buffers[:-1], saved and saved[:3])
 
 
 def backward(layer: Layer, grad: Backward, saved: Saved) -> None:

@@ -44,6 +44,8 @@ def cell_forward(
     from_hidden_ptr: tl.tensor,
     bias_ih_ptr: tl.tensor,
     bias_hh_ptr: tl.tensor,
+    last_hidden_ptr: tl.tensor,
+    last_cell_ptr: tl.tensor,
     hidden_ptr: tl.tensor,
     cell_ptr: tl.tensor,
     rounded_ptr: tl.tensor,
@@ -67,12 +69,12 @@ def cell_forward(
         in_bias = direction * GATES * size + unit
         from_input = add_gates(from_input, load_gates(bias_ih_ptr + in_bias, size, mask, GATES))
         from_hidden = add_gates(from_hidden, load_gates(bias_hh_ptr + in_bias, size, mask, GATES))
-    cell = tl.load(cell_ptr + in_state, mask, 0.0)
+    cell = tl.load(last_cell_ptr + in_state, mask, 0.0).to(tl.float32)
     gates = join_gates(from_input, from_hidden, KIND)
     if saved_ptrs is not None:
         gates_ptr, saved_hidden_ptr, saved_cell_ptr, _ = saved_ptrs
         if KIND == "lstm" and not PROJECTS:
-            tl.store(saved_hidden_ptr + in_steps, tl.load(hidden_ptr + in_state, mask), mask)
+            tl.store(saved_hidden_ptr + in_steps, tl.load(last_hidden_ptr + in_state, mask), mask)
         tl.store(saved_cell_ptr + in_steps, cell, mask)
         store_gates(gates_ptr + place * len(gates) * size + unit, gates, size, mask)
     hidden, cell = step(gates, cell, KIND)
@@ -133,7 +135,8 @@ def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
     size = layer.hidden_size
     for direction, weight_hh in enumerate(weights_of(layer, 1)):
         hidden, cell = buffers.hidden[direction], buffers.cell[direction]
-        rounded = hidden.to(weight_hh.dtype, copy=True)
+        last = buffers.first_hidden[direction], buffers.first_cell[direction]
+        rounded = buffers.rounded[direction]
         unprojected = torch.empty_like(cell, dtype=rounded.dtype) if layer.projects else rounded
         for first_row, rows in _steps(layer, reverse=direction == 1):
             cell_forward[(triton.cdiv(rows * size, _BLOCK),)](
@@ -141,6 +144,7 @@ def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
                 product(rounded[:rows], weight_hh.t()),
                 buffers.bias_ih,
                 buffers.bias_hh,
+                *last,
                 hidden,
                 cell,
                 unprojected,
@@ -156,10 +160,11 @@ def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
             if layer.projects:
                 place = slice(first_row, first_row + rows), direction
                 if saved:
-                    saved.hidden[place] = hidden[:rows]
+                    saved.hidden[place] = last[0][:rows]
                     saved.unprojected[place] = unprojected[:rows]
                 product(unprojected[:rows], weights_of(layer, 2)[direction].t(), hidden[:rows])
                 rounded[:rows] = buffers.output[place] = hidden[:rows]
+            last = hidden, cell
 
 
 def backward(layer: Layer, grad: Backward, saved: Saved) -> None:

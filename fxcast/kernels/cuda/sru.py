@@ -22,7 +22,7 @@ _AXES = "tbdhp"
 Operand = tuple[Tensor, tuple[int, ...]] | tuple[()]
 
 
-def describe(*operands: object) -> str:
+def describe() -> str:
     return "Triton"
 
 

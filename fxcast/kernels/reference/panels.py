@@ -8,7 +8,7 @@ strides, as offloading makes, is still right.
 A recurrent layer's weight has panels of rows, and each of its gates is padded, with zeros.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -49,6 +49,15 @@ def padded(matrix: Tensor, gates: int) -> Tensor:
     if units % WIDTH == 0:
         return matrix
     return F.pad(matrix.unflatten(1, (gates, units)), (0, -units % WIDTH)).flatten(1)
+
+
+def describe() -> str:
+    return "reference"
+
+
+def classify(right: Tensor, gates: int, result: Tensor) -> tuple[str, Hashable]:
+    depth, columns = right.shape
+    return f"packing a {depth} x {columns} matrix", (right.dtype, result.dtype, gates)
 
 
 def pack(right: Tensor, gates: int, result: Tensor) -> None:

@@ -1,13 +1,13 @@
-"""One layer of an LSTM, a GRU or a plain RNN, in one or both directions."""
+"""Layers of an LSTM, a GRU or a plain RNN, in one or both directions."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcast.kernels.reference import fill_gradients, widen
+from fxcast.kernels.reference import fill_gradients, wide_dtype, widen
 from fxcast.kernels.reference.panels import unpack
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
@@ -19,7 +19,10 @@ def gates_by_weight(kind: str, projects: bool = False) -> list[int]:
 
 
 class Layer(NamedTuple):
-    """A layer's operands, with any strides. A single cell is a layer of one step."""
+    """A layer's operands, with any strides. A single cell is a layer of one step.
+
+    In a stack, each layer's state, weights and biases follow those of the layer below.
+    """
 
     kind: str
     input: Tensor
@@ -33,10 +36,15 @@ class Layer(NamedTuple):
     Any of them may be packed in panels."""
     biases: Sequence[Tensor]
     """For each direction `bias_ih` and `bias_hh`; or none."""
+    layers: int = 1
+
+    @property
+    def steps(self) -> int:
+        return (self.input if self.batch_sizes is None else self.batch_sizes).shape[0]
 
     @property
     def directions(self) -> int:
-        return self.state[0].shape[0]
+        return self.state[0].shape[0] // self.layers
 
     @property
     def hidden_size(self) -> int:
@@ -48,15 +56,57 @@ class Layer(NamedTuple):
 
     @property
     def projects(self) -> bool:
-        return len(self.weights) == 3 * self.directions
+        return bool(len(self.weights) == 3 * self.state[0].shape[0])
 
     def weight_shapes(self) -> list[tuple[int, int]]:
-        gates = GATES[self.kind] * self.hidden_size
-        shapes = [(gates, self.input.shape[-1]), (gates, self.output_size)]
-        return [*shapes, *[(self.output_size, self.hidden_size)] * self.projects] * self.directions
+        gates, directions, size = (
+            GATES[self.kind] * self.hidden_size,
+            self.directions,
+            self.output_size,
+        )
+        others = [(gates, size), *[(size, self.hidden_size)] * self.projects]
+        first, later = (
+            [(gates, self.input.shape[-1]), *others],
+            [(gates, directions * size), *others],
+        )
+        return first * directions + later * (directions * (self.layers - 1))
 
     def weight_gates(self) -> list[int]:
-        return gates_by_weight(self.kind, self.projects) * self.directions
+        return gates_by_weight(self.kind, self.projects) * self.state[0].shape[0]
+
+    def result_shapes(self) -> list[Sequence[int]]:
+        output = (*self.input.shape[:-1], self.directions * self.output_size)
+        return [output, *(part.shape for part in self.state)]
+
+    def new_results(self) -> list[Tensor]:
+        return [self.state[0].new_empty(shape) for shape in self.result_shapes()]
+
+    def new_parameter_gradients(self) -> tuple[list[Tensor], list[Tensor]]:
+        dtype = wide_dtype(self.input)
+        return (
+            [self.input.new_empty(shape, dtype=dtype) for shape in self.weight_shapes()],
+            [self.input.new_empty(bias.shape, dtype=dtype) for bias in self.biases],
+        )
+
+    def new_gradients(self, needs: "Needs") -> "Gradients":
+        return Gradients(
+            self.input.new_empty(self.input.shape) if needs.input else None,
+            [part.new_empty(part.shape) for part in self.state],
+            *(self.new_parameter_gradients() if needs.parameters else ([], [])),
+        )
+
+    def share(self, items: Any, index: int) -> Any:
+        """One layer's part of a list or a tensor that covers the whole stack."""
+        if self.layers == 1:
+            return items
+        count = (items.shape[0] if isinstance(items, Tensor) else len(items)) // self.layers
+        return items[index * count : (index + 1) * count]
+
+    def at(self, index: int, input: Tensor) -> "Layer":
+        """One layer of the stack, with its own input."""
+        state = [self.share(part, index) for part in self.state]
+        weights, biases = self.share(self.weights, index), self.share(self.biases, index)
+        return Layer(self.kind, input, self.batch_sizes, state, weights, biases)
 
     def without_panels(self) -> "Layer":
         if all(weight.dim() == 2 for weight in self.weights):
@@ -78,6 +128,13 @@ class Layer(NamedTuple):
         )
 
 
+class Needs(NamedTuple):
+    """Which gradients are wanted, beside those of the state."""
+
+    input: bool
+    parameters: bool
+
+
 class Gradients(NamedTuple):
     """Contiguous tensors for a backward to fill. Those that are not wanted are left out."""
 
@@ -86,6 +143,10 @@ class Gradients(NamedTuple):
     weights: Sequence[Tensor]
     """Float32, like `biases`, whatever the dtype of the layer's weights."""
     biases: Sequence[Tensor]
+
+    def tensors(self) -> list[Tensor]:
+        input = [] if self.input is None else [self.input]
+        return [*input, *self.state, *self.weights, *self.biases]
 
 
 def _parts(gates: Tensor, count: int) -> list[Tensor]:
@@ -135,12 +196,44 @@ def _one_direction(layer: Layer, direction: int) -> list[Tensor]:
     return [torch.cat(outputs) if packed else torch.stack(outputs), *state]
 
 
+def layer_by_layer(
+    stack: Layer, run: Callable[[Layer, int], Sequence[Tensor]], dropout: float = 0.0
+) -> list[Tensor]:
+    """A stack's results, from those that `run` gives for each layer and its index."""
+    input, last = stack.input, []
+    for index in range(stack.layers):
+        if index and dropout:
+            input = F.dropout(input, dropout)
+        input, *state = run(stack.at(index, input), index)
+        last.append(state)
+    return [input, *(last[0] if len(last) == 1 else map(torch.cat, zip(*last, strict=True)))]
+
+
+def _both_directions(layer: Layer, index: int) -> list[Tensor]:
+    outputs, *state = zip(*(_one_direction(layer, d) for d in range(layer.directions)), strict=True)
+    return [torch.cat(outputs, -1), *(torch.stack(part) for part in state)]
+
+
 def run_layer(layer: Layer) -> list[Tensor]:
     """Every step's hidden state, with directions side by side, then the last state."""
     wide = layer.with_tensors([widen(tensor) for tensor in layer.tensors()])
-    outputs, *state = zip(*(_one_direction(wide, d) for d in range(layer.directions)), strict=True)
-    results = [torch.cat(outputs, -1), *(torch.stack(part) for part in state)]
-    return [result.to(layer.state[0].dtype) for result in results]
+    return [result.to(layer.state[0].dtype) for result in layer_by_layer(wide, _both_directions)]
+
+
+def describe() -> str:
+    return "reference"
+
+
+def label(kind: str, hidden_size: int) -> str:
+    return f"{kind} with {hidden_size} units"
+
+
+def classify(layer: Layer, *_: object) -> tuple[str, Hashable]:
+    dtypes = layer.input.dtype, layer.state[0].dtype, layer.weights[0].dtype
+    sizes = layer.input.shape[-1], layer.output_size, layer.directions, layer.layers
+    options = bool(layer.biases), layer.batch_sizes is None
+    lengths = layer.steps.bit_length(), layer.state[0].shape[1].bit_length()
+    return label(layer.kind, layer.hidden_size), (dtypes, sizes, options, lengths)
 
 
 def new_saved(layer: Layer) -> Tensor:

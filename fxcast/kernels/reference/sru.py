@@ -1,6 +1,6 @@
 """The elementwise recurrence of the Simple Recurrent Unit (Lei et al., 2018)."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Final, NamedTuple
 
 import torch
@@ -71,6 +71,20 @@ def run_scan(scan: Scan) -> tuple[Tensor, Tensor]:
     directions = range(scan.gates.shape[2])
     hidden, cell = zip(*(_one_direction(scan, d) for d in directions), strict=True)
     return torch.stack(hidden, 2), torch.stack(cell, 1)
+
+
+def describe() -> str:
+    return "reference"
+
+
+def label(hidden_size: int) -> str:
+    return f"sru with {hidden_size} units"
+
+
+def classify(scan: Scan, *_: object) -> tuple[str, Hashable]:
+    steps, batch, directions, hidden_size, gates = scan.gates.shape
+    forms = tuple((x.dtype, x.dim()) if isinstance(x, Tensor) else x for x in scan)
+    return label(hidden_size), (forms, directions, gates, steps.bit_length(), batch.bit_length())
 
 
 def forward(scan: Scan, hidden: Tensor, last_cell: Tensor, saved: Tensor | None) -> None:

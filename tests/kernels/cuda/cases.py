@@ -1,35 +1,17 @@
 """Operands for the ops, and their comparison with the float64 reference."""
 
+from unittest import mock
+
 import torch
 
-from fxcast.kernels import dispatch
+from fxcast.kernels import routes, stack
+from fxcast.kernels.cuda import rnn
 from fxcast.kernels.reference.rnn import GATES, Layer, run_layer
 from fxcast.kernels.reference.sru import DIFFERENTIABLE, Scan, run_scan
-from fxcast.kernels.rnn import rnn_layer
 from fxcast.kernels.sru import sru_scan
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HALVES = DTYPES[1:]
-
-
-def use_cuda_code_on_the_cpu(monkeypatch):
-    """Send CPU tensors to the CUDA implementations, and let their failures raise."""
-
-    def implementation(op, device, original=dispatch.implementation):
-        return original(op, "cuda" if device == "cpu" else device)
-
-    monkeypatch.setattr(dispatch, "implementation", implementation)
-    # oneDNN's LSTM raises on half tensors where the CPU has no half arithmetic.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    forbid_fallback(monkeypatch)
-
-
-def forbid_fallback(monkeypatch):
-    def fail(op, device, error):
-        raise error
-
-    monkeypatch.setattr(dispatch, "failures", {})
-    monkeypatch.setattr(dispatch, "_retire", fail)
 
 
 def random(shape, dtype, device, strided=False, scale=1.0):
@@ -50,6 +32,7 @@ def make_layer(
     batch=2,
     size=5,
     directions=1,
+    layers=1,
     batch_sizes=None,
     projection=0,
     bias=True,
@@ -62,15 +45,22 @@ def make_layer(
 
     gates, output_size, input_size = GATES[kind] * size, projection or size, 7
     rows, batch = ((sum(batch_sizes),), batch_sizes[0]) if batch_sizes else ((steps, batch), batch)
-    shapes = [(gates, input_size), (gates, output_size), (projection, size)][: 2 + bool(projection)]
+    shapes = [
+        shape
+        for width in [input_size, *[directions * output_size] * (layers - 1)]
+        for _ in range(directions)
+        for shape in [(gates, width), (gates, output_size), (projection, size)]
+        if shape[0]
+    ]
     state_sizes = [output_size, size][: 2 if kind == "lstm" else 1]
     layer = Layer(
         kind,
         new(input_dtype, *rows, input_size),
         torch.tensor(batch_sizes) if batch_sizes else None,
-        [new(state_dtype, directions, batch, size) for size in state_sizes],
-        [new(dtype, *shape, scale=(2 * shape[1]) ** -0.5) for shape in shapes * directions],
-        [new(state_dtype, gates) for _ in range(2 * directions if bias else 0)],
+        [new(state_dtype, layers * directions, batch, size) for size in state_sizes],
+        [new(dtype, *shape, scale=(2 * shape[1]) ** -0.5) for shape in shapes],
+        [new(state_dtype, gates) for _ in range(2 * layers * directions if bias else 0)],
+        layers,
     )
     if kind == "rnn_relu" and coarsest(layer.tensors()) != torch.float32:
         _keep_from_the_kink(layer)
@@ -133,7 +123,11 @@ def trainable(layer):
 
 
 def run_op(layer, rounded):
-    return rnn_layer(*layer, rounded, False)[:-1]
+    return stack.run(layer, rounded)
+
+
+def takes(route, layer):
+    return rnn.describe(layer) == rnn.ROUTES[route].route.name
 
 
 def assert_close(found, expected, dtype):
@@ -179,13 +173,34 @@ def compare_layer(layer, frozen=()):
     operands = trainable(layer).tensors()
     for index in frozen:
         operands[index].requires_grad_(False)
+    precision = coarsest(layer.tensors())
+    if precision == torch.float32 and layer.input.is_cuda and takes("cudnn", layer):
+        precision = torch.float16  # cuDNN multiplies in TF32, which has as many digits.
     _compare(
         lambda tensors: run_op(layer.with_tensors(tensors), layer.weights),
         lambda tensors: run_layer(layer.with_tensors(tensors)),
         operands,
-        coarsest(layer.tensors()),
+        precision,
         strided=not layer.input.is_contiguous(),
     )
+
+
+def compare_after_reuse(layer):
+    """Do as a compiler may: give backward equal copies, and overwrite all that forward saw."""
+    exact, leaves = trainable(layer), trainable(layer)
+    expected = torch.autograd.grad([x.sum() for x in run_layer(exact)], exact.tensors())
+
+    def copy_all_but_the_token(tensor):
+        return tensor.detach() if tensor.numel() == 1 else tensor.clone()
+
+    with torch.autograd.graph.saved_tensors_hooks(copy_all_but_the_token, lambda tensor: tensor):
+        results = run_op(leaves, layer.weights)
+    losses = [result.sum() for result in results]
+    for tensor in (*leaves.tensors(), *layer.weights, *results):
+        tensor.data.fill_(torch.nan)
+    with mock.patch.object(routes, "run_both_ways", side_effect=AssertionError("no tape")):
+        found = torch.autograd.grad(losses, leaves.tensors())
+    assert_close(found, expected, torch.float16)
 
 
 def compare_scan(scan, half_output=True):

@@ -13,10 +13,11 @@ from tests.kernels.cuda.cases import (
     make_layer,
     make_scan,
     run_op,
+    takes,
     trainable,
-    use_cuda_code_on_the_cpu,
 )
 from tests.kernels.cuda.compiler import SHARED_MEMORY, TENSOR_CORES, Driver
+from tests.kernels.cuda.stand_ins import use_cuda_code_on_the_cpu
 
 PACKED = {"batch_sizes": [3, 2], "directions": 2}
 BFLOAT16 = {"dtype": torch.bfloat16}
@@ -44,7 +45,7 @@ def backward(results):
 
 def launch_layer(route, layer, train=True):
     with rnn.force_route(route):
-        assert rnn.choose_route(layer) == route
+        assert takes(route, layer)
         if train:
             backward(run_op(trainable(layer), layer.weights))
         else:

@@ -7,21 +7,11 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._subclasses import FakeTensorMode
 
 import fxcast
 from fxcast.kernels.cuda.layer import product
 
-pytestmark = pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
-
-
-@pytest.fixture(autouse=True)
-def fake_tensors(monkeypatch):
-    # torch would ask the driver for a flat layout, and whether autocast can be used.
-    monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
-    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        yield
+pytestmark = pytest.mark.usefixtures("fake_cuda")
 
 
 class Partitioner:
@@ -55,9 +45,9 @@ class Feedback(nn.Module):
 @pytest.mark.parametrize(
     ("build", "dtype", "op", "kernel"),
     [
-        (lambda: nn.LSTM(8, 6, 2, proj_size=4), torch.float16, "rnn_layer", "cuDNN"),
-        (lambda: nn.GRU(8, 6, bidirectional=True), torch.bfloat16, "rnn_layer", "cuDNN"),
-        (Feedback, torch.float16, "rnn_layer", "Triton per-step"),
+        (lambda: nn.LSTM(8, 6, 2, proj_size=4), torch.float16, "rnn_stack", "cuDNN"),
+        (lambda: nn.GRU(8, 6, bidirectional=True), torch.bfloat16, "rnn_stack", "cuDNN"),
+        (Feedback, torch.float16, "rnn_stack", "Triton per-step"),
         (lambda: fxcast.nn.SRU(8, 6, 2), torch.bfloat16, "sru_scan", "Triton"),
     ],
     ids=["lstm", "gru", "cells", "sru"],
@@ -78,6 +68,26 @@ def test_one_graph_trains_a_recurrent_model_at_any_length(build, dtype, op, kern
     assert f"fxcast {kernel}" in {row.kernel for row in fxcast.report().rows}
     for tensor in (output, *(parameter.grad for parameter in model.parameters())):
         assert tensor.is_cuda and tensor.dtype == torch.float32
+
+
+def test_just_the_ops_that_read_lengths_are_kept_out_of_cuda_graphs():
+    def forward(input, data, batch_sizes):
+        state = input.new_zeros(1, 3, 8)
+        output, state = gru(input, state)
+        return output, torch.gru(
+            data, batch_sizes, state, gru._flat_weights, True, 1, 0.0, True, False
+        )[0]
+
+    gru, partitioner = nn.GRU(8, 8, device="cuda"), Partitioner()
+    options = {"compiler": partitioner.backend}
+    compiled = torch.compile(forward, backend="fxcast", options=options, fullgraph=True)
+    input, data = torch.randn(5, 3, 8, device="cuda"), torch.randn(7, 8, device="cuda")
+    sum(x.sum() for x in compiled(input, data, torch.empty(4, dtype=torch.int64))).backward()
+    nodes = [node for graph in partitioner.graphs for node in graph.graph.nodes]
+    ours = {node.target for node in nodes if str(node.target).startswith("fxcast.")}
+    unsafe = {op for op in ours if torch.Tag.cudagraph_unsafe in op.tags}
+    assert {op._opname for op in ours - unsafe} == {"rnn_stack", "rnn_stack_backward"}
+    assert {op._opname for op in unsafe} == {"packed_rnn_stack", "packed_rnn_stack_backward"}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

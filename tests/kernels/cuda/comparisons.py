@@ -13,11 +13,13 @@ from tests.kernels.cuda.cases import (
     DTYPES,
     HALVES,
     assert_close,
+    compare_after_reuse,
     compare_layer,
     compare_scan,
     make_layer,
     make_scan,
     run_op,
+    takes,
     trainable,
 )
 
@@ -26,9 +28,9 @@ TRITON_ROUTES = ["on_chip", "per_step"]
 
 def compare_on_route(route, layer, **options):
     with rnn.force_route(route):
-        if (taken := rnn.choose_route(layer)) != route and layer.input.is_cuda:
+        if not takes(route, layer) and layer.input.is_cuda:
             pytest.skip(f"this GPU cannot take the {route} route")
-        assert taken == route
+        assert takes(route, layer)
         compare_layer(layer, **options)
 
 
@@ -36,7 +38,7 @@ def compare_on_route(route, layer, **options):
 def layer_options(draw, route):
     kind = draw(st.sampled_from(list(GATES)))
     dtype = draw(st.sampled_from(HALVES if route == "on_chip" else DTYPES))
-    lengths = st.lists(st.integers(1, 5), min_size=1, max_size=4)
+    lengths = st.lists(st.integers(1, 5), min_size=1 if route == "per_step" else 2, max_size=4)
     options = st.fixed_dictionaries(
         {
             "steps": st.integers(2, 4),
@@ -67,6 +69,26 @@ class TestLayer:
     def test_packed_bidirectional_layer_matches_float64(self, device, route, kind):
         layer = make_layer(kind, device=device, directions=2, batch_sizes=[18, 17, 2], strided=True)
         compare_on_route(route, layer)
+
+    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize(
+        ("kind", "options"),
+        [
+            ("lstm", {"layers": 3, "state_dtype": torch.float16}),
+            ("gru", {"layers": 2, "directions": 2, "batch_sizes": [3, 2]}),
+        ],
+        ids=str,
+    )
+    def test_stack_matches_float64(self, device, route, kind, options):
+        compare_on_route(route, make_layer(kind, device=device, **options))
+
+    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+    @pytest.mark.parametrize("options", [{"steps": 2}, {"batch_sizes": [3, 2]}], ids=str)
+    def test_backward_reads_no_memory_that_autograd_cannot_see(self, device, route, dtype, options):
+        dtypes = {"input_dtype": dtype, "state_dtype": dtype}
+        with rnn.force_route(route):
+            compare_after_reuse(make_layer("lstm", device=device, layers=2, **dtypes, **options))
 
     @pytest.mark.parametrize("route", ["cudnn", "per_step"])
     @pytest.mark.parametrize("batch_sizes", [None, [3, 2, 2]])

@@ -9,14 +9,10 @@ from torch import nn
 import fxcast
 from fxcast import cache
 from fxcast.kernels.cuda import flat
-from tests.kernels.cuda.cases import forbid_fallback, use_cuda_code_on_the_cpu
-from tests.programs import error, net, traced
+from fxcast.kernels.reference.rnn import Layer
+from tests.programs import compiled, error, net, traced
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:LSTM with projections"),
-    # torch gives this warning when it does not recognise the flat buffer.
-    pytest.mark.filterwarnings("error:RNN module weights are not part of single contiguous chunk"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
 MODULES = {
     "lstm": lambda: nn.LSTM(16, 24, 2, bidirectional=True),
@@ -28,15 +24,8 @@ each_module = pytest.mark.parametrize("name", MODULES)
 
 
 @pytest.fixture(autouse=True)
-def device(monkeypatch):
+def empty_cache():
     fxcast.clear_cache()
-    if torch.cuda.is_available():
-        forbid_fallback(monkeypatch)
-        return "cuda"
-    use_cuda_code_on_the_cpu(monkeypatch)
-    monkeypatch.setattr(cache, "_is_on_host", lambda weight: False)
-    monkeypatch.setattr("fxcast.passes.pack_weights._choose", lambda *args: None)
-    return "cpu"
 
 
 @pytest.fixture
@@ -51,17 +40,17 @@ def model_of(name, device):
 
 @each_module
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_inference_packs_a_layer_once_for_each_value(name, mode, device, flattenings):
+def test_inference_packs_a_stack_once_for_each_value(name, mode, device, flattenings):
     model, x = model_of(name, device), torch.randn(5, 3, 16, device=device)
     cached, uncached = traced(model), traced(model, weight_cache="off")
-    for expected_flattenings in (model.rnn.num_layers, 1):
+    for _ in range(2):
         with mode():
             expected = uncached(x)
             assert error(expected, model(x)) < 5e-3
             flattenings.reset_mock()
             for _ in range(3):
                 assert torch.equal(cached(x), expected)
-        assert flattenings.call_count == expected_flattenings
+        assert flattenings.call_count == 1
         model.rnn.weight_hh_l0.data.mul_(0.5)
     # The buffer has room for biases, even if the layer has none.
     assert cache.statistics().bytes <= 1.1 * sum(x.nbytes for x in model.rnn.parameters()) / 2
@@ -89,7 +78,7 @@ def test_many_calls_before_one_backward_share_one_buffer(name, device, flattenin
 
     expected = gradients(traced(model, weight_cache="off"))
     torch.testing.assert_close(gradients(traced(model)), expected, rtol=0, atol=0)
-    assert flattenings.call_count == model.rnn.num_layers
+    assert flattenings.call_count == 1
 
 
 def test_layers_that_share_weights_keep_their_own_biases(device):
@@ -121,3 +110,43 @@ def test_weights_of_the_wrong_shape_get_the_ops_own_error(device):
     module.rnn.weight_hh_l0 = nn.Parameter(torch.ones(48, 17, device=device))
     with pytest.raises(RuntimeError, match="expected a weight of shape"):
         module(torch.randn(5, 3, 16, device=device))
+
+
+def test_biases_that_are_computed_never_share_a_buffer(device):
+    weights = list(nn.GRU(16, 16).to(device).parameters())[:2]
+    rounded = flat.gather(flat.Form("gru", 1, True), weights, torch.float16)
+    bias, x = torch.zeros(48, device=device), torch.zeros(5, 3, 16, device=device)
+    layer = Layer("gru", x, None, [x[:1]], rounded, [bias, bias])
+    _, first = flat.parameters(layer)
+    bias += 1  # As Inductor would fill the same buffer for the next call.
+    _, second = flat.parameters(layer)
+    assert not first[0].any() and second[0].all()
+
+
+def test_a_module_that_torch_has_flattened_is_not_copied(device, flattenings):
+    module, x = nn.GRU(16, 16).to(device), torch.randn(5, 3, 16, device=device)
+    if device == "cpu":
+        parameters = list(module.parameters())
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters), parameters)
+    assert error(compiled(module, blacklist=["gru"])(x)[0], module(x)[0]) < 5e-3
+    assert not flattenings.called
+
+
+def test_a_module_stored_with_a_buffer_for_each_layer_still_runs(device):
+    model, x = model_of("rnn", device), torch.randn(5, 3, 16, device=device)
+    module = traced(model)
+    (fetch,) = module.graph.find_nodes(op="call_function", target=cache.half_copies)
+    fetch.update_arg(4, [("rnn_tanh", 1, True, (first, first + 1)) for first in (0, 2, 4)])
+    module.recompile()
+    assert error(module(x), model(x)) < 5e-3
+
+
+def test_a_stack_with_a_weight_that_cannot_be_cached_still_runs(device):
+    model, x = model_of("lstm", device), torch.randn(5, 3, 16, device=device)
+    module = traced(model)
+    weight = model.rnn.weight_hh_l1
+    weight.data = weight.data.repeat_interleave(2, 1)[:, ::2]
+    with torch.no_grad():
+        found = [module(x), module(x)]
+    assert cache.statistics()[:2] == (7, 7)
+    assert max(error(result.cpu(), model.cpu()(x.cpu())) for result in found) < 5e-3

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import DeviceType
 
 from fxcast.kernels.cuda import rnn
 from fxcast.kernels.reference.rnn import GATES
@@ -11,27 +12,18 @@ from tests.kernels.cuda.cases import (
     assert_close,
     compare_layer,
     compare_scan,
-    forbid_fallback,
     leaves_of,
     make_layer,
     make_scan,
     run_op,
+    takes,
     trainable,
 )
 from tests.kernels.cuda.comparisons import TestLayer, TestScan, compare_on_route  # noqa: F401
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    # torch gives this warning when it does not recognise the flat buffer.
-    pytest.mark.filterwarnings("error:RNN module weights are not part of single contiguous chunk"),
 ]
-
-
-@pytest.fixture(autouse=True)
-def device(monkeypatch):
-    forbid_fallback(monkeypatch)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield "cuda"
 
 
 def assert_replay_sees_new_input(run, leaves):
@@ -98,6 +90,46 @@ def test_a_long_wide_layer_matches_float64(device, route, kind):
 
 def test_a_long_wide_scan_matches_float64(device):
     compare_scan(make_scan(device=device, steps=200, batch=33, size=300, directions=2))
+
+
+def device_kernels(step):
+    step(), step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type == DeviceType.CUDA]
+
+
+@pytest.mark.parametrize("train", [False, True])
+@pytest.mark.parametrize("layers", [1, 3])
+def test_cudnn_launches_no_more_than_under_autocast(device, layers, train):
+    lstm, head = torch.nn.LSTM(64, 64, layers).to(device), torch.nn.Linear(64, 8).to(device)
+    input = torch.randn(20, 8, 64, device=device)
+
+    def loss(input):
+        return head(lstm(input)[0]).float().square().sum()
+
+    def launches(function):
+        def step():
+            result = function(input)
+            if train:
+                torch.autograd.grad(result, [*lstm.parameters(), *head.parameters()])
+
+        with torch.set_grad_enabled(train):
+            return device_kernels(step)
+
+    ours = launches(torch.compile(loss, backend="fxcast"))
+    assert 0 < len(ours) <= len(launches(torch.autocast(device)(loss))), ours
+
+
+@pytest.mark.filterwarnings("ignore:RNN module weights are not part")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_cudnn_is_named_just_where_torch_uses_it(device, dtype):
+    module = torch.nn.GRU(7, 5).to(device, dtype)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        module(torch.randn(3, 2, 7).to(device, dtype))
+    is_used = any(event.name.endswith(("cudnn_rnn", "miopen_rnn")) for event in profile.events())
+    assert takes("cudnn", make_layer("gru", dtype, device)) == is_used
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

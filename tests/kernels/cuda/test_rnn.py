@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,16 +13,14 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 from torch.utils.checkpoint import checkpoint
 
 from fxcast import compat
+from fxcast.kernels import library
 from fxcast.kernels.cuda import cudnn, hardware, rnn
 from fxcast.kernels.reference.rnn import run_layer
 from fxcast.kernels.rnn import rnn_layer
-from tests.kernels.cuda.cases import (
-    assert_close,
-    make_layer,
-    run_op,
-    trainable,
-    use_cuda_code_on_the_cpu,
-)
+from fxcast.kernels.routes import stock
+from fxcast.kernels.routes.recording import Recording
+from tests.kernels.cuda.cases import assert_close, make_layer, run_op, takes, trainable
+from tests.kernels.cuda.stand_ins import use_cuda_code_on_the_cpu
 
 T4 = hardware.Hardware(False, 64 * 1024)
 RTX_4090 = hardware.Hardware(True, 99 * 1024)
@@ -43,7 +42,7 @@ H100 = hardware.Hardware(True, 227 * 1024)
         (RTX_4090, False, "lstm", {"size": 128}, "Triton per-step"),
         (RTX_4090, False, "rnn_tanh", {"size": 128}, "Triton on-chip"),
         (T4, True, "lstm", {}, "cuDNN"),
-        (T4, True, "lstm", {"dtype": torch.bfloat16}, "Triton per-step"),
+        (T4, False, "lstm", {"dtype": torch.bfloat16}, "Triton per-step"),
     ],
 )
 def test_route_follows_shape_and_hardware(monkeypatch, gpu, has_cudnn, kind, options, expected):
@@ -52,11 +51,25 @@ def test_route_follows_shape_and_hardware(monkeypatch, gpu, has_cudnn, kind, opt
     assert rnn.describe(make_layer(kind, **options)) == expected
 
 
+@pytest.mark.parametrize("recorded", [None, "CudnnRnnBackward0", "MiopenRnnBackward0"])
+def test_cudnn_is_named_only_if_torch_hands_the_layer_to_it(monkeypatch, recorded):
+    """On a CPU torch loops over the steps, as on a GPU whose cuDNN has no bfloat16."""
+    monkeypatch.setattr(hardware, "is_present", lambda device: True)
+    monkeypatch.setattr(hardware, "of", lambda device: H100)
+    monkeypatch.setattr(cudnn, "_runs", cudnn._runs.__wrapped__)
+    if recorded:
+        output = SimpleNamespace(grad_fn=SimpleNamespace(name=lambda: recorded))
+        monkeypatch.setattr(torch, "rnn_tanh", lambda *args: (output, None))
+    layer = make_layer("lstm", torch.bfloat16)
+    with FakeTensorMode(), torch.inference_mode():
+        assert rnn.describe(layer) == ("cuDNN" if recorded else "Triton on-chip")
+
+
 def test_a_forced_route_takes_only_the_layers_that_it_accepts():
     with rnn.force_route("on_chip"):
-        assert rnn.choose_route(make_layer("gru")) == "on_chip"
-        assert rnn.choose_route(make_layer("gru", size=200)) == "cudnn"
-    assert rnn.choose_route(make_layer("gru")) == "cudnn"
+        assert takes("on_chip", make_layer("gru"))
+        assert takes("cudnn", make_layer("gru", size=200))
+    assert takes("cudnn", make_layer("gru"))
 
 
 def test_an_unknown_route_names_the_nearest():
@@ -78,9 +91,7 @@ def test_symbolic_sizes_get_no_guards(route, steps):
     fake = layer.with_tensors([symbolic(tensor) for tensor in layer.tensors()])
     with mode, rnn.force_route(route):
         rnn.describe(fake)
-        saved = rnn.new_saved(fake)
     assert not shapes.guards
-    assert saved.shape == rnn.new_saved(layer).shape
 
 
 def test_tracing_does_not_import_triton():
@@ -92,7 +103,7 @@ from fxcast.kernels.cuda import rnn, sru
 from tests.kernels.cuda.cases import make_layer
 for steps in (1, 3):
     layer = make_layer("lstm", device="meta", steps=steps)
-    rnn.new_saved(layer), rnn.describe(layer), rnn.describe(), sru.describe()
+    rnn.describe(layer), rnn.describe(), sru.describe()
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 
@@ -105,12 +116,12 @@ class TestCudnnRoute:
         self.layer, self.recorded = make_layer("lstm", directions=2), []
         self.leaves = trainable(self.layer)
 
-        def record(layer, original=cudnn.record):
-            graph = original(layer)
-            self.recorded.append(weakref.ref(graph.leaves[0]))
-            return graph
+        def record(*args):
+            recording = Recording(*args)
+            self.recorded.append(weakref.ref(recording._leaves[0]))
+            return recording
 
-        monkeypatch.setattr(cudnn, "record", record)
+        monkeypatch.setattr(stock, "Recording", record)
         gc.disable()
         yield
         gc.enable()
@@ -163,13 +174,35 @@ class TestCudnnRoute:
     )
     def test_compiled_backward_finds_the_graph(self, compiler):
         def loss(layer, rounded):
-            return rnn_layer(*layer, rounded, False)[0]
+            return torch.ops.fxcast.rnn_stack(*layer, rounded, False)[0]
 
-        # The disk cache may hold this graph as traced for the CPU's own kernels.
-        with torch.compiler.config.patch(force_disable_caches=True):
-            output = torch.compile(loss, backend=compiler)(self.leaves, self.layer.weights)
-            self.check_gradients(output.sum())
+        output = torch.compile(loss, backend=compiler)(self.leaves, self.layer.weights)
+        self.check_gradients(output.sum())
         assert [graph() for graph in self.recorded] == [None]
+
+    def test_a_stored_graph_may_still_call_the_op_for_one_layer(self):
+        output = rnn_layer(*self.leaves[:6], self.layer.weights, False)[0]
+        assert_close([output], run_layer(self.layer)[:1], torch.float16)
+        self.check_gradients(output.sum())
+
+    @pytest.mark.parametrize("batch_sizes", [None, [2, 1]])
+    def test_the_ops_pass_torchs_checks(self, batch_sizes):
+        layer = make_layer("lstm", layers=2, batch_sizes=batch_sizes, state_dtype=torch.float16)
+        op = torch.ops.fxcast.packed_rnn_stack if batch_sizes else torch.ops.fxcast.rnn_stack
+        checks = ("test_schema", "test_faketensor", "test_aot_dispatch_dynamic")
+        torch.library.opcheck(op, (*trainable(layer), layer.weights, False), test_utils=checks)
+
+    def test_a_stack_has_first_and_second_derivatives(self):
+        doubles = dict.fromkeys(("dtype", "input_dtype", "state_dtype"), torch.float64)
+        layer = make_layer("gru", size=2, steps=2, batch=1, layers=2, **doubles)
+
+        def run(*tensors):
+            stack = layer.with_tensors(tensors)
+            return tuple(run_op(stack, [weight.detach() for weight in stack.weights]))
+
+        leaves = [tensor.requires_grad_() for tensor in layer.tensors()]
+        assert torch.autograd.gradcheck(run, leaves, fast_mode=True)
+        assert torch.autograd.gradgradcheck(run, leaves, fast_mode=True)
 
     @pytest.mark.parametrize("bias", [True, False])
     def test_torch_gets_half_parameters_in_one_buffer(self, monkeypatch, bias):
@@ -183,3 +216,19 @@ class TestCudnnRoute:
         assert len(seen) == len(layer.weights) + len(layer.biases)
         assert len({parameter.untyped_storage() for parameter in seen}) == 1
         assert all(x.dtype == torch.float16 and x.is_contiguous() for x in seen)
+
+
+def test_every_other_op_that_takes_lengths_is_kept_out_of_cuda_graphs():
+    takes_lengths = {
+        op
+        for op in library.primitives
+        if {"batch_sizes", "lengths"} & {argument.name for argument in op._schema.arguments}
+    }
+    safe = {op._opname for op in takes_lengths if torch.Tag.cudagraph_unsafe not in op.tags}
+    assert safe == {"rnn_stack", "rnn_stack_backward"} and len(takes_lengths) == 8
+
+
+def test_the_op_that_a_cuda_graph_may_hold_refuses_lengths():
+    layer = make_layer("gru", batch_sizes=[2, 1])
+    with pytest.raises(RuntimeError, match="packed_rnn_stack"):
+        torch.ops.fxcast.rnn_stack(*layer, layer.weights, False)

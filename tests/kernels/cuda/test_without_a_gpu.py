@@ -47,12 +47,7 @@ def triton():
 
 
 def test_kernels_match_float64_in_the_interpreter(triton):
-    run_checks("check_interpreted.py", TRITON_INTERPRET="1")
-
-
-@pytest.mark.slow
-def test_the_self_check_passes_in_the_interpreter(triton):
-    run_checks("check_interpreted.py", "-m", "slow", TRITON_INTERPRET="1")
+    run_checks("check_interpreted.py", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
 def test_kernels_compile_to_good_code(triton):
@@ -75,11 +70,11 @@ def build_fake_cuda(library):
     )
 
 
-def test_models_trace_with_fake_cuda_tensors(tmp_path):
+def test_models_trace_and_launch_little_with_fake_cuda_tensors(tmp_path, triton):
     setup = "pass"
     if not torch.cuda.is_available():
         build_fake_cuda(library := str(tmp_path / "fake_cuda.so"))
         setup = (
             f"import ctypes; c = ctypes.CDLL({library!r}); import torch; c.install_idle_device()"
         )
-    run_checks("check_traced.py", setup=setup)
+    run_checks("check_traced.py", HERE / "check_launches.py", setup=setup)

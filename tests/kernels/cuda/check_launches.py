@@ -1,0 +1,137 @@
+"""Launches for fake CUDA tensors, against those of the same program under autocast."""
+
+import pytest
+import torch
+from torch import nn
+
+import fxcast
+from tests.kernels.cuda.launches import Launches, generate_without_running
+from tests.programs import net
+
+pytestmark = [
+    pytest.mark.usefixtures("fake_cuda"),
+    pytest.mark.filterwarnings("ignore:dynamo_pgo force disabled"),
+]
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    return Launches(monkeypatch)
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    yield from generate_without_running(monkeypatch)
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="cuda")
+
+
+def operands_of(module):
+    parameters = list(module.parameters())
+    weights, biases = ([x for x in parameters if x.dim() == rank] for rank in (2, 1))
+    return weights, biases, [weight.detach().half() for weight in weights]
+
+
+@pytest.mark.parametrize("retain", [False, True])
+@pytest.mark.parametrize(("layers", "bidirectional"), [(1, False), (4, True)])
+def test_the_op_is_one_cudnn_call_and_copies_only_parameters(
+    launches, layers, bidirectional, retain
+):
+    lstm = nn.LSTM(8, 8, layers, bidirectional=bidirectional, device="cuda")
+    input, state = random(5, 3, 8).half(), [random(layers * (1 + bidirectional), 3, 8).half()] * 2
+    weights, biases, rounded = operands_of(lstm)
+    with launches:
+        *results, _ = torch.ops.fxcast.rnn_stack(
+            "lstm", input.requires_grad_(), None, state, weights, biases, layers, rounded, False
+        )
+        # The first copy is of the weights, which no cache holds here.
+        assert launches.take() == ["_foreach_copy_", "_foreach_copy_", "_cudnn_rnn"]
+        grads = [torch.empty_like(result) for result in results]
+        torch.autograd.grad(results, [input, *lstm.parameters()], grads, retain_graph=retain)
+    # As it does under autocast, torch clones the reserve space if another backward may need it.
+    assert launches.take() == [*["clone"] * retain, "_cudnn_rnn_backward", "_foreach_copy_"]
+
+
+def tagger(self, x):
+    output, (hidden, _) = self.lstm(x)
+    return self.fc(output.flatten(0, 1)), hidden.detach()
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_inductor_copies_no_activation_that_autocast_would_not(graphs, batch_first):
+    with torch.device("cuda"):
+        model = net(tagger, lstm=nn.LSTM(16, 16, 3, batch_first=batch_first))
+    model.fc.bias = None
+    torch.compile(model, backend="fxcast")(random(5, 3, 16))[0].sum().backward()
+    forward, backward = (graph.launches for graph in graphs)
+    # Before: the input's cast, and zeros. After: the widening of what is returned.
+    transposing = ["triton"] * batch_first  # A product copies a transposed operand.
+    assert sorted(forward) == sorted(["rnn_stack", "mm", *["triton"] * 4, *transposing])
+    # The gradient's cast, a widening and zeros for the last state. cuDNN transposes as we do.
+    pointwise = ["triton"] * 4 + transposing * 2
+    assert sorted(backward) == sorted(["mm", "mm", "rnn_stack_backward", *pointwise])
+
+
+def test_inductor_assumes_no_alignment_of_a_weight_in_the_flat_buffer(graphs):
+    torch.compile(nn.GRU(7, 9, 2, device="cuda"), backend="fxcast")(random(5, 3, 7))
+    assert set(graphs[0].aligned) == {torch.float32}
+
+
+class Decoder(nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.cell = cell(16, 16, device="cuda")
+
+    def forward(self, input, state, steps):
+        for _ in range(steps):
+            results = self.cell(input, state)
+            state = results[1] if isinstance(self.cell, nn.RNNBase) else results
+            input = results[0] if isinstance(results, tuple) else results
+        return input, state
+
+
+def first_state(cell, dtype=torch.float32):
+    shape = (1, 4, 16) if issubclass(cell, nn.RNNBase) else (4, 16)
+    input, *state = (random(*shape, dtype=dtype) for _ in range(3))
+    return input, tuple(state) if cell in (nn.LSTMCell, nn.LSTM) else state[0]
+
+
+def under_autocast(launches, operands, steps):
+    """ATen's launches for an LSTM cell, once autocast has cached its weights."""
+    decoder = Decoder(nn.LSTMCell)
+    with torch.no_grad(), torch.autocast("cuda"), launches:
+        decoder(*operands, 1)
+        launches.take()
+        decoder(*operands, steps)
+    return launches.take()
+
+
+def test_aten_takes_three_launches_a_step_and_one_for_each_cast(launches):
+    step = ["mm", "mm", "_thnn_fused_lstm_cell"]
+    assert under_autocast(launches, first_state(nn.LSTMCell, torch.float16), 2) == step * 2
+    assert len(under_autocast(launches, first_state(nn.LSTMCell), 1)) == 6
+
+
+@pytest.mark.parametrize(
+    ("cell", "train"),
+    [(nn.LSTMCell, True), (nn.GRUCell, False), (nn.RNNCell, False), (nn.LSTM, False)],
+)
+def test_under_inductor_a_step_takes_three_launches(graphs, cell, train):
+    with torch.set_grad_enabled(train):
+        torch.compile(Decoder(cell), backend="fxcast")(*first_state(cell), 3)
+    first_casts, step = ["triton"] * 2, ["mm", "mm", "triton"]
+    assert sorted(graphs[0].launches) == sorted(first_casts + step * 3)
+    assert {row.kernel for row in fxcast.report().rows if row.family} == {
+        "fxcast cuBLAS and Inductor"
+    }
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_without_a_compiler_a_step_adds_one_launch_for_its_casts(launches, train):
+    operands = operands_of(nn.LSTMCell(16, 16, device="cuda"))
+    input, state = first_state(nn.LSTMCell)
+    with torch.set_grad_enabled(train), launches:
+        torch.ops.fxcast.lstm_cell(input, state, *operands)
+    assert launches.take() == ["_foreach_copy_", "mm", "mm", "cell_forward"]
