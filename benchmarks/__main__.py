@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from benchmarks import chart, machine, results, rows, tables
 from benchmarks.results import Result
-from benchmarks.timing import FULL, QUICK, Effort
+from benchmarks.timing import FULL, QUICK, WARM_UP, Effort
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -23,6 +23,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="print the names of the rows, and stop")
     add("--device", choices=list(rows.ROWS), default="cpu")
     add("--quick", action="store_true", help="check that the rows run and agree, without Inductor")
+    add("--warm-up", action="store_true", help="the same with Inductor, to fill its disk cache")
     add("--json", type=Path, metavar="FILE", help="add each result to this file once it is known")
     add("--load", type=Path, metavar="FILE", action="append", help="run nothing; may be repeated")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios, as .svg or .png")
@@ -39,14 +40,16 @@ def _measure(row: rows.Row, device: str, effort: Effort) -> Result:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Running SRU on CPU")
+            # torch never flattens a bfloat16 model.
+            warnings.filterwarnings("ignore", "RNN module weights are not", module="torch")
             result |= row.measure(device, effort)
     except ImportError as error:
         result["notes"] = [f"skipped: {error}. Install the `benchmarks` extra"]
     except Exception as error:
         tqdm.write(traceback.format_exc(), file=sys.stderr)
         result |= {"failed": True, "notes": [f"failed: {error!r:.300}"]}
-    if effort is QUICK:
-        result["machine"] += ", --quick (these times mean nothing)"
+    if effort is not FULL:
+        result["machine"] += ", unrepeated (these times mean nothing)"
     return result
 
 
@@ -55,12 +58,13 @@ def _run(args: argparse.Namespace) -> Iterator[Result]:
         raise ValueError("torch finds no CUDA device. Leave out --device to time the CPU")
     table = rows.ROWS[args.device]
     chosen = rows.select([row.name for row in table], args.rows)
+    effort = QUICK if args.quick else WARM_UP if args.warm_up else FULL
     if args.json:
         results.save(args.json, [])  # A bad path should fail before the first row, not after it.
     with tqdm([row for row in table if row.name in chosen], unit="row") as progress:
         for row in progress:
             progress.set_description(row.name)
-            result = _measure(row, args.device, QUICK if args.quick else FULL)
+            result = _measure(row, args.device, effort)
             progress.write(tables.line(result), file=sys.stderr)
             yield result
 
@@ -72,7 +76,7 @@ def _loaded(args: argparse.Namespace) -> list[Result]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 1 if a row failed. A missed target is a result, not a failure."""
+    """Returns 1 if a row failed or fell back. A missed target is a result, not a failure."""
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
     if args.list:

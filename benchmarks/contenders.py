@@ -1,5 +1,6 @@
 """Ways to run a model. Each returns a function of the model's inputs, or raises ImportError."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,16 @@ def _eager(model: Any, setup: Setup) -> Forward:
 
 def _autocast(model: Any, setup: Setup) -> Forward:
     return torch.autocast(setup.device, setup.dtype)(model)
+
+
+class HalfModel:
+    """A copy of the model in the row's dtype. Autocast gives cuDNN float16 whatever it is told."""
+
+    def __init__(self, model: Any, setup: Setup) -> None:
+        self.model, self.dtype = copy.deepcopy(model).to(setup.dtype), setup.dtype
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return self.model(input.to(self.dtype))
 
 
 def _inductor(model: Any, setup: Setup) -> Forward:
@@ -71,6 +82,7 @@ PEERS: dict[str, Callable[[Any, Setup], Forward]] = {
     "eager": _eager,
     "autocast": _autocast,
     "cuDNN autocast": _autocast,
+    "cuDNN half model": HalfModel,
     "Inductor": _inductor,
     "Inductor autocast": _inductor_autocast,
     "Inductor frozen": _inductor_frozen,

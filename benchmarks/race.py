@@ -1,17 +1,23 @@
 """One workload under fxcast and its peers: check that they agree, then time them."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import cudnn
 
 import fxcast
 from benchmarks import contenders, machine
 from benchmarks.timing import Effort, interleave
 from benchmarks.workloads import Workload
+from fxcast.kernels import fallback
+from fxcast.kernels.cuda import tuning
+from fxcast.kernels.cuda.rnn import ROUTES, force_route
 
 _WEIGHT_DECAY = 0.9999
 
@@ -37,13 +43,19 @@ class _Task:
         self.weights = list(workload.model.train(train).parameters())
         self.inputs = [input for input in workload.inputs if isinstance(input, Tensor)]
         self.leaves = [x for x in (*self.weights, *self.inputs) if train and x.requires_grad]
+        self.copies: dict[contenders.Forward, list[Tensor]] = {}
+        """The leaves of each contender that has weights of its own."""
         self.reset()
         with torch.no_grad():
             self.grad_output = torch.randn_like(workload.model(*workload.inputs))
 
+    def enter(self, forward: contenders.Forward) -> None:
+        if isinstance(forward, contenders.HalfModel) and self.train:
+            self.copies[forward] = [*forward.model.parameters(), *self.inputs]
+
     def reset(self) -> None:
         self.workload.rewind()
-        for leaf in self.leaves:
+        for leaf in itertools.chain(self.leaves, *self.copies.values()):
             leaf.grad = None
 
     def prepare(self) -> None:
@@ -61,7 +73,8 @@ class _Task:
     def results(self, forward: contenders.Forward) -> list[Tensor]:
         self.reset()
         output = self.step(forward).detach()
-        return [output, *(leaf.grad for leaf in self.leaves if leaf.grad is not None)]
+        leaves = self.copies.get(forward, self.leaves)
+        return [output, *(leaf.grad for leaf in leaves if leaf.grad is not None)]
 
     def floor(self, roofline: machine.Roofline) -> float:
         weights = sum(weight.nbytes for weight in self.weights)
@@ -84,8 +97,26 @@ class Race:
     aim: float | None = None
     dtype: torch.dtype = torch.float16
     tolerance: float = 1e-2
+    route: str = ""
+    """A CUDA route to force, or "tuned" for the one that wins fxcast's own timing."""
 
     def measure(self, device: str, effort: Effort) -> dict[str, Any]:
+        with contextlib.ExitStack() as stack:
+            for remembered in (fallback.failures, fallback.detours, tuning.winners):
+                stack.callback(remembered.clear)
+            if self.route == "tuned":
+                stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+                cudnn.benchmark = True
+            elif self.route:
+                stack.enter_context(force_route(self.route))
+            result = self._measure(device, effort)
+            if self.route in ROUTES and result["kernels"] != [
+                f"fxcast {ROUTES[self.route].route.name}"
+            ]:
+                raise RuntimeError(f"this row ran on {result['kernels']}, not on {self.route}")
+            return result | ({"failed": True} if fallback.failures else {})
+
+    def _measure(self, device: str, effort: Effort) -> dict[str, Any]:
         roofline = machine.roofline(device, effort)
         task = _Task(self.build(device), self.train)
         model, setup = task.workload.model, contenders.Setup(device, self.dtype, effort.compiler)
@@ -125,6 +156,7 @@ class Race:
         expected = task.results(task.workload.reference or task.workload.model)
         errors = {}
         for name, forward in forwards.items():
+            task.enter(forward)
             task.results(forward)  # Compiles, and fills the caches that the timed calls will use.
             errors[name] = disagreement(task.results(forward), expected)
             if not errors[name] <= self.tolerance:

@@ -17,6 +17,10 @@ Shape = tuple[int, ...]
 
 _WORKLOADS: dict[str, Callable[..., Workload]] = {
     **{kind: functools.partial(workloads.sequence, kind) for kind in ("lstm", "gru", "rnn")},
+    "stack": functools.partial(workloads.sequence, "lstm", num_layers=3),
+    # So rare that the contenders agree, though each draws its masks as for any other rate.
+    "dropout": functools.partial(workloads.sequence, "lstm", num_layers=3, dropout=1e-7),
+    "decoder": workloads.decoder,
     "packed": workloads.packed,
     "cells": workloads.cells,
     "sru": workloads.sru,
@@ -57,6 +61,10 @@ def _in_bfloat16(races: Iterable[Race]) -> list[Race]:
         dataclasses.replace(x, name=f"{x.name}-bf16", dtype=torch.bfloat16, tolerance=0.08)
         for x in races
     ]
+
+
+def _on_route(route: str, races: Iterable[Race]) -> list[Race]:
+    return [dataclasses.replace(x, name=f"{route}-{x.name}", route=route) for x in races]
 
 
 _SINGLE = [(100, 1, 256), (100, 1, 512)]
@@ -115,14 +123,24 @@ _CUDA: list[Row] = [
     *_races("lstm-train", _CUDA_SHAPES, _CUDNN, 0.95),
     *_races("gru-infer", _CUDA_SHAPES, _CUDNN, 0.95, 1.5),
     *_races("gru-train", _CUDA_SHAPES, _CUDNN, 0.95, 1.5),
-    *_in_bfloat16(_races("lstm-train", _CUDA_SHAPES[1:3], _CUDNN, 0.95, 1.5)),
+    *_in_bfloat16(_races("lstm-train", _CUDA_SHAPES[1:3], ("cuDNN half model",), 0.95, 1.5)),
+    *_races("stack-infer", _CUDA_SHAPES[::2], _CUDNN, 0.95),
+    *_races("stack-train", _CUDA_SHAPES[2:3], _CUDNN, 0.95),
+    *_races("dropout-train", _CUDA_SHAPES[2:3], _CUDNN, 0.95),
     *_races("packed-infer", [(100, 16, 256)], _CUDNN, 0.95, 1.5),
     *_races("packed-train", [(100, 16, 256)], _CUDNN, 0.95, 1.5),
+    *_races("decoder-infer", [(20, 16, 512)], ("autocast",), 1.0, 1.5),
+    *_races("decoder-train", [(20, 16, 512)], ("autocast",), 1.0, 1.5),
     *_races("cells-infer", [(256, 16, 512)], ("autocast",), 10, 50),
     *_races("cells-train", [(256, 16, 512)], ("autocast",), 10, 50),
     *_races("minilm-train", [(64, 256)], _AUTOCAST, 0.97, 1.05),
     *_races("resnet50-train", [(64,)], _AUTOCAST, 0.97, 1.05),
     *_races("distilgpt2-infer", [(1,)], _AUTOCAST, 1.3, 2.5),
+    *_on_route("on_chip", _races("gru-infer", _CUDA_SHAPES[1:2], _CUDNN)),
+    *_on_route("on_chip", _races("gru-train", _CUDA_SHAPES[1:2], _CUDNN)),
+    *_on_route("on_chip", _races("lstm-train", _CUDA_SHAPES[1:2], _CUDNN)),
+    *_on_route("per_step", _races("gru-train", _CUDA_SHAPES[2:3], _CUDNN)),
+    *_on_route("tuned", _races("gru-train", _CUDA_SHAPES[1:2], _CUDNN, 0.95, 1.5)),
 ]
 
 ROWS = {"cpu": _CPU, "cuda": _CUDA}

@@ -20,6 +20,7 @@ class Effort(NamedTuple):
 
 
 FULL = Effort(rounds=9, turn_seconds=0.06, compiler="inductor")
+WARM_UP = Effort(rounds=2, turn_seconds=0.0, compiler="inductor")
 QUICK = Effort(rounds=2, turn_seconds=0.0, compiler="aot_eager")
 
 

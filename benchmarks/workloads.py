@@ -13,6 +13,7 @@ from fxcast.kernels.sru import sru as sru_recurrence
 
 _LAYERS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 _CONTEXT_TOKENS = 32
+_IMAGE_SIZE = 224
 
 
 @dataclass
@@ -75,6 +76,21 @@ class CellLoop(nn.Module):
         return torch.stack(outputs)
 
 
+class Decoder(nn.Module):
+    """Each step's input comes from the step before, so the loop cannot be rolled up."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.cell = nn.LSTMCell(size, size)
+
+    def forward(self, input: Tensor) -> Tensor:
+        state, fed_back = None, 0
+        for step in input.unbind():
+            state = self.cell(step + fed_back, state)
+            fed_back = state[0]
+        return fed_back
+
+
 class Scan(nn.Module):
     """The SRU recurrence without the product before it."""
 
@@ -89,8 +105,8 @@ class Scan(nn.Module):
         return sru_recurrence(gates, skip, *weights, cell, None, None, None, *options)[0]
 
 
-def sequence(kind: str, steps: int, batch: int, size: int, device: str) -> Workload:
-    model = FirstOutput(_LAYERS[kind](size, size)).to(device)
+def sequence(kind: str, steps: int, batch: int, size: int, device: str, **options: Any) -> Workload:
+    model = FirstOutput(_LAYERS[kind](size, size, **options)).to(device)
     return _with_tokens(model, steps * batch, _features(device, steps, batch, size))
 
 
@@ -102,6 +118,11 @@ def packed(steps: int, batch: int, size: int, device: str) -> Workload:
 
 def cells(steps: int, batch: int, size: int, device: str) -> Workload:
     model = CellLoop(size).to(device)
+    return _with_tokens(model, steps * batch, _features(device, steps, batch, size))
+
+
+def decoder(steps: int, batch: int, size: int, device: str) -> Workload:
+    model = Decoder(size).to(device)
     return _with_tokens(model, steps * batch, _features(device, steps, batch, size))
 
 
@@ -176,4 +197,6 @@ def resnet50(batch: int, device: str) -> Workload:
         if name.endswith("layer.2.normalization.weight"):
             # With residual branches at full scale, the gradients of a random ResNet are chaotic.
             nn.init.constant_(weight, 0.1)
-    return _counted(model.to(device), torch.randn(batch, 3, 224, 224, device=device))
+    return _counted(
+        model.to(device), torch.randn(batch, 3, _IMAGE_SIZE, _IMAGE_SIZE, device=device)
+    )

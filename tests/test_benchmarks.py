@@ -55,6 +55,22 @@ def test_partial_runs_add_up_and_a_failure_stops_no_other_row(tmp_path):
     assert len(found) == 6 and all(name in text for name in found)
 
 
+@pytest.mark.falls_back
+@pytest.mark.filterwarnings("ignore:fxcast cannot run")
+def test_a_row_that_falls_back_fails(monkeypatch):
+    monkeypatch.setattr("fxcast.kernels.cpu.rnn.forward", lambda *args: 1 / 0)
+    assert main(["--quick", "gru-infer"]) == 1
+
+
+def test_the_peer_of_a_bfloat16_row_runs_in_bfloat16():
+    model, setup = TINY_GRU("cpu").model, contenders.Setup("cpu", torch.bfloat16, "eager")
+    peers = {x for row in rows.ROWS["cuda"] if row.dtype == torch.bfloat16 for x in row.peers}
+    for peer in peers:
+        forward = contenders.PEERS[peer](model, setup)
+        assert {x.dtype for x in forward.model.parameters()} == {torch.bfloat16}
+    assert peers and all(x.dtype == torch.float32 for x in model.parameters())
+
+
 def test_a_later_result_replaces_one_from_the_same_machine(tmp_path):
     path = tmp_path / "results.json"
     for name, ratio in (("one", 1), ("other", 2), ("one", 3)):

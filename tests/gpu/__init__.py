@@ -1,0 +1,1 @@
+"""`.ci/gpu`: everything that needs a GPU, in one unattended run."""
