@@ -66,10 +66,12 @@ def dtypes(report, op):
 
 
 def error(actual, expected):
+    """The relative error of the finite values. Each NaN and infinity must be the same one."""
     actual, expected = actual.detach().double(), expected.detach().double()
-    assert torch.equal(actual.isfinite(), expected.isfinite())
-    difference = (actual - expected).nan_to_num(0.0)
-    return float(difference.norm() / expected.nan_to_num(0.0, 0.0, 0.0).norm().clamp_min(1e-30))
+    finite = expected.isfinite()
+    assert torch.equal(actual.isfinite(), finite)
+    torch.testing.assert_close(actual[~finite], expected[~finite], equal_nan=True)
+    return float((actual - expected)[finite].norm() / expected[finite].norm().clamp_min(1e-30))
 
 
 def _observe(model, args, wrap, gradients):
@@ -97,11 +99,15 @@ def assert_same_program(model, args, wrap=compiled, tolerance=5e-3, gradients=Tr
     expected, expected_aliases, _ = _observe(model, args, lambda model, _: model, gradients)
     actual, aliases, wrapped = _observe(model, args, lambda *x: wrap(*x, **options), gradients)
     assert aliases == expected_aliases
-    for key, want in expected.items():
-        if key.startswith("gradient") and not want.any():
+    for key in sorted(expected.keys() | actual.keys()):
+        got, want = actual.get(key), expected.get(key)
+        if key.startswith("gradient") and (want is None or not want.any()):
+            # A compiler gives zeros where eager autograd gives no gradient, or the reverse.
+            assert got is None or not got.any(), key
             continue
-        got = actual[key]
+        assert got is not None and want is not None, key
         assert (got.dtype, got.shape) == (want.dtype, want.shape), key
+        assert got.requires_grad == want.requires_grad, key
         assert error(got, want) <= tolerance, key
     return report_of(wrapped)
 

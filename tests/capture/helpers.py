@@ -66,11 +66,11 @@ def results_and_gradients(call, model, args, dtype=torch.float32):
 
 
 def assert_near(found, expected, tolerance=TOLERANCE):
-    """Floats agree to `tolerance` of the largest value, or of 1. The rest is equal."""
+    """Floats agree to `tolerance` of the largest value. The rest is equal."""
     for value, wanted in zip(found, expected, strict=True):
         if isinstance(wanted, torch.Tensor) and wanted.is_floating_point():
             assert value.dtype == torch.float32
-            scale = max(1.0, wanted.abs().max().item()) if wanted.numel() else 1.0
+            scale = wanted.abs().max().item() if wanted.numel() else 0.0
             torch.testing.assert_close(
                 value.double(), wanted.double(), rtol=0, atol=tolerance * scale
             )
