@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from benchmarks import workloads
 from benchmarks.timing import Effort, seconds
-from fxcast import backend, cache
+from fxcast import backend
+from fxcast.runtime import cache
 
 Figure = tuple[float, str]
 """A value, and the measurements behind it."""

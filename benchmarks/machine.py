@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.timing import Effort, Step, seconds
-from fxcast.casts import HALF_DTYPES
 from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.runtime.casts import HALF_DTYPES
 
 _FMA_REPEATS = 10_000_000
 _BYTES_BEYOND_CACHES = 2**29

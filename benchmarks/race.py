@@ -15,9 +15,9 @@ import fxcast
 from benchmarks import contenders, machine
 from benchmarks.timing import Effort, interleave
 from benchmarks.workloads import Workload
-from fxcast.kernels import fallback
-from fxcast.kernels.cuda import tuning
-from fxcast.kernels.cuda.rnn import ROUTES, force_route
+from fxcast.ops import fallback
+from fxcast.ops.routes import tuning
+from fxcast.ops.routes.cuda import ROUTES, force_route
 
 _WEIGHT_DECAY = 0.9999
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 from torch.utils.flop_counter import FlopCounterMode
 
-from fxcast.kernels.sru import sru as sru_recurrence
+from fxcast.ops.sru_scan import sru as sru_recurrence
 
 _LAYERS = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
 _CONTEXT_TOKENS = 32

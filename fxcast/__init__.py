@@ -3,14 +3,15 @@
 `torch.compile(model, backend="fxcast")` needs no import. `transform` does the same for a graph.
 """
 
-from fxcast import amp, nn, trainer_support
-from fxcast.cache import clear_cache
+from fxcast import _old_names, amp, nn
 from fxcast.diagnose.calibrate import calibrate
 from fxcast.diagnose.compare import compare
 from fxcast.diagnose.explain import explain
+from fxcast.integrations import accelerate
 from fxcast.pipeline import transform
 from fxcast.policy import Policy
 from fxcast.reporting import report
+from fxcast.runtime.cache import clear_cache
 
 __all__ = [
     "Policy",
@@ -24,4 +25,5 @@ __all__ = [
     "transform",
 ]
 
-trainer_support.install()
+_old_names.install()
+accelerate.install()

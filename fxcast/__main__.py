@@ -10,9 +10,9 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
+from fxcast.diagnose.selfcheck import TOLERANCES, Outcome, checks_for, run_checks, workers_for
 from fxcast.kernels import cpu
-from fxcast.names import of_dtype
-from fxcast.selfcheck import TOLERANCES, Outcome, checks_for, run_checks, workers_for
+from fxcast.policy.names import of_dtype
 
 
 def _version(package: str) -> str:

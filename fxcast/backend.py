@@ -10,19 +10,18 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxcast import capture, compat, pipeline, reporting
-from fxcast.cached_inputs import compile_with_cache
-from fxcast.capture.frames import running_modules
-from fxcast.casts import HALF_DTYPES
-from fxcast.errors import unknown
-from fxcast.kernels import library, linear
+from fxcast import capture, pipeline, reporting
+from fxcast.analysis.scopes import Scopes
 from fxcast.kernels.cpu import has_half_arithmetic
-from fxcast.kernels.cuda import tuning
+from fxcast.ops import library, linear
+from fxcast.ops.routes import tuning
 from fxcast.passes.context import Target
-from fxcast.passes.scopes import Scopes
-from fxcast.policy import FIELDS, resolve
-
-_OWN_OPTIONS = ("compiler", "inductor", "mode", "policy", "verbose")
+from fxcast.passes.lift_copies import compile_with_cache
+from fxcast.policy.options import Options, parse
+from fxcast.reporting.records import compiled_graphs
+from fxcast.runtime.casts import HALF_DTYPES
+from fxcast.torch_internals import backends, fx_graphs, inductor
+from fxcast.torch_internals.frames import running_modules
 
 
 def fxcast(
@@ -33,20 +32,14 @@ def fxcast(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="fxcast")` calls for each graph."""
-    options = options or {}
-    for name in options:
-        if name not in (*_OWN_OPTIONS, *FIELDS):
-            raise unknown("option", name, (*_OWN_OPTIONS, *FIELDS))
-    policy = resolve(options.get("policy"), {k: v for k, v in options.items() if k in FIELDS})
-    compiler = options.get("compiler", "inductor")
-    mode, inductor = options.get("mode", mode), options.get("inductor")
-    compile_graph = _compiler(compiler, mode, inductor)
-    notes = []
-    if policy.weight_cache != "off" and _uses_cuda_graphs(compiler, mode, inductor):
+    chosen = parse(options, mode)
+    policy, notes, is_inductor = chosen.policy, [], chosen.compiler == "inductor"
+    compile_graph = _compiler(chosen)
+    uses_cuda_graphs = chosen.compiler == "cudagraphs" or _is_set("triton.cudagraphs", chosen)
+    if policy.weight_cache != "off" and uses_cuda_graphs:
         policy = dataclasses.replace(policy, weight_cache="off")
         notes.append("No weight is cached: a CUDA graph would copy it on every replay.")
-    target = Target.INDUCTOR if compiler == "inductor" else Target.COMPILER
-
+    target = Target.INDUCTOR if is_inductor else Target.COMPILER
     scopes = Scopes(*running_modules())
     module = pipeline.rewrite(
         gm, example_inputs, policy, target, scopes, pipeline.callers_autocast()
@@ -55,38 +48,27 @@ def fxcast(
     record = module.meta.pop("fxcast_record")
     record.notes += notes
     compiled = compile_with_cache(compile_graph, module, example_inputs)
-    if compiler == "inductor" and compat.inductor_option("max_autotune", mode, inductor):
+    if _is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
-    compat.forget_arguments(module)
-    reporting.compiled_graphs.append(record)
-    compat.notify_of_next_reset(fxcast)
-    if options.get("verbose"):
+    fx_graphs.forget_arguments(module)
+    compiled_graphs.append(record)
+    backends.notify_of_next_reset(fxcast)
+    if chosen.verbose:
         print(reporting.Report([record]), end="\n\n")
     return compiled
 
 
-def _uses_cuda_graphs(compiler: Any, mode: str | None, inductor: dict[str, Any] | None) -> bool:
-    if compiler == "inductor":
-        return compat.inductor_option("triton.cudagraphs", mode, inductor)
-    return compiler == "cudagraphs"
+def _is_set(name: str, options: Options) -> bool:
+    is_inductor = options.compiler == "inductor"
+    return is_inductor and inductor.option(name, options.mode, options.inductor)
 
 
-def _compiler(
-    compiler: Any, mode: str | None, inductor: dict[str, Any] | None
-) -> Callable[..., Any]:
-    if compiler == "inductor":
-        return functools.partial(_inductor, compat.inductor_backend(mode, inductor))
-    if inductor or mode not in (None, "default"):
-        raise ValueError(
-            f'"mode" and "inductor" are options of Inductor, but the compiler is {compiler!r}. '
-            'Remove them, or the "compiler" option'
-        )
-    if callable(compiler):
-        return compiler
-    names = set(torch.compiler.list_backends(exclude_tags=())) - {"fxcast"}
-    if compiler not in names:
-        raise unknown("compiler", compiler, names)
-    return compat.lookup_backend(compiler)
+def _compiler(options: Options) -> Callable[..., Any]:
+    if options.compiler == "inductor":
+        return functools.partial(_inductor, inductor.backend(options.mode, options.inductor))
+    if callable(options.compiler):
+        return options.compiler
+    return backends.lookup_backend(options.compiler)
 
 
 @functools.cache
@@ -98,7 +80,7 @@ def _source_hash() -> str:
 @functools.cache
 def _skip_dispatcher() -> None:
     """A kernel evicts the dispatcher from the CPU's caches, so the next op would wait 0.1 ms."""
-    from fxcast.compat import lowering
+    from fxcast.torch_internals import lowering
 
     for op in library.primitives:
         lowering.call_attribute(op, "prechecked_on_cpu")
@@ -106,11 +88,11 @@ def _skip_dispatcher() -> None:
 
 
 def _inductor(
-    inductor: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
+    compiler: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     if any(isinstance(x, torch.Tensor) and x.is_neg() for x in example_inputs):
         # Inductor would read a lazily negated input, such as `z.conj().imag`, without its sign.
-        return compat.lookup_backend("aot_eager")(module, example_inputs)
+        return backends.lookup_backend("aot_eager")(module, example_inputs)
     # Inductor's disk cache skips a graph that calls an unknown function, and keys a known one by
     # name. What ours trace to depends on their source and on the CPU, so both go in the key.
     key = f"{_source_hash()} {[has_half_arithmetic(dtype) for dtype in HALF_DTYPES]}"
@@ -121,10 +103,10 @@ def _inductor(
         for node in graph_module.graph.nodes
         if (getattr(node.target, "__module__", None) or "").startswith("fxcast.")
     }
-    compat.mark_cacheable(inductor, dict.fromkeys(("fxcast", *sorted(functions)), key))
+    inductor.mark_cacheable(compiler, dict.fromkeys(("fxcast", *sorted(functions)), key))
     _skip_dispatcher()
     try:
-        return inductor(module, example_inputs)
+        return compiler(module, example_inputs)
     except Exception as error:
         if "InvalidCxxCompiler" not in str(error):
             raise
@@ -134,5 +116,5 @@ def _inductor(
         ) from error
 
 
-fxcast.reset = reporting.compiled_graphs.clear  # type: ignore[attr-defined]
+fxcast.reset = compiled_graphs.clear  # type: ignore[attr-defined]
 capture.install(fxcast)

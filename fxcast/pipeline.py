@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from fxcast import compat, kernels, lists, rules
+from fxcast import ops
+from fxcast.analysis import nodes
+from fxcast.analysis.scopes import Scopes
 from fxcast.errors import warn
-from fxcast.passes import nodes
 from fxcast.passes.chain_gradients import chain_gradients
+from fxcast.passes.choose_formats import choose_formats
 from fxcast.passes.context import Context, Region, Target
 from fxcast.passes.hoist_weights import hoist_weights
 from fxcast.passes.infer_values import infer_values
@@ -22,14 +24,13 @@ from fxcast.passes.open_attention import open_attention
 from fxcast.passes.open_modules import open_modules
 from fxcast.passes.open_steps import open_steps
 from fxcast.passes.out_of_place import out_of_place
-from fxcast.passes.pack_weights import pack_weights
 from fxcast.passes.plan import plan
 from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
-from fxcast.passes.scopes import Scopes
 from fxcast.passes.share_casts import share_casts
-from fxcast.policy import Policy, resolve
-from fxcast.reporting import GraphRecord, attach_record, record_of
+from fxcast.policy import Policy, lists, resolve, rules
+from fxcast.reporting.records import GraphRecord, attach_record, record_of
+from fxcast.torch_internals import fx_graphs
 
 Pass = Callable[[Graph, Context], None]
 
@@ -55,7 +56,7 @@ REWRITING: list[Pass] = [
     share_casts,
     legalize,
     chain_gradients,
-    pack_weights,
+    choose_formats,
     hoist_weights,
     open_steps,
 ]
@@ -93,7 +94,7 @@ def transform(
             warn(
                 "This module is already transformed, and keeps its policy. Transform the original."
             )
-        result = compat.copy_graph_module(gm)
+        result = fx_graphs.copy_graph_module(gm)
         result.recompile()
         return result
     examples = [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs or ()
@@ -116,8 +117,8 @@ def rewrite(
     region: Region | None = None,
 ) -> GraphModule:
     """Run every pass on a copy of `gm`, and leave the record in its `meta`."""
-    kernels.register_flop_counts()
-    module = compat.copy_graph_module(gm)
+    ops.register_flop_counts()
+    module = fx_graphs.copy_graph_module(gm)
     rules.annotate(module)
     exact = any(nodes.value(node) is not None for node in module.graph.nodes)
     context = Context(module, policy, target, scopes, exact, tensors={})
@@ -194,7 +195,7 @@ def _body_contexts(outer: Context) -> list[Context]:
 
 
 def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
-    module = compat.copy_graph_module(body)
+    module = fx_graphs.copy_graph_module(body)
     context = Context(module, outer.policy, outer.target, outer.scopes, outer.exact, tensors={})
     region = outer.regions.get(call)
     if nodes.op_name(call) == "wrap_with_autocast":

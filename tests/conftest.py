@@ -5,8 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fxcast.kernels import fallback
-from fxcast.kernels.cuda import tuning
+from fxcast.ops import fallback
+from fxcast.ops.routes import tuning
 
 settings.register_profile(
     "seeded",

@@ -17,13 +17,14 @@ from typing import Any, TypeVar
 import torch
 from torch import fx, nn
 
-from fxcast import compat, errors, rules
+from fxcast import errors
 from fxcast.amp import _eager, _untraced_kernels
-from fxcast.capture import regions
+from fxcast.policy import rules
+from fxcast.torch_internals import fx_graphs, regions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_PACKAGE = os.path.dirname(rules.__file__) + os.sep
+_PACKAGE = os.path.dirname(errors.__file__) + os.sep
 _NORMS_WITH_STATISTICS = ("batch_norm", "instance_norm")
 
 
@@ -87,7 +88,7 @@ class _Region:
     def __init__(self, rule: str) -> None:
         self.outer = rules.ambient.rule
         self.rule = rules.ambient.rule = "off" if self.outer == "off" else rule
-        self.graph = compat.graph_being_traced()
+        self.graph = fx_graphs.graph_being_traced()
         self.length = len(self.graph.nodes) if self.graph else 0
 
     @regions.untraced
@@ -157,7 +158,7 @@ def _cast(rule: str, name: str, arguments: Any, callback: object) -> _eager.Cast
         _untraced_kernels.install()
         return None
     handle = _eager.session.handle
-    if handle is None or rule == "off" or compat.is_symbolic_tracing():
+    if handle is None or rule == "off" or fx_graphs.is_symbolic_tracing():
         return None
     cast = _eager.CastArguments(rule, arguments)
     for source, result, *_ in cast.casts.values() if handle.verbose else ():

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxcast import cache, casts
-from fxcast.capture import regions
-from fxcast.casts import HALF_DTYPES
+from fxcast.runtime import cache, casts
+from fxcast.runtime.casts import HALF_DTYPES
+from fxcast.torch_internals import regions
 
 _CASTABLE = (torch.float32, *HALF_DTYPES)
 

@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxcast import cache, errors, names, rules
+from fxcast import errors
 from fxcast.amp import _untraced_kernels
 from fxcast.amp._decorators import under_rule
 from fxcast.amp._eager import Handle, session
-from fxcast.capture import regions
-from fxcast.casts import HALF_DTYPES
+from fxcast.policy import names, rules
+from fxcast.runtime import cache
+from fxcast.runtime.casts import HALF_DTYPES
+from fxcast.torch_internals import regions
 
 _INHERITED = object()
 _HOMES_OF_OPS = (torch, Tensor, F, torch.fft, torch.linalg, torch.special)

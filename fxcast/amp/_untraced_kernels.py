@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.autograd import Function
 
-from fxcast import casts, rules
 from fxcast.amp import _eager
-from fxcast.capture import regions
-from fxcast.capture.hooks import options_of
-from fxcast.policy import FIELDS, resolve
+from fxcast.policy import options, rules
+from fxcast.runtime import casts
+from fxcast.torch_internals import regions
+from fxcast.torch_internals.backends import options_of
 
 _APPLY = vars(Function)["apply"]
 
@@ -31,9 +31,7 @@ def in_half(apply: Callable[..., Any], callback: object) -> Callable[..., Any]:
     """`apply`, with casts around it if it is under a half rule between fxcast's graphs."""
     if rules.ambient.rule != "half" or not regions.between_fxcast_graphs(callback):
         return apply
-    options = options_of(callback)
-    policy = resolve(options.get("policy"), {k: options[k] for k in FIELDS if k in options})
-    return functools.partial(_call, apply, policy.dtype)
+    return functools.partial(_call, apply, options.parse(options_of(callback)).policy.dtype)
 
 
 @regions.untraced

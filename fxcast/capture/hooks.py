@@ -9,16 +9,18 @@ import functools
 import operator
 import pkgutil
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from fxcast.capture import packing, sequences, sru
+from fxcast.capture import packed_sequence, sequences, sru_package
 from fxcast.errors import warn
-from fxcast.kernels.packing import count_sequences, pack
+from fxcast.ops.packed_sequence import count_sequences, pack
+from fxcast.policy import options
+from fxcast.torch_internals import backends
 
 Function = Callable[..., Any]
 Variable = Any
@@ -35,53 +37,30 @@ _REPLACEMENTS: dict[Function | str, Function] = {
     torch.rnn_tanh: lambda *args, **kwargs: sequences.run("rnn_tanh", *args, **kwargs),
     torch.rnn_relu: lambda *args, **kwargs: sequences.run("rnn_relu", *args, **kwargs),
     torch.gru_cell: sequences.gru_cell,
-    rnn.pack_padded_sequence: packing.pack_padded_sequence,
-    rnn.pack_sequence: packing.pack_sequence,
-    rnn.pad_packed_sequence: packing.pad_packed_sequence,
+    rnn.pack_padded_sequence: packed_sequence.pack_padded_sequence,
+    rnn.pack_sequence: packed_sequence.pack_sequence,
+    rnn.pad_packed_sequence: packed_sequence.pad_packed_sequence,
     count_sequences: count_sequences,
     # The `sru` package builds an extension when it is imported, so it is known here by name.
-    "sru.modules.SRU.forward": sru.packed_forward,
-    "sru.ops.elementwise_recurrence_naive": sru.recurrence,
-    "sru.ops.elementwise_recurrence_gpu": sru.cuda_recurrence,
+    "sru.modules.SRU.forward": sru_package.packed_forward,
+    "sru.ops.elementwise_recurrence_naive": sru_package.recurrence,
+    "sru.ops.elementwise_recurrence_gpu": sru_package.cuda_recurrence,
 }
-_WRAPPED = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__wrapped__")
 _SKIPPED_BY_OTHERS = "fxcast"
 
-_backends: list[Function] = []
 _events: collections.Counter[str] = collections.Counter()
 """How often recurrent code was "left" to another backend, and how often it "refused" arguments."""
 
 
-def _layers(compiler: Any) -> Iterator[Any]:
-    """A compiler and what it wraps. `torch.compile`, Dynamo's minifier and DDP each add one."""
-    while compiler is not None:
-        yield compiler
-        owner = compiler.__self__ if isinstance(compiler, types.MethodType) else compiler
-        fields = getattr(owner, "__dict__", {})
-        inner = owner.func if isinstance(owner, functools.partial) else None
-        compiler = next((fields[name] for name in _WRAPPED if name in fields), inner)
-
-
-def is_ours(compiler: Any) -> bool:
-    return any(layer is backend for layer in _layers(compiler) for backend in _backends)
-
-
-def options_of(compiler: Any) -> dict[str, Any]:
-    """What `torch.compile` was given as `options`."""
-    found = (getattr(layer, "kwargs", {}).get("options") for layer in _layers(compiler))
-    return next(filter(None, found), {})
-
-
 def _traces_stock_ops(compiler: Any) -> bool:
     """Whether the options ask for torch's own ops, and for a compiler that will trace them."""
-    options = options_of(compiler)
-    kernels = options.get("kernels", getattr(options.get("policy"), "kernels", True))
-    compiler = options.get("compiler", "inductor")
-    return not kernels and isinstance(compiler, str) and compiler != "eager"
+    chosen = options.parse(backends.options_of(compiler))
+    is_named = isinstance(chosen.compiler, str)
+    return not chosen.policy.kernels and is_named and chosen.compiler != "eager"
 
 
 def _claims(tx: Any) -> bool:
-    ours = is_ours(tx.output.compiler_fn)
+    ours = backends.is_ours(tx.output.compiler_fn)
     _events["left"] += not ours
     return ours
 
@@ -169,7 +148,7 @@ def _replace_call(tx: Any, callee: Variable, function: Any, args: Any, kwargs: A
     # Without `fullgraph`, a graph break at packing keeps every later size one to branch on.
     if packs and not tx.fake_mode.shape_env.allow_dynamic_output_shape_ops:
         return None
-    if replacement is sru.packed_forward:
+    if replacement is sru_package.packed_forward:
         forward = _as_variable(function)
         return _call(tx, replacement, [forward, *args], kwargs) if takes_packed else None
     return _call(tx, replacement, args, kwargs)
@@ -192,7 +171,7 @@ def _narrow_skips(
     Where another backend gave up on something that fxcast captures, the mark goes in the frame's
     state instead, and holds for other backends alone. A call with bad arguments leaves no mark.
     """
-    if _SKIPPED_BY_OTHERS in state and not is_ours(self._torchdynamo_orig_backend):
+    if _SKIPPED_BY_OTHERS in state and not backends.is_ours(self._torchdynamo_orig_backend):
         return state[_SKIPPED_BY_OTHERS]
     before = _events.copy()
     result = convert(self, frame, entry, hooks, state, skip + 1)
@@ -239,8 +218,8 @@ def _wrap(path: str, hook: Function) -> None:
 
 def install(backend: Function) -> None:
     """Capture recurrent code wherever Dynamo traces for `backend`."""
-    _backends.append(backend)
-    if len(_backends) > 1:
+    backends.ours.append(backend)
+    if len(backends.ours) > 1:
         return
     steps: list[Function] = [functools.partial(_wrap, path, hook) for path, hook in _HOOKS.items()]
     missing = []

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn.utils.rnn import PackedSequence
 
-from fxcast.kernels import packing
-from fxcast.kernels.recurrent import split_parameters
+from fxcast.ops import packed_sequence
+from fxcast.ops.recurrent import split_parameters
 
 
 def _run_padded(
@@ -151,9 +151,9 @@ def forward(self: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) ->
 
     self.check_input(input.data, input.batch_sizes)
     if hx is None:
-        first = _first_state(self, input.data, None, packing.batch_of(input))
+        first = _first_state(self, input.data, None, packed_sequence.batch_of(input))
     else:
         first = _first_state(self, input.data, self.permute_hidden(hx, input.sorted_indices))
     output, *last = _run_packed(kind, input.data, input.batch_sizes, first, weights, *options)
     state = self.permute_hidden(_as_state(self, last), input.unsorted_indices)
-    return packing.with_data(input, output), state
+    return packed_sequence.with_data(input, output), state

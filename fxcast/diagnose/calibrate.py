@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxcast import compat, lists, names
 from fxcast.diagnose.outputs import Subject, plain_runner
 from fxcast.diagnose.probes import Probes, Reading, Readings
 from fxcast.diagnose.search import Group, Search
 from fxcast.diagnose.snapshot import keeping_random_state
 from fxcast.diagnose.tracing import Call, Runner, as_call, tracing
 from fxcast.errors import warn
-from fxcast.policy import Pin, Policy, resolve
+from fxcast.policy import Pin, Policy, lists, names, resolve
+from fxcast.torch_internals import fx_graphs
 
 _FOLLOWERS = lists.FOLLOW | lists.PROMOTE
 
@@ -84,7 +84,7 @@ def _with_own_memory(call: Call) -> Call:
             copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         return copies.get(id(tensor), tensor)
 
-    return compat.map_tensors(own, call)
+    return fx_graphs.map_tensors(own, call)
 
 
 class _Site(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fxcast import names
 from fxcast.diagnose.gradients import Gradients
-from fxcast.reporting import fit_columns
+from fxcast.policy import names
+from fxcast.reporting.tables import fit_columns
 
 _MOST_LINES = 5
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcast import compat
 from fxcast.diagnose.statistics import relative
 from fxcast.diagnose.tracing import Call, Runner, Traced, Tracer
 from fxcast.policy import Policy
+from fxcast.torch_internals import fx_graphs
 
 # A value of this size that rounding did not change is a mask, and would drown the error.
 _SMALLEST_MASK = 1e4
@@ -75,7 +75,7 @@ def plain_runner(policy: Policy, half: bool = True) -> Runner:
         if graph not in modules:
             modules[graph] = graph.rewrite(inputs, policy, half)
         # Calling the module would print a traceback for each failure that `attempt` expects.
-        return compat.call_quietly(modules[graph], *inputs)
+        return fx_graphs.call_quietly(modules[graph], *inputs)
 
     return run
 

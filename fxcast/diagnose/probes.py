@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from fxcast import compat, lists
+from fxcast.analysis import nodes, operands
+from fxcast.analysis.operands import Role
 from fxcast.diagnose import statistics
 from fxcast.diagnose.statistics import Statistics
 from fxcast.diagnose.tracing import Runner, Traced, running_module_name
-from fxcast.passes import nodes, operands
-from fxcast.passes.operands import Role
-from fxcast.policy import Policy
+from fxcast.policy import Policy, lists
 from fxcast.reporting import Row
 from fxcast.runtime.half import rounded_like
+from fxcast.torch_internals import dispatcher, fx_graphs
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,7 +92,7 @@ class Probes:
                 self._versions[graph] = self._instrument(graph, inputs)
             self._readings, self._calls, self._caller = readings, calls, running_module_name()
             try:
-                return compat.call_quietly(self._versions[graph][half], *inputs)
+                return fx_graphs.call_quietly(self._versions[graph][half], *inputs)
             finally:
                 # A checkpointed subgraph runs again in the backward.
                 self._readings = {}
@@ -101,9 +101,9 @@ class Probes:
 
     def _read(self, index: int, result: Any, rounded: list[Any]) -> None:
         # `cond` and `vmap` also call their subgraphs on tensors that have no values.
-        if compat.is_recording_ops():
+        if dispatcher.is_recording_ops():
             return
-        with compat.without_autocast():
+        with dispatcher.without_autocast():
             summary, operand_peak = statistics.summarize(result), statistics.peak(rounded)
         if summary is not None:
             op = self._ops[index]
@@ -139,7 +139,7 @@ class Probes:
 
 def _is_measured(node: Node) -> bool:
     if node.op == "placeholder":
-        is_weight = "_parameters" in compat.dynamo_source(node)
+        is_weight = "_parameters" in fx_graphs.dynamo_source(node)
         return nodes.may_be_floating(node) and not is_weight
     return "fxcast_row" in node.meta and nodes.op_name(node) not in lists.VIEWS
 

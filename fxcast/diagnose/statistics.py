@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcast.passes.nodes import tensors_in
+from fxcast.analysis.nodes import tensors_in
 
 # Masks are -1e9 or less. They would drown the error of the values around them.
 _MASK_SIZE = 1e8

@@ -11,11 +11,12 @@ from torch import nn
 from torch.fx import GraphModule
 from torch.nn.utils.rnn import PackedSequence
 
-from fxcast import compat, pipeline, rules
+from fxcast import pipeline
+from fxcast.analysis.scopes import Scopes
 from fxcast.diagnose.snapshot import Snapshot
 from fxcast.passes.context import Region, Target
-from fxcast.passes.scopes import Scopes
-from fxcast.policy import Policy
+from fxcast.policy import Policy, rules
+from fxcast.torch_internals import fx_graphs, nn_modules
 
 # Enough for a cache that holds caches that hold layers.
 _ARGUMENT_DEPTH = 4
@@ -43,7 +44,7 @@ class Traced:
     """One graph, as the backend would have got it."""
 
     def __init__(self, gm: GraphModule, scopes: Scopes, region: Region | None) -> None:
-        self.original = compat.copy_graph_module(gm)
+        self.original = fx_graphs.copy_graph_module(gm)
         # The rule of a caller across a graph break is known only while Dynamo compiles.
         rules.annotate(self.original)
         self.original.recompile()
@@ -85,12 +86,12 @@ class Tracer:
             graph.forget_model()
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
-        from fxcast.capture.frames import running_modules
+        from fxcast.torch_internals.frames import running_modules
 
         traced = Traced(gm, Scopes(*running_modules()), pipeline.callers_autocast())
         self._graphs.append(traced)
         for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
-            source = compat.dynamo_source(node)
+            source = fx_graphs.dynamo_source(node)
             if isinstance(example, nn.Parameter) or source.startswith("G[") or "_buffers" in source:
                 self.snapshot.add(example, depth=0)
 
@@ -117,7 +118,7 @@ class Tracer:
 
 def running_module_name() -> str:
     """The name of the innermost module whose call is running, in the model that was compiled."""
-    from fxcast.capture.frames import running_modules
+    from fxcast.torch_internals.frames import running_modules
 
     root, current = running_modules()
     named = root.named_modules() if root is not None else ()
@@ -125,7 +126,7 @@ def running_module_name() -> str:
 
 
 def _check_arguments(model: Callable[..., Any], call: Call) -> None:
-    if isinstance(model, nn.Module) and compat.has_hooks(model):
+    if isinstance(model, nn.Module) and nn_modules.has_hooks(model):
         return
     function = model.forward if isinstance(model, nn.Module) else model
     if not inspect.isfunction(function) and not inspect.ismethod(function):
@@ -142,8 +143,8 @@ def _check_arguments(model: Callable[..., Any], call: Call) -> None:
 
 @contextlib.contextmanager
 def tracing(model: Callable[..., Any]) -> Iterator[Tracer]:
-    from fxcast.capture.frames import unwrapped
-    from fxcast.capture.isolation import isolated
+    from fxcast.torch_internals.frames import unwrapped
+    from fxcast.torch_internals.isolation import isolated
 
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a function, got {model!r:.60}")

@@ -1,15 +1,1 @@
-"""The `torch.ops.fxcast` operators. Nothing here knows of graphs or policies.
-
-An op that multiplies by a weight takes it twice: `rounded` is the value that it reads, and
-`weight` is where the gradient goes. So one half copy can serve many calls while its gradients
-are computed and summed in float32. `rounded` has the shape of `weight`, or is packed in panels.
-"""
-
-from fxcast.kernels import linear, packing, panels, recurrent, sru
-
-__all__ = ["linear", "packing", "panels", "recurrent", "register_flop_counts", "sru"]
-
-
-def register_flop_counts() -> None:
-    """Not at import time, because torch's FLOP counter imports Triton."""
-    from fxcast.kernels import flop_counts  # noqa: F401
+"""The code that fills an op's results: in plain torch, in C++ and in Triton."""

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from fxcast.errors import warn
-from fxcast.kernels import packing
-from fxcast.kernels.sru import sru
+from fxcast.ops import packed_sequence
+from fxcast.ops.sru_scan import sru
 
 
 # `symbolic_trace` knows no shapes, nor whether `c0` will be None, so it calls this at run time.
@@ -315,9 +315,9 @@ class SRU(nn.Module):
         """
         if not isinstance(input, PackedSequence):
             return self._run_layers(input, c0, mask_pad)
-        padded, mask_pad, index = packing.spread(input)
+        padded, mask_pad, index = packed_sequence.spread(input)
         hidden, cells = self._run_layers(padded, c0, mask_pad)
-        return packing.with_data(input, hidden[index]), cells
+        return packed_sequence.with_data(input, hidden[index]), cells
 
     def _run_layers(
         self, hidden: Tensor, c0: Tensor | None, mask_pad: Tensor | None

@@ -11,10 +11,10 @@ from torch.fx import Node, Proxy
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from fxcast import compat
-from fxcast.kernels.panels import Packing
-from fxcast.passes.nodes import stands_for, substitute, tensors_in, value
-from fxcast.runtime import panels
+from fxcast.analysis.nodes import stands_for, substitute, tensors_in, value
+from fxcast.ops.pack_weight import Packing
+from fxcast.runtime import copies
+from fxcast.torch_internals import fakes
 
 _ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom")
 
@@ -49,12 +49,12 @@ class Retyper:
         return map_aggregate(traced, lambda x: self._retype(x, packing))
 
     def _retype(self, x: Any, packing: Packing | None) -> Any:
-        if not isinstance(x, Tensor) or x.dtype != torch.float32 or not compat.fake_mode_of(x):
+        if not isinstance(x, Tensor) or x.dtype != torch.float32 or not fakes.fake_mode_of(x):
             return x
         key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}{packing}"
         if key not in self._made:
             self._made[key] = (
-                x.to(self.dtype) if packing is None else panels.pack_weight(x, self.dtype, packing)
+                x.to(self.dtype) if packing is None else copies.pack_weight(x, self.dtype, packing)
             )
         return self._made[key]
 
@@ -90,9 +90,9 @@ class Splicer(GraphAppendingTracer):
         node = self.graph.create_node(kind, target, *args, **kwargs)
         node.meta.update(self.meta)
         self.created.append(node)
-        mode = next(map(compat.fake_mode_of, tensors_in(value(self.origin))), None)
+        mode = next(map(fakes.fake_mode_of, tensors_in(value(self.origin))), None)
         if mode and kind in ("call_function", "call_method"):
-            with mode, compat.keeping_sizes_symbolic():
+            with mode, fakes.keeping_sizes_symbolic():
                 set_value(node, evaluate(node), self.origin)
         return node
 

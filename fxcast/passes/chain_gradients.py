@@ -9,12 +9,13 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
-from fxcast import casts, lists
-from fxcast.passes import builder, nodes
+from fxcast.analysis import nodes
+from fxcast.analysis.effects import GRAD_SWITCH
+from fxcast.analysis.nodes import op_name, value
+from fxcast.passes import builder
 from fxcast.passes.context import Context, Target
-from fxcast.passes.effects import GRAD_SWITCH
-from fxcast.passes.nodes import op_name, value
-from fxcast.runtime import half
+from fxcast.policy import lists
+from fxcast.runtime import casts, half
 
 _MOST_FUSED_GRADIENTS = 4
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from fxcast.kernels.panels import Packing
-from fxcast.passes import nodes
+from fxcast.analysis import nodes
+from fxcast.ops.pack_weight import Packing
 from fxcast.policy import Policy
 
 if TYPE_CHECKING:
-    from fxcast.passes.effects import Effects
-    from fxcast.passes.scopes import Scope, Scopes
+    from fxcast.analysis.effects import Effects
+    from fxcast.analysis.scopes import Scope, Scopes
 
 
 class Target(enum.Enum):

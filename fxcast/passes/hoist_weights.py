@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxcast import cache, casts
-from fxcast.kernels import stack
-from fxcast.passes import builder, weights
+from fxcast.analysis import weight_casts
+from fxcast.analysis.nodes import value
+from fxcast.ops import rnn_stack
+from fxcast.passes import builder
 from fxcast.passes.context import Context, Target
-from fxcast.passes.nodes import value
-from fxcast.runtime import panels
+from fxcast.runtime import cache, casts, copies
 
 _MOST_MODULES_NAMED = 3
 
@@ -26,7 +26,7 @@ def _flat_stacks(graph: Graph, indices: dict[Node, int]) -> list[cache.FlatStack
     found: list[cache.FlatStack] = []
     taken: set[int] = set()
     for node in graph.nodes:
-        for (kind, directions, has_biases, layers), rounded in weights.stacks_of(node):
+        for (kind, directions, has_biases, layers), rounded in weight_casts.stacks_of(node):
             members = tuple(indices[x] for x in rounded if x in indices)
             if len(set(members) - taken) == len(rounded):
                 taken.update(members)
@@ -43,7 +43,7 @@ class _Hoister:
         order = {target: index for index, target in enumerate(distinct)}
         whole = {cast: order[x.target] for cast, x in steady.items() if cast.args[0] is x}
         may_be_on_cuda = context.target is Target.MODULE or any(
-            stack.is_on_cuda(context.tensors[weight]) for weight in steady.values()
+            rnn_stack.is_on_cuda(context.tensors[weight]) for weight in steady.values()
         )
         layers = _flat_stacks(graph, whole) if may_be_on_cuda else []
         inputs = graph.find_nodes(op="placeholder")
@@ -80,11 +80,11 @@ class _Hoister:
             builder.replace(cast, self.copies[weight])
             return
         shape, (side, _) = tuple(self.context.tensors[weight].shape), self.context.packings[weight]
-        cast.target = panels.window
+        cast.target = copies.window
         cast.args = (self.copies[weight], weight, view, shape, side, *self.context.windows[cast])
 
     def hoist(self, cast: Node) -> None:
-        if cast.target is panels.pack_weight:
+        if cast.target is copies.pack_weight:
             return self.hoist_packed(cast)
         source = cast.all_input_nodes[0]
         copy = self.copy_of(source)
@@ -94,7 +94,7 @@ class _Hoister:
 
         for user in list(cast.users):
             user.args = tuple(
-                swap(argument) if weights.wants_value_only(user, position) else argument
+                swap(argument) if weight_casts.wants_value_only(user, position) else argument
                 for position, argument in enumerate(user.args)
             )
         if cast.users:
@@ -113,7 +113,7 @@ def _note(reason: str, skipped: list[Node], context: Context) -> str:
 def hoist_weights(graph: Graph, context: Context) -> None:
     if context.policy.weight_cache == "off":
         return
-    steady, others = weights.find_casts(graph, context)
+    steady, others = weight_casts.find_casts(graph, context)
     context.notes += [_note(reason, found, context) for reason, found in others.items()]
     if not steady:
         return

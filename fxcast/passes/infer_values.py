@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from fxcast import compat
-from fxcast.passes import effects, nodes
+from fxcast.analysis import effects, nodes
 from fxcast.passes.builder import call_target
 from fxcast.passes.context import Context
+from fxcast.torch_internals import fakes
 
 
 def _evaluate(node: Node, values: dict[Node, Any], fake: Any) -> Any:
@@ -31,7 +31,7 @@ def _is_stock_module(node: Node) -> bool:
 def infer_values(graph: Graph, context: Context) -> None:
     if context.exact or not context.examples:
         return
-    mode = compat.new_fake_mode()
+    mode = fakes.new_fake_mode()
 
     def fake(real: Any) -> Any:
         return map_aggregate(real, lambda x: mode.from_tensor(x) if isinstance(x, Tensor) else x)

@@ -11,12 +11,14 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fxcast import casts, lists
-from fxcast.passes import builder, nodes, operands
+from fxcast.analysis import nodes, operands
+from fxcast.analysis.nodes import op_name, value
+from fxcast.analysis.operands import Role
+from fxcast.passes import builder
 from fxcast.passes.context import Context
-from fxcast.passes.nodes import op_name, value
-from fxcast.passes.operands import Role
 from fxcast.passes.plan import gives_half, is_half_value
+from fxcast.policy import lists
+from fxcast.runtime import casts
 
 
 class _Inserter:

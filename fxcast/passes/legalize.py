@@ -11,15 +11,15 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fxcast import casts, lists
-from fxcast.kernels import dispatch
+from fxcast.analysis import nodes, operands
+from fxcast.analysis.nodes import op_name, value
+from fxcast.analysis.operands import Role
 from fxcast.kernels.cpu import has_half_arithmetic
-from fxcast.passes import builder, nodes, operands
+from fxcast.ops import dispatch
+from fxcast.passes import builder
 from fxcast.passes.context import Context, Target
-from fxcast.passes.nodes import op_name, value
-from fxcast.passes.operands import Role
-from fxcast.policy import Policy
-from fxcast.runtime import half
+from fxcast.policy import Policy, lists
+from fxcast.runtime import casts, half
 
 _STOCK_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
 

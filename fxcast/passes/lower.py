@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from fxcast.kernels import packing, recurrent
+from fxcast.analysis import nodes, sequences
+from fxcast.analysis.nodes import op_name, value
 from fxcast.kernels.reference.rnn import step
-from fxcast.passes import builder, nodes, sequences
+from fxcast.ops import packed_sequence, recurrent
+from fxcast.passes import builder
 from fxcast.passes.context import Context
-from fxcast.passes.nodes import op_name, value
 from fxcast.runtime import modules
 
 CELL_KINDS = {f"{kind}_cell": kind for kind in recurrent.CELLS}
@@ -109,7 +110,7 @@ def _replace_with_stock(node: Node) -> None:
         node.target = modules.stock_sru
     else:
         op: Any = getattr(node.target, "default", node.target)
-        node.target = packing.STOCK.get(op, op)
+        node.target = packed_sequence.STOCK.get(op, op)
 
 
 def lower(graph: Graph, context: Context) -> None:

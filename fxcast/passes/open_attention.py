@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from fxcast.passes import effects, nodes, ranges
+from fxcast.analysis import effects, nodes, ranges
 from fxcast.passes.builder import Splicer, splicing
 from fxcast.passes.context import Context
 from fxcast.runtime import attention

@@ -16,13 +16,14 @@ from torch.fx import Graph, Node, Proxy
 from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
-from fxcast import compat, lists, names
-from fxcast.kernels import recurrent
-from fxcast.passes import nodes
+from fxcast.analysis import nodes
+from fxcast.ops import recurrent
 from fxcast.passes.builder import Splicer, splicing
 from fxcast.passes.context import Context
 from fxcast.passes.open_attention import Projections, attend
+from fxcast.policy import lists, names
 from fxcast.runtime import attention, modules
+from fxcast.torch_internals import aten, nn_modules
 
 
 class Opened:
@@ -36,10 +37,10 @@ class Opened:
         if parametrize.is_parametrized(module, name):
             target = f"{self._path}.parametrizations.{name}"
             return self._splicer.create_proxy("call_module", target, (), {})
-        for hook in compat.pre_hooks(module):
+        for hook in nn_modules.pre_hooks(module):
             if isinstance(hook, WeightNorm) and hook.name == name:
                 direction, norm = getattr(self, f"{name}_v"), getattr(self, f"{name}_g")
-                return compat.torch_functions._weight_norm(direction, norm, hook.dim)
+                return aten.torch_functions._weight_norm(direction, norm, hook.dim)
         found = getattr(module, name)
         if isinstance(found, torch.Tensor):
             return self._splicer.create_proxy("get_attr", path, (), {})
@@ -200,7 +201,7 @@ def _class_of(module: nn.Module) -> type:
 
 def _forward_of(module: nn.Module, args: Any, kwargs: Any) -> Callable[..., Any] | None:
     cls = _class_of(module)
-    if compat.has_hooks(module, ignoring=WeightNorm) or "forward" in vars(module):
+    if nn_modules.has_hooks(module, ignoring=WeightNorm) or "forward" in vars(module):
         return None
     is_activation = names.of_module(cls) in lists.FOLLOW - lists.STRUCTURAL
     forward = cls.forward if is_activation else _FORWARDS.get(cls)  # type: ignore[attr-defined]

@@ -8,10 +8,10 @@ import torch
 from torch.fx import Graph
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxcast.passes import sequences
+from fxcast.analysis import sequences
+from fxcast.analysis.nodes import op_name, value
 from fxcast.passes.context import Context, Target
 from fxcast.passes.lower import CELL_KINDS
-from fxcast.passes.nodes import op_name, value
 from fxcast.runtime import steps
 
 

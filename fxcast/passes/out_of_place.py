@@ -9,10 +9,11 @@ import operator
 import torch
 from torch.fx import Graph, Node
 
-from fxcast import compat, lists
-from fxcast.passes import effects, nodes
+from fxcast.analysis import effects, nodes
+from fxcast.analysis.nodes import op_name, value
 from fxcast.passes.context import Context
-from fxcast.passes.nodes import op_name, value
+from fxcast.policy import lists
+from fxcast.torch_internals import aten
 
 _MAY_BE_HALF = (lists.WHITELIST | lists.FOLLOW) - {"einsum"}
 _READERS = lists.LISTED | lists.QUERIES
@@ -51,7 +52,7 @@ def _remove_write(node: Node) -> bool:
         node.target = operator.add
     else:
         packet = getattr(torch.ops.aten, nodes.spelling(node).removesuffix("_"), None)
-        schema = compat.operator_schema(node.target)
+        schema = aten.operator_schema(node.target)
         target = getattr(packet, schema.overload_name or "default", None) if schema else packet
         if target is None:
             return False

@@ -8,13 +8,13 @@ start with all of them half, and drop those that fail until none does.
 import torch
 from torch.fx import Graph, Node
 
-from fxcast import lists, rules
-from fxcast.passes import nodes, operands, ranges, sequences
+from fxcast.analysis import nodes, operands, ranges, sequences
+from fxcast.analysis.effects import Effects
+from fxcast.analysis.nodes import op_name, value
+from fxcast.analysis.operands import Role
 from fxcast.passes.context import Context, Decision, Region, Target
-from fxcast.passes.effects import Effects
 from fxcast.passes.legalize import keeps_torchs_rnn, lacks_kernel
-from fxcast.passes.nodes import op_name, value
-from fxcast.passes.operands import Role
+from fxcast.policy import lists, rules
 
 # Autograd adds a half value's gradients in half, which is exact enough for a few terms only.
 _MOST_HALF_CONSUMERS = 8

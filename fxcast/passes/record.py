@@ -5,20 +5,21 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fxcast import casts, compat, lists, names
-from fxcast.kernels import dispatch, recurrent
-from fxcast.kernels.cuda import rnn as cuda_rnn
+from fxcast.analysis import nodes
+from fxcast.analysis.flops import count_flops
+from fxcast.analysis.nodes import op_name, value
 from fxcast.kernels.reference import linear as reference_linear
 from fxcast.kernels.reference import rnn as reference_rnn
 from fxcast.kernels.reference import sru as reference_sru
 from fxcast.kernels.reference.rnn import GATES, Layer
-from fxcast.passes import nodes
+from fxcast.ops import dispatch, recurrent
+from fxcast.ops.routes import cuda as cuda_rnn
 from fxcast.passes.context import Context
-from fxcast.passes.flops import count_flops
 from fxcast.passes.legalize import is_slow_in_half
-from fxcast.passes.nodes import op_name, value
+from fxcast.policy import lists, names
 from fxcast.reporting import GraphRecord, Row
-from fxcast.runtime import half, panels
+from fxcast.runtime import casts, copies, half
+from fxcast.torch_internals import fakes
 
 
 def _traced_dtype(node: Node, context: Context) -> torch.dtype | None:
@@ -75,7 +76,7 @@ def _stack(node: Node) -> Layer | None:
 def _shape(operand: Any, context: Context) -> list[int]:
     """Empty if it is not known."""
     tensor = context.tensors.get(operand, value(operand))
-    return [compat.size_hint(size) for size in getattr(tensor, "shape", ())]
+    return [fakes.size_hint(size) for size in getattr(tensor, "shape", ())]
 
 
 def _layer(node: Node, family: str, context: Context) -> str:
@@ -112,7 +113,7 @@ def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
     for node, row in rows.items():
         row = row._replace(shared=context.shared.get(node, 0))
         rows[node] = _kernel(node, row, context) if node in context.kernels else row
-    inserted = (casts.narrow, casts.narrow_mask, casts.widen, panels.pack_weight)
+    inserted = (casts.narrow, casts.narrow_mask, casts.widen, copies.pack_weight)
     return GraphRecord(
         policy=context.policy,
         rows=list(rows.values()),

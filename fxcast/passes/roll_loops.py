@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxcast import rules
-from fxcast.kernels import recurrent
-from fxcast.passes import nodes
+from fxcast.analysis import nodes
+from fxcast.analysis.effects import Effects, exposes_operands, may_draw, switches_mode
+from fxcast.analysis.nodes import op_name
+from fxcast.ops import recurrent
 from fxcast.passes.builder import Splicer, replace, splicing
 from fxcast.passes.context import Context, Target
-from fxcast.passes.effects import Effects, exposes_operands, may_draw, switches_mode
 from fxcast.passes.lower import CELL_KINDS
-from fxcast.passes.nodes import op_name
+from fxcast.policy import rules
 from fxcast.runtime import modules
 
 _RANDOM = "the random number generator"

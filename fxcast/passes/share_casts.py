@@ -10,12 +10,14 @@ from collections.abc import Hashable
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fxcast import casts, lists
-from fxcast.passes import builder, nodes, operands
+from fxcast.analysis import nodes, operands
+from fxcast.analysis.effects import GRAD_SWITCH, switches_mode
+from fxcast.analysis.nodes import op_name
+from fxcast.analysis.operands import Role
+from fxcast.passes import builder
 from fxcast.passes.context import Context
-from fxcast.passes.effects import GRAD_SWITCH, switches_mode
-from fxcast.passes.nodes import op_name
-from fxcast.passes.operands import Role
+from fxcast.policy import lists
+from fxcast.runtime import casts
 
 
 class _Values:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcast.casts import traceable
+from fxcast.runtime.casts import traceable
 
 
 @traceable

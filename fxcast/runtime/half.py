@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcast import kernels
-from fxcast.capture.regions import at_trace_time
-from fxcast.casts import HALF_DTYPES, in_autocast, reuse, traceable
+from fxcast import ops
+from fxcast.formats.panels import transposed, unpack
 from fxcast.kernels.cpu import has_half_arithmetic
-from fxcast.kernels.reference.panels import transposed, unpack
+from fxcast.runtime.casts import HALF_DTYPES, in_autocast, reuse, traceable
+from fxcast.torch_internals.regions import at_trace_time
 
 
 @at_trace_time
@@ -65,7 +65,7 @@ def rounded_like(result: Any, operand: Any) -> Any:
 @traceable
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
     if _fits_kernel(input, weight, bias, rounded, outputs=0):
-        return kernels.linear.linear(input, weight, bias, rounded)
+        return ops.linear.linear(input, weight, bias, rounded)
     return rounded_like(F.linear(*emulated([input, _operand(weight, rounded), bias])), input)
 
 
@@ -73,7 +73,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) 
 def matmul(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
     """`input @ weight`, or with a bias `torch.addmm`."""
     if isinstance(rounded, Tensor) and _fits_kernel(input, weight, bias, rounded, outputs=1):
-        return kernels.linear.linear(input, weight.t(), bias, transposed(rounded))
+        return ops.linear.linear(input, weight.t(), bias, transposed(rounded))
     left, right, bias = emulated([input, _operand(weight, rounded), bias])
     return rounded_like(left @ right if bias is None else torch.addmm(bias, left, right), input)
 
@@ -88,7 +88,7 @@ class _Fork(torch.autograd.Function):
     def backward(ctx: Any, first: Tensor | None, second: Tensor | None) -> Tensor | None:
         if first is None or second is None:
             return second if first is None else first
-        return kernels.linear.accumulate(first, second)
+        return ops.linear.accumulate(first, second)
 
 
 def fork(weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fxcast.casts import traceable
-from fxcast.kernels import recurrent, sru
 from fxcast.kernels.reference.rnn import Layer
-from fxcast.kernels.routes import stock
+from fxcast.ops import recurrent, sru_scan
+from fxcast.ops.routes import stock
+from fxcast.runtime.casts import traceable
 
 
 @traceable
@@ -61,7 +61,7 @@ def state_or_zeros(
 
 @traceable
 def stock_sru(*args: Any) -> tuple[Tensor, Tensor]:
-    return sru.plain_recurrence(*args)
+    return sru_scan.plain_recurrence(*args)
 
 
 @traceable

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcast.kernels import recurrent
 from fxcast.kernels.cuda.layer import product
 from fxcast.kernels.reference.rnn import Layer, layer_by_layer, step
+from fxcast.ops import recurrent
 
 
 class _Product(torch.autograd.Function):

@@ -107,7 +107,7 @@ def test_capture_under_ddp():
 
 
 def test_a_missing_hook_point_warns_once(monkeypatch):
-    monkeypatch.setattr(hooks, "_backends", [])
+    monkeypatch.setattr(hooks.backends, "ours", [])
     monkeypatch.setattr(hooks, "_HOOKS", {"gone:Class.method": print, "variables:Gone.call": print})
     with pytest.warns(FxcastWarning, match="cannot hook all of Dynamo") as caught:
         hooks.install(fxcast)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fxcast
-from fxcast import cache
+from fxcast.runtime import cache
 
 pytestmark = pytest.mark.slow
 

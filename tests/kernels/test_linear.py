@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd.functional import jacobian
 
-from fxcast.kernels.linear import linear, matmul
+from fxcast.ops.linear import linear, matmul
 from tests.kernels.native_support import (
     DTYPES,
     as_double,

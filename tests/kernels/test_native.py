@@ -12,12 +12,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from fxcast import compat
-from fxcast.kernels import cpu, dispatch
+from fxcast.kernels import cpu
 from fxcast.kernels.cpu import native
-from fxcast.kernels.linear import matmul
 from fxcast.kernels.reference import linear as reference
-from fxcast.kernels.sru import sru_scan
+from fxcast.ops import dispatch
+from fxcast.ops.linear import matmul
+from fxcast.ops.sru_scan import sru_scan
 from tests.kernels.native_support import assert_accurate, kernel_threads
 from tests.kernels.test_rnn import run_fxcast
 from tests.kernels.test_sru import plain_scan
@@ -71,7 +71,8 @@ def test_kernels_share_torch_threads():
 @pytest.mark.parametrize("build", runnable_builds()[1:])
 def test_slower_builds_pass_the_numeric_tests(build):
     files = [
-        f"tests/kernels/test_{name}.py" for name in ("linear", "panels", "rnn", "sru", "native")
+        *(f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "sru", "native")),
+        "tests/formats/test_panels.py",
     ]
     numeric = "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded"
     options = ("-q", "-x", "-p", "no:cacheprovider", "-k", numeric)
@@ -86,7 +87,8 @@ def test_missing_library_warns_once_and_falls_back_to_the_reference():
         for build in ("avx512", "avx2", "portable"):
             sys.modules[f"fxcast.kernels.cpu._{build}"] = None
         import torch
-        from fxcast.kernels import cpu, dispatch, fallback
+        from fxcast.kernels import cpu
+        from fxcast.ops import dispatch, fallback
         from tests.kernels import test_native, test_rnn
 
         assert dispatch.describe("rnn", "cpu", torch.float16) == "reference"
@@ -160,7 +162,7 @@ def test_half_arithmetic_needs_both_the_instructions_and_torch_kernels(
 ):
     monkeypatch.setattr(native, "_has", features.__contains__)
     monkeypatch.setattr(native, "_forced_build", lambda: forced)
-    monkeypatch.setattr(compat, "onednn_supports", lambda dtype: onednn)
+    monkeypatch.setattr("fxcast.torch_internals.aten.onednn_supports", lambda dtype: onednn)
     uncached = cpu.has_half_arithmetic.__wrapped__
     assert (uncached(torch.float16), uncached(torch.bfloat16)) == expected
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fxcast.kernels.recurrent import CELLS, SEQUENCES, split_parameters
-from fxcast.kernels.rnn import rnn_layer, rnn_layer_backward
+from fxcast.ops.recurrent import CELLS, SEQUENCES, split_parameters
+from fxcast.ops.rnn_layer import rnn_layer, rnn_layer_backward
 from tests.kernels.native_support import (
     as_double,
     assert_accurate,

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fxcast.kernels.reference.sru import DIFFERENTIABLE, Scan, run_scan
-from fxcast.kernels.sru import plain_recurrence, sru, sru_scan, sru_scan_backward
+from fxcast.ops.sru_scan import plain_recurrence, sru, sru_scan, sru_scan_backward
 from tests.kernels.native_support import (
     as_double,
     assert_accurate,

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from fxcast.kernels.cpu import native, panels
+from fxcast.kernels.cpu import native, pack_weight
 from fxcast.kernels.reference import linear as reference
 
 _LEAST_BLAS_SIZE = 256
@@ -13,7 +13,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> 
     library = native.library()
     if native.is_outrun_by_blas() and min(*left.shape, result.shape[1]) >= _LEAST_BLAS_SIZE:
         if right.dim() == 4:
-            right = panels.widened(right, left.shape[1], result.shape[1])
+            right = pack_weight.widened(right, left.shape[1], result.shape[1])
         reference.matmul(left, right, bias, result)
     else:
         library.matmul(left, right, bias, result)

@@ -7,8 +7,8 @@ from types import ModuleType
 
 import torch
 
-from fxcast import compat
 from fxcast.errors import unknown, warn
+from fxcast.torch_internals import aten
 
 _AVX2 = ("avx2", "fma3", "f16c")
 _BUILDS = {"avx512": (*_AVX2, "avx512_f", "avx512_vl"), "avx2": _AVX2, "portable": ()}
@@ -38,7 +38,7 @@ def has_half_arithmetic(dtype: torch.dtype) -> bool:
     return (
         _forced_build() is None
         and any(map(_has, _HALF_FEATURES.get(dtype, ())))
-        and compat.onednn_supports(dtype)
+        and aten.onednn_supports(dtype)
     )
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fxcast.formats.panels import padded
 from fxcast.kernels.cpu.linear import matmul
 from fxcast.kernels.cpu.native import describe, library
-from fxcast.kernels.reference.panels import padded
 from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
 
 __all__ = ["backward", "describe", "forward", "new_saved"]

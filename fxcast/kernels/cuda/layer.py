@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxcast import compat
 from fxcast.kernels.cuda import hardware
 from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
+from fxcast.torch_internals import aten
 
 SAVED_GATES = {**GATES, "gru": 4}
 
@@ -109,7 +109,7 @@ def _wide(results: Sequence[Tensor]) -> list[Tensor]:
 
 def _copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     pairs = [pair for pair in zip(destinations, sources, strict=True) if pair[0] is not pair[1]]
-    compat.copy_all([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+    aten.copy_all([pair[0] for pair in pairs], [pair[1] for pair in pairs])
 
 
 def forward(

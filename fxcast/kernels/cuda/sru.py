@@ -54,7 +54,7 @@ def _once(scan: Scan, state: Tensor) -> tuple[Operand, ...]:
 
 
 def _launch(name: str, scan: Scan, *args: object, **constants: int) -> None:
-    from fxcast.kernels.cuda import scan as kernels
+    from fxcast.kernels.cuda import sru_kernels as kernels
 
     steps, batch, directions, size, _ = scan.gates.shape
     with torch.cuda.device_of(scan.gates):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fxcast import compat
-from fxcast.kernels.reference.panels import unpack
+from fxcast.formats.panels import unpack
+from fxcast.torch_internals import dispatcher
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
@@ -31,7 +31,7 @@ def fill_gradients(
     results: Sequence[Tensor | None],
 ) -> None:
     """Recompute `function(*inputs)`, and write each input's gradient to its place in `results`."""
-    with compat.recording_gradients():
+    with dispatcher.recording_gradients():
         leaves = [None if x is None else widen(x).detach().requires_grad_() for x in inputs]
         outputs = function(*leaves)
         wanted = [

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
+from fxcast.formats.panels import unpack
 from fxcast.kernels.reference import widen
-from fxcast.kernels.reference.panels import unpack
 
 
 def describe() -> str:

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxcast.formats.panels import unpack
 from fxcast.kernels.reference import fill_gradients, wide_dtype, widen
-from fxcast.kernels.reference.panels import unpack
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 

@@ -4,11 +4,11 @@ from unittest import mock
 
 import torch
 
-from fxcast.kernels import routes, stack
-from fxcast.kernels.cuda import rnn
 from fxcast.kernels.reference.rnn import GATES, Layer, run_layer
 from fxcast.kernels.reference.sru import DIFFERENTIABLE, Scan, run_scan
-from fxcast.kernels.sru import sru_scan
+from fxcast.ops import rnn_stack, routes
+from fxcast.ops.routes import cuda
+from fxcast.ops.sru_scan import sru_scan
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 HALVES = DTYPES[1:]
@@ -123,11 +123,11 @@ def trainable(layer):
 
 
 def run_op(layer, rounded):
-    return stack.run(layer, rounded)
+    return rnn_stack.run(layer, rounded)
 
 
 def takes(route, layer):
-    return rnn.describe(layer) == rnn.ROUTES[route].route.name
+    return cuda.describe(layer) == cuda.ROUTES[route].route.name
 
 
 def assert_close(found, expected, dtype):

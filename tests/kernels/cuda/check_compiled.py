@@ -4,10 +4,11 @@ import pytest
 import torch
 import triton
 
-from fxcast.kernels.cuda import hardware, rnn
+from fxcast.kernels.cuda import hardware
 from fxcast.kernels.reference.rnn import GATES
 from fxcast.kernels.reference.sru import DIFFERENTIABLE
-from fxcast.kernels.sru import sru_scan
+from fxcast.ops.routes import cuda
+from fxcast.ops.sru_scan import sru_scan
 from tests.kernels.cuda.cases import (
     leaves_of,
     make_layer,
@@ -44,7 +45,7 @@ def backward(results):
 
 
 def launch_layer(route, layer, train=True):
-    with rnn.force_route(route):
+    with cuda.force_route(route):
         assert takes(route, layer)
         if train:
             backward(run_op(trainable(layer), layer.weights))
@@ -99,7 +100,7 @@ def test_on_chip_kernels_fit_and_use_tensor_cores(launched, architecture, kind, 
     assert_fits(launched, architecture, ["sequence_forward", "sequence_backward"])
     for binary in launched:
         assert any(x.opcode.startswith(TENSOR_CORES) for x in binary.loop()), binary.name
-        assert binary.shared_memory <= rnn.shared_memory_on_chip(layer), binary.name
+        assert binary.shared_memory <= cuda.shared_memory_on_chip(layer), binary.name
         # A packed layer also loads where two steps start and end, which it needs at once.
         allowed = 0 if layer.batch_sizes is None else 4
         assert len(binary.stalled_loads(TENSOR_CORES)) <= allowed < len(binary.loads())

@@ -10,9 +10,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxcast
-from fxcast.kernels import fallback, routes
-from fxcast.kernels.cuda import rnn, tuning
-from fxcast.selfcheck import checks_for, run_checks, workers_for
+from fxcast.diagnose.selfcheck import checks_for, run_checks, workers_for
+from fxcast.ops import fallback, routes
+from fxcast.ops.routes import cuda, tuning
 from tests.kernels.cuda.cases import compare_layer, make_layer
 from tests.kernels.cuda.test_models import (
     MODULES,
@@ -98,7 +98,7 @@ class TestFaults:
                 x = sequence(device).detach()
                 assert error(wrapped(x, lengths)[0], model(x, lengths)[0]) < 4e-3
 
-    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("route", cuda.ROUTES)
     def test_a_length_that_depends_on_data_can_be_one(self, device, route):
         model = net(lambda self, x, keep: self.rnn(x[keep.to(x.device)]), rnn=nn.GRU(16, 16)).to(
             device
@@ -106,20 +106,20 @@ class TestFaults:
         with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
             wrapped = functionalized(model)
             for count in (3, 1):
-                with rnn.force_route(route):
+                with cuda.force_route(route):
                     assert_matches_float64(
                         wrapped, model, sequence(device), torch.arange(5) < count
                     )
         assert fxcast.report().graphs == 1 and kernels(None)
 
-    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("route", cuda.ROUTES)
     def test_running_out_of_memory_changes_nothing(self, device, route, monkeypatch):
         layer = make_layer("lstm", device=device)
-        option = rnn.ROUTES[route]
+        option = cuda.ROUTES[route]
         greedy = routes.Route("greedy", lambda *args: layer.input.new_empty(2**50))
-        with rnn.force_route(route):
+        with cuda.force_route(route):
             with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="memory"):
-                patch.setitem(rnn.ROUTES, route, option._replace(route=greedy))
+                patch.setitem(cuda.ROUTES, route, option._replace(route=greedy))
                 compare_layer(layer)
             compare_layer(layer)
         assert not fallback.failures

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxcast.kernels.cuda import rnn
 from fxcast.kernels.reference.rnn import GATES, run_layer
 from fxcast.kernels.reference.sru import run_scan
-from fxcast.kernels.sru import sru_scan
+from fxcast.ops.routes import cuda
+from fxcast.ops.sru_scan import sru_scan
 from tests.kernels.cuda.cases import (
     DTYPES,
     HALVES,
@@ -27,7 +27,7 @@ TRITON_ROUTES = ["on_chip", "per_step"]
 
 
 def compare_on_route(route, layer, **options):
-    with rnn.force_route(route):
+    with cuda.force_route(route):
         if not takes(route, layer) and layer.input.is_cuda:
             pytest.skip(f"this GPU cannot take the {route} route")
         assert takes(route, layer)
@@ -57,20 +57,20 @@ def layer_options(draw, route):
 
 
 class TestLayer:
-    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("route", cuda.ROUTES)
     @settings(max_examples=10)
     @given(data=st.data())
     def test_any_layer_matches_float64(self, device, route, data):
         torch.manual_seed(0)
         compare_on_route(route, make_layer(device=device, **data.draw(layer_options(route))))
 
-    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("route", cuda.ROUTES)
     @pytest.mark.parametrize("kind", GATES)
     def test_packed_bidirectional_layer_matches_float64(self, device, route, kind):
         layer = make_layer(kind, device=device, directions=2, batch_sizes=[18, 17, 2], strided=True)
         compare_on_route(route, layer)
 
-    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("route", cuda.ROUTES)
     @pytest.mark.parametrize(
         ("kind", "options"),
         [
@@ -82,12 +82,12 @@ class TestLayer:
     def test_stack_matches_float64(self, device, route, kind, options):
         compare_on_route(route, make_layer(kind, device=device, **options))
 
-    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("route", cuda.ROUTES)
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
     @pytest.mark.parametrize("options", [{"steps": 2}, {"batch_sizes": [3, 2]}], ids=str)
     def test_backward_reads_no_memory_that_autograd_cannot_see(self, device, route, dtype, options):
         dtypes = {"input_dtype": dtype, "state_dtype": dtype}
-        with rnn.force_route(route):
+        with cuda.force_route(route):
             compare_after_reuse(make_layer("lstm", device=device, layers=2, **dtypes, **options))
 
     @pytest.mark.parametrize("route", ["cudnn", "per_step"])
@@ -107,15 +107,15 @@ class TestLayer:
     def test_cell_matches_float64(self, device, kind, dtype):
         compare_on_route("per_step", make_layer(kind, dtype, device, steps=1, batch=3, size=47))
 
-    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("route", cuda.ROUTES)
     @pytest.mark.parametrize("frozen", [[0], [2, 3, 4, 5]], ids=["input", "parameters"])
     def test_unwanted_gradients_are_left_out(self, device, route, frozen):
         compare_on_route(route, make_layer("gru", device=device), frozen=frozen)
 
-    @pytest.mark.parametrize("route", rnn.ROUTES)
+    @pytest.mark.parametrize("route", cuda.ROUTES)
     @pytest.mark.parametrize("steps", [1, 2])
     def test_empty_batch_gives_zero_weight_gradients(self, device, route, steps):
-        with rnn.force_route(route):
+        with cuda.force_route(route):
             compare_layer(make_layer("lstm", device=device, steps=steps, batch=0))
 
     @pytest.mark.parametrize("route", TRITON_ROUTES)
@@ -123,7 +123,7 @@ class TestLayer:
     def test_nan_spreads_as_in_torch(self, device, route, kind):
         layer = make_layer(kind, device=device)
         layer.input[1, 0, 0] = torch.nan
-        with rnn.force_route(route):
+        with cuda.force_route(route):
             found = run_op(layer, layer.weights)
         for result, expected in zip(found, run_layer(layer), strict=True):
             assert torch.equal(result.isnan(), expected.isnan())
@@ -139,14 +139,14 @@ class TestLayer:
         found = run_op(layer, weights)[0].flatten()
         torch.testing.assert_close(found.double(), values.double().tanh(), rtol=5e-6, atol=0)
 
-    @pytest.mark.parametrize("first", rnn.ROUTES)
-    @pytest.mark.parametrize("second", rnn.ROUTES)
+    @pytest.mark.parametrize("first", cuda.ROUTES)
+    @pytest.mark.parametrize("second", cuda.ROUTES)
     def test_backward_may_be_asked_for_another_route_than_forward(self, device, first, second):
         layer = make_layer("lstm", device=device, steps=2)
         leaves, exact = trainable(layer), trainable(layer)
-        with rnn.force_route(first):
+        with cuda.force_route(first):
             loss = run_op(leaves, layer.weights)[0].sum()
-        with rnn.force_route(second):
+        with cuda.force_route(second):
             found = torch.autograd.grad(loss, leaves.tensors())
         expected = torch.autograd.grad(run_layer(exact)[0].sum(), exact.tensors())
         assert_close(found, expected, torch.float16)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from fxcast.kernels.cuda import flat
+from fxcast.formats import flat
 
 aten = torch.ops.aten
 

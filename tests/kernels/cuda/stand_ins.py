@@ -8,8 +8,9 @@ import os
 
 import torch
 
-from fxcast import backend, cache
-from fxcast.kernels import dispatch
+from fxcast import backend
+from fxcast.ops import dispatch
+from fxcast.runtime import cache
 
 
 def use_cuda_code_on_the_cpu(monkeypatch):
@@ -18,7 +19,7 @@ def use_cuda_code_on_the_cpu(monkeypatch):
 
     monkeypatch.setattr(dispatch, "package", package)
     monkeypatch.setattr(cache, "_is_on_host", lambda weight: False)
-    monkeypatch.setattr("fxcast.passes.pack_weights._choose", lambda *args: None)
+    monkeypatch.setattr("fxcast.passes.choose_formats._choose", lambda *args: None)
     # Or Inductor's disk cache would hand back the graphs of the CPU's own kernels.
     key = f"{backend._source_hash()} on stand-ins"
     monkeypatch.setattr(backend, "_source_hash", lambda: key)

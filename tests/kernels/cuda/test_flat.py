@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import fxcast
-from fxcast import cache
-from fxcast.kernels.cuda import flat
+from fxcast.formats import flat
 from fxcast.kernels.reference.rnn import Layer
+from fxcast.runtime import cache
 from tests.programs import compiled, error, net, traced
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")

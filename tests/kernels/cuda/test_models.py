@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fxcast
-from fxcast.kernels.routes import stock
+from fxcast.ops.routes import stock
 from tests.programs import HALVES, compiled, error, functionalized, net, report_of, traced
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")

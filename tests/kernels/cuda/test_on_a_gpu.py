@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.autograd import DeviceType
 
-from fxcast.kernels.cuda import rnn
 from fxcast.kernels.reference.rnn import GATES
 from fxcast.kernels.reference.sru import DIFFERENTIABLE
-from fxcast.kernels.sru import sru_scan
+from fxcast.ops.routes import cuda
+from fxcast.ops.sru_scan import sru_scan
 from tests.kernels.cuda.cases import (
     assert_close,
     compare_layer,
@@ -43,12 +43,12 @@ def assert_replay_sees_new_input(run, leaves):
     assert_close(replayed, [tensor.double() for tensor in step()], torch.float16)
 
 
-@pytest.mark.parametrize("route", rnn.ROUTES)
+@pytest.mark.parametrize("route", cuda.ROUTES)
 @pytest.mark.parametrize("options", [{}, {"steps": 1}, {"batch_sizes": [3, 2]}], ids=str)
 def test_a_cuda_graph_captures_a_layer(device, route, options):
     layer = make_layer("lstm", device=device, size=32, **options)
     leaves = trainable(layer)
-    with rnn.force_route(route):
+    with cuda.force_route(route):
         compare_layer(layer)
         assert_replay_sees_new_input(lambda: run_op(leaves, layer.weights), leaves.tensors())
 
@@ -70,10 +70,10 @@ def test_a_model_trains_under_inductors_cuda_graphs(device):
         assert_close(found, expected, torch.float16)
 
 
-@pytest.mark.parametrize("route", rnn.ROUTES)
+@pytest.mark.parametrize("route", cuda.ROUTES)
 def test_a_layer_never_waits_for_the_device(device, route):
     layer = make_layer("gru", device=device, batch_sizes=[3, 2])
-    with rnn.force_route(route):
+    with cuda.force_route(route):
         compare_layer(layer)
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -82,7 +82,7 @@ def test_a_layer_never_waits_for_the_device(device, route):
             torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("route", rnn.ROUTES)
+@pytest.mark.parametrize("route", cuda.ROUTES)
 @pytest.mark.parametrize("kind", [kind for kind in GATES if kind != "rnn_relu"])
 def test_a_long_wide_layer_matches_float64(device, route, kind):
     compare_on_route(route, make_layer(kind, device=device, steps=50, batch=70, size=128))
@@ -133,7 +133,7 @@ def test_cudnn_is_named_just_where_torch_uses_it(device, dtype):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize("route", rnn.ROUTES)
+@pytest.mark.parametrize("route", cuda.ROUTES)
 def test_kernels_run_on_the_device_of_their_operands(route):
     compare_on_route(route, make_layer("lstm", device="cuda:1"))
     compare_scan(make_scan(device="cuda:1"))

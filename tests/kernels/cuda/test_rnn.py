@@ -12,13 +12,12 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 from torch.utils.checkpoint import checkpoint
 
-from fxcast import compat
-from fxcast.kernels import library
-from fxcast.kernels.cuda import cudnn, hardware, rnn
+from fxcast.kernels.cuda import hardware
 from fxcast.kernels.reference.rnn import run_layer
-from fxcast.kernels.rnn import rnn_layer
-from fxcast.kernels.routes import stock
-from fxcast.kernels.routes.recording import Recording
+from fxcast.ops import library
+from fxcast.ops.rnn_layer import rnn_layer
+from fxcast.ops.routes import cuda, cudnn, stock
+from fxcast.ops.routes.recording import Recording
 from tests.kernels.cuda.cases import assert_close, make_layer, run_op, takes, trainable
 from tests.kernels.cuda.stand_ins import use_cuda_code_on_the_cpu
 
@@ -48,7 +47,7 @@ H100 = hardware.Hardware(True, 227 * 1024)
 def test_route_follows_shape_and_hardware(monkeypatch, gpu, has_cudnn, kind, options, expected):
     monkeypatch.setattr(hardware, "of", lambda device: gpu)
     monkeypatch.setattr(torch.backends.cudnn, "enabled", has_cudnn)
-    assert rnn.describe(make_layer(kind, **options)) == expected
+    assert cuda.describe(make_layer(kind, **options)) == expected
 
 
 @pytest.mark.parametrize("recorded", [None, "CudnnRnnBackward0", "MiopenRnnBackward0"])
@@ -62,22 +61,22 @@ def test_cudnn_is_named_only_if_torch_hands_the_layer_to_it(monkeypatch, recorde
         monkeypatch.setattr(torch, "rnn_tanh", lambda *args: (output, None))
     layer = make_layer("lstm", torch.bfloat16)
     with FakeTensorMode(), torch.inference_mode():
-        assert rnn.describe(layer) == ("cuDNN" if recorded else "Triton on-chip")
+        assert cuda.describe(layer) == ("cuDNN" if recorded else "Triton on-chip")
 
 
 def test_a_forced_route_takes_only_the_layers_that_it_accepts():
-    with rnn.force_route("on_chip"):
+    with cuda.force_route("on_chip"):
         assert takes("on_chip", make_layer("gru"))
         assert takes("cudnn", make_layer("gru", size=200))
     assert takes("cudnn", make_layer("gru"))
 
 
 def test_an_unknown_route_names_the_nearest():
-    with pytest.raises(ValueError, match="Did you mean 'on_chip'"), rnn.force_route("onchip"):
+    with pytest.raises(ValueError, match="Did you mean 'on_chip'"), cuda.force_route("onchip"):
         pass
 
 
-@pytest.mark.parametrize("route", rnn.ROUTES)
+@pytest.mark.parametrize("route", cuda.ROUTES)
 @pytest.mark.parametrize("steps", [1, 3])
 def test_symbolic_sizes_get_no_guards(route, steps):
     shapes = ShapeEnv()
@@ -89,8 +88,8 @@ def test_symbolic_sizes_get_no_guards(route, steps):
 
     layer = make_layer("lstm", steps=steps)
     fake = layer.with_tensors([symbolic(tensor) for tensor in layer.tensors()])
-    with mode, rnn.force_route(route):
-        rnn.describe(fake)
+    with mode, cuda.force_route(route):
+        cuda.describe(fake)
     assert not shapes.guards
 
 
@@ -99,7 +98,8 @@ def test_tracing_does_not_import_triton():
     program = """
 import sys
 sys.modules["triton"] = None
-from fxcast.kernels.cuda import rnn, sru
+from fxcast.kernels.cuda import sru
+from fxcast.ops.routes import cuda as rnn
 from tests.kernels.cuda.cases import make_layer
 for steps in (1, 3):
     layer = make_layer("lstm", device="meta", steps=steps)
@@ -164,7 +164,9 @@ class TestCudnnRoute:
         assert len(self.recorded) == 2
 
     def test_no_graph_outlives_a_call_inside_inductors_cuda_graphs(self, monkeypatch):
-        monkeypatch.setattr(compat, "in_inductor_cuda_graph", lambda device: True)
+        monkeypatch.setattr(
+            "fxcast.torch_internals.inductor.in_inductor_cuda_graph", lambda device: True
+        )
         loss = self.loss()
         assert not self.recorded
         self.check_gradients(loss)

@@ -8,9 +8,9 @@ from torch import nn
 
 import fxcast
 from fxcast.errors import FxcastWarning
-from fxcast.kernels import fallback
-from fxcast.kernels.cuda import hardware, rnn, tuning
-from fxcast.kernels.routes import Route, layerwise
+from fxcast.kernels.cuda import hardware
+from fxcast.ops import fallback
+from fxcast.ops.routes import Route, cuda, layerwise, tuning
 from tests.kernels.cuda.cases import compare_layer, make_layer, run_op, trainable
 from tests.programs import error
 
@@ -22,10 +22,10 @@ class Routes:
         self.seconds = {"cuDNN": 2.0, "Triton on-chip": 1.0, "Triton per-step": 9.0}
         self.calls, self.timed, self.spoil = [], collections.Counter(), {}
         monkeypatch.setattr(tuning, "seconds", self.time)
-        for key, (route, accepts) in rnn.ROUTES.items():
+        for key, (route, accepts) in cuda.ROUTES.items():
             inner = route if key == "cudnn" else layerwise.REFERENCE
             watched = Route(route.name, self.watched(route.name, inner.forward))
-            monkeypatch.setitem(rnn.ROUTES, key, rnn._Option(watched, accepts))
+            monkeypatch.setitem(cuda.ROUTES, key, cuda._Option(watched, accepts))
 
     def watched(self, name, forward):
         def run(stack, train):

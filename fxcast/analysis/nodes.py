@@ -1,0 +1,175 @@
+"""Questions about a single node, whichever tracer made it."""
+
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from fxcast.errors import is_library_file
+from fxcast.policy import names
+from fxcast.torch_internals import aten, nn_modules
+
+_FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n?(?!\s*File ")(.*)')
+_NUMPY_KEYWORDS = {"dim": ("axis",), "input": ("x", "a", "x1"), "other": ("x2",)}
+"""Other names that torch's built-in functions take for an argument."""
+
+
+def is_call(node: Node) -> bool:
+    return node.op in ("call_function", "call_method", "call_module")
+
+
+def attribute(node: Node) -> Any:
+    """What a `get_attr` or `call_module` node refers to."""
+    return functools.reduce(getattr, str(node.target).split("."), node.graph.owning_module)
+
+
+def spelling(node: Node) -> str:
+    if node.op == "call_module":
+        module = attribute(node)
+        name = names.of_module(type(module))
+        return f"{name} (hooked)" if nn_modules.has_hooks(module) else name
+    if node.target is getattr:
+        return str(node.args[1])
+    if node.op == "call_method" and not hasattr(Tensor, str(node.target)):
+        return f"object.{node.target}"
+    return names.spelling(node.target)
+
+
+def op_name(node: Node) -> str:
+    """The name under which the lists know a call. Empty for other nodes."""
+    cached = node.meta.get("fxcast_op")
+    if cached is None:
+        cached = node.meta["fxcast_op"] = names.canonical(spelling(node)) if is_call(node) else ""
+    return cached
+
+
+def stands_for(node: Node) -> tuple[str, ...]:
+    """A node's op, and the user's ops that a pass rewrote into it."""
+    return (op_name(node), *node.meta.get("fxcast_part_of", ()))
+
+
+def is_fxcast_op(node: Node) -> bool:
+    return (aten.operator_name(node.target) or "").startswith("fxcast::")
+
+
+def value(node: Any) -> Any:
+    """The fake value that was traced for a node, or None."""
+    if not isinstance(node, Node):
+        return None
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def tensors_in(traced: Any) -> Iterator[Tensor]:
+    if isinstance(traced, Tensor):
+        yield traced
+    elif isinstance(traced, tuple | list):
+        for item in traced:
+            yield from tensors_in(item)
+
+
+def may_be_floating(node: Node) -> bool:
+    traced = value(node)
+    return traced is None or any(tensor.is_floating_point() for tensor in tensors_in(traced))
+
+
+def nodes_in(argument: Any) -> list[Node]:
+    if isinstance(argument, Node):
+        return [argument]
+    found: list[Node] = []
+    map_arg(argument, found.append)
+    return found
+
+
+def constants_in(argument: Any) -> Iterator[Any]:
+    if isinstance(argument, tuple | list):
+        for item in argument:
+            yield from constants_in(item)
+    elif not isinstance(argument, Node):
+        yield argument
+
+
+def arguments(node: Node) -> dict[int | str, Any]:
+    """Arguments by position or keyword."""
+    return dict([*enumerate(node.args), *node.kwargs.items()])
+
+
+def argument(node: Node, position: int, keyword: str, default: Any = None) -> Any:
+    if position < len(node.args):
+        return node.args[position]
+    spellings = (keyword, *_NUMPY_KEYWORDS.get(keyword, ()))
+    return next((node.kwargs[key] for key in spellings if key in node.kwargs), default)
+
+
+@functools.cache
+def position_of(function: Any, keyword: str) -> int | None:
+    """Where a Python function takes an argument."""
+    parameters = (
+        list(inspect.signature(function).parameters) if inspect.isfunction(function) else []
+    )
+    return parameters.index(keyword) if keyword in parameters else None
+
+
+def option(node: Node, keyword: str) -> Any:
+    """An option of a module, or an argument of a Python function. None if it is not given."""
+    if node.op == "call_module":
+        return getattr(attribute(node), keyword, None)
+    position = position_of(node.target, keyword) if inspect.isfunction(node.target) else None
+    return node.kwargs.get(keyword) if position is None else argument(node, position, keyword)
+
+
+def bodies(node: Node) -> list[Node]:
+    """The `get_attr` nodes of the subgraphs that a higher-order op calls."""
+    if not aten.is_higher_order(node.target):
+        return []
+    attributes = (operand for operand in node.all_input_nodes if operand.op == "get_attr")
+    return [operand for operand in attributes if isinstance(attribute(operand), GraphModule)]
+
+
+def is_parameter(node: Node, tensors: dict[Node, Tensor]) -> bool:
+    return isinstance(tensors.get(node), nn.Parameter)
+
+
+def device_of(node: Node) -> torch.device | None:
+    """Where a node ran, or where its operands are."""
+    for candidate in (node, *node.all_input_nodes):
+        for tensor in tensors_in(value(candidate)):
+            return tensor.device
+    return None
+
+
+def source(node: Node) -> tuple[str, str]:
+    """The `file:line` and the text of the user's innermost line that made a node."""
+    return _source(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _source(stack_trace: str) -> tuple[str, str]:
+    frames = _FRAME.findall(stack_trace)
+    for file, line, code in reversed([f for f in frames if not is_library_file(f[0])] or frames):
+        return f"{file}:{line}", code.strip()
+    return "", ""
+
+
+def named_arguments(node: Node, overload: str = "default") -> dict[str, Any]:
+    """Every argument of a Python function or an ATen op by name, defaults included."""
+    if inspect.isfunction(node.target):
+        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+        bound.apply_defaults()
+        return dict(bound.arguments)
+    schema = aten.operator_schema(getattr(getattr(torch.ops.aten, spelling(node)), overload))
+    assert schema is not None
+    return {
+        parameter.name: argument(node, position, parameter.name, parameter.default_value)
+        for position, parameter in enumerate(schema.arguments)
+    }
+
+
+def substitute(user: Node, old: Node, new: Any) -> None:
+    """Like `replace_input_with`, but `new` may be any argument, such as a tuple of nodes."""
+    user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: new if x is old else x)

@@ -1,0 +1,152 @@
+"""Which of the user's modules a node belongs to, and whether a module rule covers it.
+
+After a graph break Dynamo knows only the frame's own module, and the graph may serve every
+instance of that class. So a node can have several names.
+"""
+
+import collections
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from fxcast.policy import Pin
+from fxcast.policy.names import family, qualified
+
+Rule = type[nn.Module] | str
+
+_VARIABLE = re.compile(r"^[LG]\['[^']*'\]")
+_ACCESS = re.compile(r"\._modules|getattr\(|\)|, |\['?|'?\]|'")
+
+
+class Scope(NamedTuple):
+    """One name of a node's module, with every module around it."""
+
+    name: str
+    classes: tuple[type | str, ...]
+    """Export records the names of classes instead."""
+
+    def matches(self, rule: Rule) -> bool:
+        if isinstance(rule, str):
+            return any(fnmatchcase(name, rule) for name in _lineage(self.name)) or any(
+                rule in map(qualified, cls.__mro__) if isinstance(cls, type) else rule == cls
+                for cls in self.classes
+            )
+        return any(
+            issubclass(cls, rule) if isinstance(cls, type) else cls in _class_names(rule)
+            for cls in self.classes
+        )
+
+
+def _class_names(root: type) -> set[str]:
+    return {name for cls in family(root) for name in (qualified(cls), cls.__name__)}
+
+
+def _lineage(name: str) -> list[str]:
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
+
+
+def _dotted(path: str) -> str:
+    """`L['self']._modules['a'][0]` as `a.0`."""
+    path = _VARIABLE.sub("", path.replace("getattr(", ""))
+    return ".".join(filter(None, _ACCESS.sub(".", path).split(".")))
+
+
+class Scopes:
+    def __init__(self, root: nn.Module | None, frame: nn.Module | None = None) -> None:
+        """`root` is the model that the user compiled; `frame`, the module that Dynamo is in."""
+        self._modules = dict(root.named_modules(remove_duplicate=False)) if root is not None else {}
+        self._names = collections.defaultdict(list)
+        for name, module in self._modules.items():
+            for owned in (module, *module.parameters(recurse=False)):
+                self._names[id(owned)].append(name)
+        self._frame_names = self._names.get(id(frame)) or [""]
+        twins = [name for name, module in self._modules.items() if type(module) is type(frame)]
+        self._twins = twins if frame is not root and twins else [""]
+        self._frame_class: tuple[type | str, ...] = () if frame is None else (type(frame),)
+        if isinstance(root, GraphModule):
+            # All that `symbolic_trace` keeps of the model's class is its name.
+            self._frame_class += (type(root).__name__,)
+        self._found: dict[Any, list[Scope]] = {}
+        self._matched: set[Rule | Pin] = set()
+
+    def of(self, node: Node, parameters: Iterable[Tensor] = ()) -> list[Scope]:
+        """A node's possible scopes. Its `parameters` reveal a module that was not called."""
+        stack = node.meta.get("nn_module_stack") or {}
+        owners = tuple(name for p in parameters for name in self._names.get(id(p), ()))
+        key = (tuple(stack), owners)
+        if key not in self._found:
+            classes = (*self._frame_class, *(cls for _, cls in stack.values()))
+            self._found[key] = [
+                Scope(name, (*self._classes_around(name), *classes))
+                for name in self._possible_names(stack, owners)
+            ]
+        return self._found[key]
+
+    def _classes_around(self, name: str) -> list[type]:
+        return [type(self._modules[outer]) for outer in _lineage(name) if outer in self._modules]
+
+    def _possible_names(self, stack: dict[str, Any], owners: tuple[str, ...]) -> list[str]:
+        names = self._frame_names
+        if stack:
+            key, (path, _) = next(reversed(stack.items()))
+            identity, reached_by = key.partition("@")[0], _dotted(path)
+            names = self._names.get(int(identity), []) if identity.isdigit() else []
+            if not names and reached_by in self._modules:
+                names = self._names[id(self._modules[reached_by])]
+            names = sorted(names, key=lambda name: not name.endswith(reached_by)) or [reached_by]
+        inner = [o for o in owners if any(name in _lineage(o) for name in names)]
+        if len(set(inner)) == 1:
+            names = inner[:1] if inner[0] not in names else names
+        elsewhere = (
+            f"{twin}.{name[len(own) :].lstrip('.')}".strip(".")
+            for name in names
+            for own in self._frame_names
+            if own and own in _lineage(name)
+            for twin in self._twins
+        )
+        return list(dict.fromkeys([*names, *elsewhere]))
+
+    def matching(self, scopes: list[Scope], rules: Iterable[Rule], every: bool) -> Rule | None:
+        """A rule that covers any of the scopes, provided that some rule covers `every` one."""
+        found = [[rule for rule in rules if scope.matches(rule)] for scope in scopes]
+        self._matched.update(*found)
+        return None if every and not all(found) else next((f[0] for f in found if f), None)
+
+    def _is_named_by(self, name: str, code: str, pin: Pin) -> bool:
+        """A pin also holds when a part of its model is compiled, or a wrapper around it."""
+        if isinstance(self._modules.get(""), nn.parallel.DistributedDataParallel):
+            if name == f"module.{pin.module}".rstrip("."):
+                return True
+        if not pin.module and code and pin.code == code:
+            return True
+        if pin.module in self._modules or name == pin.module:
+            return name == pin.module
+        return not name or pin.module.endswith(f".{name}") or name.endswith(f".{pin.module}")
+
+    def pin_of(self, scopes: list[Scope], op: str, code: str, pins: Iterable[Pin]) -> Pin | None:
+        # A chain of cells is one sequence op for a long input, and a cell for a single step.
+        found = [
+            pin
+            for pin in pins
+            if pin.op.removesuffix("_cell") == op.removesuffix("_cell")
+            if not code or pin.code in ("", code)
+            if any(self._is_named_by(scope.name, code, pin) for scope in scopes)
+        ]
+        self._matched.update(found)
+        return found[0] if found else None
+
+    def unmatched_pins(self, pins: Iterable[Pin]) -> list[Pin]:
+        return [pin for pin in pins if pin not in self._matched]
+
+    def unmatched(self, rules: Iterable[Rule]) -> list[Rule]:
+        everything = [Scope(name, (type(module),)) for name, module in self._modules.items()]
+        return [
+            rule
+            for rule in rules
+            if rule not in self._matched and not any(scope.matches(rule) for scope in everything)
+        ]

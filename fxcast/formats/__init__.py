@@ -1,0 +1,1 @@
+"""How the half copy of a weight is laid out."""

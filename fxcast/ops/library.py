@@ -1,0 +1,115 @@
+"""Registration with torch.library, which is the same for every op."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxcast.torch_internals import dispatcher
+
+Op = Callable[..., Any]
+
+_LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
+_cpu_kernels: dict[Op, Op] = {}
+
+primitives = _cpu_kernels.keys()
+
+
+def _define(schema: str, *tags: torch.Tag) -> tuple[str, Op]:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    return name, getattr(torch.ops.fxcast, name).default
+
+
+def composite(schema: str, body: Op) -> Op:
+    """An op made of other ops: one node to Dynamo and export, opened up by AOTAutograd."""
+    name, op = _define(schema, torch.Tag.flexible_layout)
+    _LIBRARY.impl(name, body, "CompositeImplicitAutograd")
+    _LIBRARY.impl(name, body, "FuncTorchBatchedDecomposition")
+    return op
+
+
+def primitive(
+    schema: str,
+    run: Op,
+    fake: Op,
+    check: Op = lambda *args: None,
+    layout: torch.Tag = torch.Tag.flexible_layout,
+    reads_host_data: bool = False,
+) -> Op:
+    """An op that no compiler looks into. `run` takes the type of device before the arguments.
+
+    `check` comes before `run` and `fake`, and reads only shapes, dtypes and devices. So code that
+    was compiled for those may skip it, and the dispatcher too, by calling `op.prechecked_on_cpu`.
+
+    `layout` tells Inductor which strides to give the operands. An op that `reads_host_data` is
+    kept out of CUDA graphs, which would replay the values that they were captured with.
+    """
+    name, op = _define(schema, layout, *[torch.Tag.cudagraph_unsafe] * reads_host_data)
+
+    def checked_run(device: str, *args: Any) -> Any:
+        check(*args)
+        return run(device, *args)
+
+    def checked_fake(*args: Any) -> Any:
+        check(*args)
+        return fake(*args)
+
+    def prechecked_on_cpu(*args: Any) -> Any:
+        return op(*args) if dispatcher.needs_dispatcher() else run("cpu", *args)
+
+    def outside_autocast(*args: Any) -> Any:
+        with dispatcher.without_autocast():
+            return op(*args)
+
+    for key, device in (("CPU", "cpu"), ("CUDA", "cuda"), ("CompositeExplicitAutograd", "other")):
+        _LIBRARY.impl(name, functools.partial(checked_run, device), key)
+    _cpu_kernels[op] = functools.partial(checked_run, "cpu")
+    torch.library.register_fake(f"fxcast::{name}", checked_fake, lib=_LIBRARY)
+    op.prechecked_on_cpu = prechecked_on_cpu  # type: ignore[attr-defined]
+    _LIBRARY.impl(name, outside_autocast, "AutocastCPU")
+    _LIBRARY.impl(name, outside_autocast, "AutocastCUDA")
+    return op
+
+
+def resolved(grads: Sequence[Tensor]) -> list[Tensor]:
+    """Autograd can hand compiled code a lazily negated gradient, whose sign no kernel reads."""
+    return [grad.resolve_neg() for grad in grads]
+
+
+def differentiate(op: Any, record: Op, reference: Op) -> None:
+    """Give a primitive its derivatives.
+
+    `record` runs it under ordinary autograd. `torch.func` and forward mode get `reference`, which
+    is plain torch and so right under all of them.
+    """
+    on_cpu = _cpu_kernels[op]
+
+    def with_autograd(keys: Any, *args: Any) -> Any:
+        if dispatcher.in_function_transform():
+            return reference(*args)
+        if torch.is_grad_enabled() and dispatcher.any_requires_grad(*args):
+            return record(*args)
+        with dispatcher.below_autograd():
+            # A second trip through the dispatcher would cost more than a small product does.
+            return on_cpu(*args) if dispatcher.leads_straight_to_cpu(keys) else op(*args)
+
+    _LIBRARY.impl(op, with_autograd, "Autograd", with_keyset=True)
+    _LIBRARY.impl(op, reference, "FuncTorchBatched")
+
+
+def differentiable_gradients(
+    function: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor | None],
+    grads: Sequence[Tensor],
+) -> list[Tensor | None]:
+    """The gradients of `function(*inputs)` as a graph, for a backward with `create_graph=True`."""
+    # A tensor that is passed twice must get each place's own gradient, not their sum twice.
+    inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
+    pairs = [pair for pair in zip(function(*inputs), grads, strict=True) if pair[0].requires_grad]
+    outputs, grads = zip(*pairs, strict=True)
+    found = torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True)
+    by_input = dict(zip(wanted, found, strict=True))
+    return [None if tensor is None else by_input.get(tensor) for tensor in inputs]

@@ -1,0 +1,70 @@
+"""What the passes did to each graph."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from torch.fx import GraphModule
+
+from fxcast import ops
+from fxcast.policy import Policy
+
+
+class Row(NamedTuple):
+    """One node of a graph."""
+
+    name: str
+    module: str
+    op: str
+    dtype: str
+    reason: str
+    source: str
+    """`file:line` in the user's code, if the tracer kept it."""
+    flops: int | None
+    """Of a product, at the traced shapes. None if those are unknown."""
+    planned_half: bool
+    kernel: str = "torch"
+    shared: int = 0
+    """How many operands come from an earlier cast."""
+    graph: int = 0
+    family: str = ""
+    """With `device` and `layer`, names the calls whose change of route would change `kernel`."""
+    device: str = ""
+    layer: str = ""
+
+
+@dataclasses.dataclass
+class GraphRecord:
+    """What the passes did to one graph and its subgraphs."""
+
+    policy: Policy
+    rows: list[Row]
+    casts_inserted: int
+    notes: list[str]
+    unmatched_rules: list[str] = dataclasses.field(default_factory=list)
+    cached: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The bytes of each copy that the graph takes from the weight cache, by its parameter's id."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A loaded module may be the first in its process to call the ops.
+        ops.register_flop_counts()
+        vars(self).update(state)
+
+    def include(self, body: "GraphRecord") -> None:
+        self.rows += body.rows
+        self.casts_inserted += body.casts_inserted
+        self.notes += body.notes
+        self.cached |= body.cached
+
+
+compiled_graphs: list[GraphRecord] = []
+
+
+def attach_record(module: GraphModule, record: GraphRecord) -> None:
+    # `deepcopy` keeps only `meta`, and pickling keeps everything else.
+    module.meta["fxcast_record"] = vars(module)["fxcast_record"] = record
+
+
+def record_of(module: GraphModule) -> GraphRecord | None:
+    if record := module.meta.get("fxcast_record") or vars(module).get("fxcast_record"):
+        attach_record(module, record)
+    return record

@@ -1,0 +1,52 @@
+"""torch's own ops: their names and schemas, and those with no public spelling."""
+
+from collections.abc import Sequence
+
+import torch
+
+torch_functions = torch._C._VariableFunctions
+
+
+def aten_names() -> set[str]:
+    names = torch._C._dispatch_get_all_op_names()
+    return {name[6:].partition(".")[0] for name in names if name.startswith("aten::")}
+
+
+def operator_name(target: object) -> str | None:
+    """`namespace::name` of anything under `torch.ops`, or made by `torch.library.custom_op`."""
+    target = getattr(target, "_opoverload", target)
+    if isinstance(target, torch._ops.OpOverload):
+        return target._schema.name
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return target._qualified_op_name
+    return None
+
+
+def operator_schema(target: object) -> torch.FunctionSchema | None:
+    """The schema of an op under `torch.ops`, if it has just one."""
+    if isinstance(target, torch._ops.OpOverloadPacket) and target.overloads() == ["default"]:
+        target = target.default
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def onednn_supports(dtype: torch.dtype) -> bool:
+    """Whether torch hands CPU products of a half dtype to oneDNN on this machine."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+def reshape_temporary(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """No copy, and to autograd no view either, so that `detach_` works on the result."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """On CUDA this is one launch, if the tensors are dense and each list has one dtype."""
+    if destinations:
+        torch._foreach_copy_(list(destinations), list(sources))

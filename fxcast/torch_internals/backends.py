@@ -1,0 +1,45 @@
+"""Dynamo's backends, and which of them is fxcast's."""
+
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_WRAPPED = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__wrapped__")
+
+ours: list[Callable[..., Any]] = []
+
+
+def _layers(compiler: Any) -> Iterator[Any]:
+    """A compiler and what it wraps. `torch.compile`, Dynamo's minifier and DDP each add one."""
+    while compiler is not None:
+        yield compiler
+        owner = compiler.__self__ if isinstance(compiler, types.MethodType) else compiler
+        fields = getattr(owner, "__dict__", {})
+        inner = owner.func if isinstance(owner, functools.partial) else None
+        compiler = next((fields[name] for name in _WRAPPED if name in fields), inner)
+
+
+def is_ours(compiler: Any) -> bool:
+    return any(layer is backend for layer in _layers(compiler) for backend in ours)
+
+
+def options_of(compiler: Any) -> dict[str, Any]:
+    """What `torch.compile` was given as `options`."""
+    found = (getattr(layer, "kwargs", {}).get("options") for layer in _layers(compiler))
+    return next(filter(None, found), {})
+
+
+def lookup_backend(name: str) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(name)
+
+
+def notify_of_next_reset(backend: Callable[..., Any]) -> None:
+    """Have `torch.compiler.reset` call `backend.reset`.
+
+    Dynamo enrols a backend only in `torch.compile`, and each reset drops it, though the compiled
+    function goes on using it.
+    """
+    torch._dynamo.eval_frame.cached_backends[id(backend)] = backend

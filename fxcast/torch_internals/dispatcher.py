@@ -1,0 +1,80 @@
+"""Where torch sends an op: autograd, autocast, modes and tracers."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+
+
+any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+_AUTOCAST_KEYS = DispatchKeySet(DispatchKey.AutocastCPU) | DispatchKeySet(DispatchKey.AutocastCUDA)
+
+
+_PLAIN_CPU_KEYS = DispatchKeySet(DispatchKey.AutogradCPU) | DispatchKeySet(DispatchKey.CPU)
+
+
+leads_straight_to_cpu = _PLAIN_CPU_KEYS.__eq__
+"""Whether no mode, subclass or fallback is among the dispatch keys of an autograd kernel."""
+
+
+backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
+
+
+def needs_dispatcher() -> bool:
+    """Whether a mode, autocast or the profiler waits to see the ops that run now."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+        or any_autocast_enabled()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def without_autocast() -> contextlib.AbstractContextManager[object]:
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
+
+
+@contextlib.contextmanager
+def recording_gradients() -> Iterator[None]:
+    """Let autograd record inside an op's kernel, where the dispatcher has switched it off."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def in_function_transform() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work."""
+    return (
+        torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0  # type: ignore[attr-defined]
+    )
+
+
+def is_recording_ops() -> bool:
+    """Whether the ops that run now are being traced, or will be replayed."""
+    return (
+        torch.compiler.is_compiling()
+        or (torch._C._len_torch_dispatch_stack() > 0 and _has_replaying_mode())
+        or torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+        or torch._C._is_tracing()
+        or in_function_transform()
+    )
+
+
+def _has_replaying_mode() -> bool:
+    """Tracers and selective checkpointing replay the ops they see. Other modes only watch."""
+    return any(
+        mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint"
+        for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    )

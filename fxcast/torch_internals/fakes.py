@@ -1,0 +1,39 @@
+"""Fake tensors and symbolic sizes."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+
+def size_hint(size: int | torch.SymInt) -> int:
+    """A size as it was traced, with no guard on it. One that depends on data counts as 1."""
+    return size if isinstance(size, int) else int(size.node.hint or 1)
+
+
+def fake_mode_of(value: object) -> torch._subclasses.FakeTensorMode | None:
+    return getattr(value, "fake_mode", None)
+
+
+def fake_mode_is_active() -> bool:
+    return torch._guards.active_fake_mode() is not None
+
+
+def keeping_sizes_symbolic() -> contextlib.AbstractContextManager[object]:
+    """As Dynamo runs ops: some of torch's C++ composites would fix each size that they read."""
+    return torch._C._EnablePythonDispatcher()
+
+
+def new_fake_mode() -> torch._subclasses.FakeTensorMode:
+    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+
+
+@contextlib.contextmanager
+def static_shapes(examples: list[torch.Tensor]) -> Iterator[None]:
+    """Fix the shapes of example inputs that Dynamo has not seen, which would count as dynamic."""
+    mode = getattr(torch._guards.TracingContext.try_get(), "fake_mode", None)
+    real = [tensor for tensor in examples if not fake_mode_of(tensor)]
+    # The mode remembers the fake of a tensor for as long as that fake is alive.
+    fakes = [mode.from_tensor(tensor, static_shapes=True) for tensor in real] if mode else []
+    yield
+    fakes.clear()

@@ -1,0 +1,16 @@
+"""The memory behind a tensor."""
+
+import torch
+
+
+def borrow_memory(tensor: torch.Tensor) -> torch.UntypedStorage:
+    """The memory of a dense tensor, as a storage that does not keep it alive."""
+    return torch._C._construct_storage_from_data_pointer(  # type: ignore[return-value]
+        tensor.data_ptr(), tensor.device, tensor.nbytes
+    )
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    """Equal for tensors that share memory, real or fake."""
+    has_memory = not torch.nn.parameter.is_lazy(tensor) and torch._C._has_storage(tensor)
+    return tensor.untyped_storage()._cdata if has_memory else None

@@ -1,0 +1,45 @@
+"""What torch keeps on a module: hooks, children and FSDP's state."""
+
+import copy
+import sys
+
+import torch
+
+
+def has_hooks(module: torch.nn.Module, ignoring: type | tuple[()] = ()) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or any(not isinstance(hook, ignoring) for hook in pre_hooks(module))
+    )
+
+
+def pre_hooks(module: torch.nn.Module) -> list[object]:
+    return list(module._forward_pre_hooks.values())
+
+
+def replace_submodule(root: torch.nn.Module, path: str, new: torch.nn.Module) -> None:
+    """Set a child of `root`, copying the modules between them, which others may share."""
+    name, _, rest = path.partition(".")
+    if rest:
+        between = copy.copy(getattr(root, name))
+        between._modules = dict(between._modules)
+        replace_submodule(between, rest, new)
+        new = between
+    setattr(root, name, new)
+
+
+def is_fsdp_parameter(parameter: torch.Tensor) -> bool:
+    if getattr(parameter, "_fsdp_flattened", False):
+        return True
+    # FSDP2 gathers into a plain Parameter, which only its own state can identify.
+    registry = sys.modules.get("torch.distributed._composable_state")
+    states = [ref() for ref in list(registry._module_state_mapping.values())] if registry else []
+    return any(
+        getattr(managed, "_unsharded_param", None) is parameter
+        for state in states
+        for group in getattr(state, "_fsdp_param_groups", None)
+        or [getattr(state, "_fsdp_param_group", None)]
+        for managed in getattr(group, "fsdp_params", ())
+    )

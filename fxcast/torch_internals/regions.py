@@ -1,0 +1,127 @@
+"""What marked regions of a program need from Dynamo.
+
+Nothing here imports Dynamo before it is at work, because decorators run when a library loads.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from fxcast.torch_internals.backends import is_ours
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_eval_frame = torch._C._dynamo.eval_frame
+
+
+def never_a_frame(function: Function) -> Function:
+    """Let Dynamo inline `function`, and compile what it calls, but never start a graph in it."""
+    action = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def untraced(function: Function) -> Function:
+    """Between graphs, run `function` and all that it calls as plain Python."""
+    action = _eval_frame._FrameAction
+    strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def at_trace_time(function: Function) -> Function:
+    """Have Dynamo call `function` while tracing, and take its result as a constant."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def _translator() -> Any:
+    """Dynamo's interpreter, if this thread is compiling a frame."""
+    module = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(module, "tls", None), "current_tx", None)
+
+
+@at_trace_time
+def compiling_for_fxcast() -> bool:
+    return is_ours(_translator().output.compiler_fn)
+
+
+def is_compiling_frame() -> bool:
+    """Whether Dynamo, or a backend that it called, is running on this thread."""
+    return _translator() is not None
+
+
+@never_a_frame
+def frame_callback() -> object:
+    return _eval_frame.get_eval_frame_callback()
+
+
+def between_fxcast_graphs(callback: object) -> bool:
+    """Whether `callback`, from `frame_callback`, belongs to a function that fxcast compiles."""
+    return is_ours(callback)
+
+
+def frame_self() -> object:
+    """The `self` of the frame being compiled. The graph will serve only objects of its class."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import LocalSource
+
+    translator = _translator()
+    if "self" not in translator.f_locals or "self" not in translator.f_code.co_varnames:
+        return None
+    install_guard(LocalSource("self").make_guard(GuardBuilder.TYPE_MATCH))
+    return translator.f_locals["self"]
+
+
+def guard_on(module: str, *path: str) -> None:
+    """Make the frame being compiled depend on the string at `module.path`."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+
+    source = _translator().import_source(module)
+    for name in path:
+        source = AttrSource(source, name)
+    install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
+
+
+def trace_as_marks(factory: Callable[[], object], marks: dict[str, object]) -> None:
+    """Have Dynamo trace `with factory():` by writing `marks` into the nodes of the block.
+
+    At a graph break in the block it enters the real context manager, and then resumes tracing.
+    With any context manager that it does not know, it would give up on the whole function.
+    """
+    from torch._dynamo import trace_rules, variables
+    from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
+
+    class Block(ContextWrappingVariable):
+        def enter(self, tx: Any) -> Any:
+            stack = contextlib.ExitStack()
+            stack.enter_context(torch.fx.traceback.annotate(marks))
+            stack.enter_context(torch.fx.traceback.preserve_node_meta())
+            self.set_cleanup_hook(tx, stack.close)
+            return variables.ConstantVariable.create(None)
+
+        def module_name(self) -> str:
+            return factory.__module__
+
+        def fn_name(self) -> str:
+            return factory.__name__
+
+    class Factory(variables.UserFunctionVariable):
+        def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
+            return Block(target_values=())
+
+    trace_rules.get_torch_obj_rule_map().setdefault(factory, Factory)
+
+
+def learn_torch_functions() -> None:
+    """Have Dynamo list torch's functions now: it does so once, and must not find ours there."""
+    from torch._dynamo import trace_rules
+
+    trace_rules.get_torch_obj_rule_map()
+    trace_rules.get_tensor_method()
+    torch.overrides.get_overridable_functions()

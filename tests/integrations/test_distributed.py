@@ -1,0 +1,110 @@
+"""DDP and FSDP2 on two gloo ranks on loopback, against one float32 process."""
+
+import copy
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fxcast
+from tests.programs import compiled, error
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.up = nn.LSTM(512, 128), nn.Linear(128, 512)
+
+    def forward(self, x):
+        return self.up(self.rnn(x)[0]).tanh()
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        # Each fills one of DDP's buckets, where Dynamo splits the graph.
+        self.shared, self.block = nn.Linear(512, 512), Block()
+
+    def forward(self, x):
+        return self.shared(self.block(self.shared(x)))
+
+
+def with_ddp(model):
+    return DistributedDataParallel(model, bucket_cap_mb=1)
+
+
+def with_fsdp(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for part in (model.block, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def train_beside_one_process(rank, parallelize, **options):
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    single = Model()
+    initial, model = copy.deepcopy(single), copy.deepcopy(single)
+    parallel = compiled(parallelize(model), **options)
+    optimizers = [torch.optim.SGD(m.parameters(), lr=0.5) for m in (single, model)]
+    for _ in range(4):
+        x = torch.randn(5, 2, 3, 512)
+        (single(x.flatten(1, 2)) - 1).square().mean().backward()
+        (parallel(x[:, rank]) - 1).square().mean().backward()
+        for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
+            assert error(whole(ours.grad), theirs.grad) < 1e-2
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    for ours, theirs, first in zip(
+        *(m.parameters() for m in (model, single, initial)), strict=True
+    ):
+        assert error(whole(ours) - first, theirs - first) < 1e-2
+    report = fxcast.report()
+    assert report.graphs > 1, report
+    assert report.half_flops_share == 1 and "lstm" in report.lowered_ops, report
+
+
+def run_rank(rank, store, compiler):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    train_beside_one_process(rank, with_ddp, compiler=compiler)
+    for weight_cache in ("auto", "frozen"):
+        train_beside_one_process(rank, with_fsdp, compiler=compiler, weight_cache=weight_cache)
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_two_ranks_train_as_one_process(tmp_path, compiler):
+    torch.multiprocessing.spawn(run_rank, (tmp_path / "store", compiler), nprocs=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--fsdp"]])
+def test_example_learns_under_torchrun(flags):
+    example = Path(__file__).parents[2] / "examples" / "distributed.py"
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    options = ["--nproc-per-node=2", example, "--steps=40", "--compiler=aot_eager", *flags]
+    output = subprocess.check_output(
+        [sys.executable, *launch, *options], text=True, env=os.environ | LOOPBACK
+    )
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first / 3

@@ -1,0 +1,158 @@
+"""Inductor's code calls the CPU kernels without the dispatcher, and nothing else changes."""
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor.utils import run_and_get_code
+from torch.utils.flop_counter import FlopCounterMode
+
+import fxcast
+from fxcast import ops
+from fxcast.ops import dispatch
+from fxcast.ops.linear import linear
+from fxcast.torch_internals import dispatcher
+from tests.kernels.native_support import (
+    LAYOUTS,
+    assert_accurate,
+    laid_out,
+)
+from tests.programs import error, inductor, net, rows
+
+
+@pytest.fixture
+def calls_skip_the_dispatcher(monkeypatch):
+    answers, ask = [], dispatcher.needs_dispatcher
+    monkeypatch.setattr(
+        "fxcast.torch_internals.dispatcher.needs_dispatcher",
+        lambda: answers.append(ask()) or answers[-1],
+    )
+    # Torch would run each graph's first forward under a dispatch mode.
+    with torch._functorch.config.patch(check_custom_op_aliasing=False):
+        yield
+    assert answers and not any(answers)
+
+
+def products(inputs, weight, bias):
+    rounded = weight.detach().half()
+    return [
+        linear(x, weight, bias if index % 2 else None, rounded) for index, x in enumerate(inputs)
+    ]
+
+
+def recurrent_model():
+    def forward(self, x):
+        return self.sru(self.gru(x)[0])[0]
+
+    return net(forward, gru=nn.GRU(16, 8), sru=fxcast.nn.SRU(8, 8, num_layers=1))
+
+
+def layer_operands():
+    weight = torch.randn(9, 20).half().float()
+    return weight.requires_grad_(), torch.randn(9, requires_grad=True)
+
+
+def test_products_of_any_rank_and_layout_match_float64(calls_skip_the_dispatcher):
+    weight, bias = layer_operands()
+    shapes = [(3, 20), (2, 5, 20), (20,), (0, 20), (2, 1, 3, 20), (40, 20)]
+    inputs = [laid_out(torch.randn(x), LAYOUTS[index % 4]) for index, x in enumerate(shapes)]
+    leaves = [*(x.requires_grad_() for x in inputs), weight, bias]
+
+    def results(function, *args):
+        outputs = function(*args)
+        return *outputs, *torch.autograd.grad(sum(x.square().sum() for x in outputs), leaves)
+
+    def exact():
+        biases = [None, bias.double()] * 3
+        return [
+            nn.functional.linear(x.double(), weight.double(), b)
+            for x, b in zip(inputs, biases, strict=True)
+        ]
+
+    found, codes = run_and_get_code(results, inductor(products), inputs, weight, bias)
+    assert len(codes) == 2
+    assert all("matmul.default.prechecked_on_cpu_into(" in code for code in codes)
+    for actual, expected in zip(found, results(exact), strict=True):
+        assert_accurate(actual, expected.double())
+
+
+def test_recurrent_ops_serve_every_length(calls_skip_the_dispatcher):
+    model = recurrent_model()
+    function = torch.compile(model, backend="fxcast", dynamic=True)
+
+    def gradient(function, x):
+        return torch.autograd.grad(function(x).sum(), model.gru.weight_hh_l0)[0]
+
+    _, codes = run_and_get_code(gradient, function, torch.randn(5, 3, 16))
+    for op in ("rnn_layer", "rnn_layer_backward", "sru_scan", "sru_scan_backward"):
+        assert f"fxcast.{op}.default.prechecked_on_cpu(" in "".join(codes)
+    x = torch.randn(50, 2, 16)
+    assert error(gradient(function, x), gradient(model, x)) < 5e-3
+    with pytest.raises(RuntimeError, match="must be equal to input_size"):
+        function(torch.randn(5, 3, 15))
+
+
+def test_observers_still_see_the_ops():
+    weight, bias = layer_operands()
+    function, x = inductor(products), torch.randn(3, 20)
+    function([x], weight, bias)[0].sum().backward()
+    expected, weight.grad = weight.grad, None
+
+    with torch.profiler.profile() as profile:
+        [result] = function([x], weight, bias)
+    assert "fxcast::matmul" in {event.name for event in profile.events()}
+    assert_accurate(result, x.double() @ weight.double().t())
+
+    ops.register_flop_counts()
+    with FlopCounterMode(display=False) as counter:
+        result.sum().backward()
+    assert counter.get_total_flops() == 2 * 3 * 20 * 9
+    assert torch.equal(weight.grad, expected)
+
+
+def test_the_reference_serves_compiled_code_even_under_autocast(monkeypatch):
+    weight, bias = layer_operands()
+    x = torch.randn(3, 20)
+    monkeypatch.setitem(dispatch.DEVICES, "linear", ())
+    function = inductor(products)
+    function([x], weight, bias)
+    [result] = function([x], weight, bias)
+    with torch.autocast("cpu"):
+        result.sum().backward()
+    assert_accurate(result, x.double() @ weight.double().t())
+    assert_accurate(weight.grad, x.double().sum(0).expand(9, 20))
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_a_lazily_negated_tensor_keeps_its_sign(in_graph, calls_skip_the_dispatcher):
+    def forward(self, x):
+        x = x.conj().imag if in_graph else x
+        return self.cell(self.fc(x), x)
+
+    model, z = net(forward, cell=nn.GRUCell(16, 16)), torch.randn(4, 16, dtype=torch.cfloat)
+    function = inductor(model)
+    with torch.no_grad():
+        for x in [z] if in_graph else [z.imag, z.conj().imag]:
+            assert error(function(x), model(x)) < 2e-3
+
+
+def test_a_lazily_negated_gradient_keeps_its_sign(calls_skip_the_dispatcher):
+    model, x = net(lambda self, x: self.cell(x).squeeze(), cell=nn.GRUCell(16, 1)), rows(1)
+
+    def gradient(function):
+        loss = (torch.complex(torch.ones(()), function(x)).conj() * (1 + 2j)).real
+        return torch.autograd.grad(loss, model.cell.weight_ih)[0]
+
+    assert error(gradient(inductor(model)), gradient(model)) < 5e-3
+
+
+def test_ops_check_sizes_when_inductor_does_not():
+    function = inductor(products, inductor={"size_asserts": False})
+    _, [code] = run_and_get_code(function, [torch.randn(3, 20)], torch.randn(9, 20), None)
+    assert "fxcast.linear.default(" in code and "prechecked" not in code
+
+
+@pytest.mark.slow
+def test_a_cpp_wrapper_calls_the_ops_themselves():
+    model, x = recurrent_model(), torch.randn(5, 3, 16)
+    with torch.no_grad():
+        assert error(inductor(model, inductor={"cpp_wrapper": True})(x), model(x)) < 5e-3
