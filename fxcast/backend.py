@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from fxcast import capture, pipeline, reporting
+from fxcast import capture, formats, pipeline, reporting
+from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.ops import library, linear
 from fxcast.ops.routes import tuning
-from fxcast.passes.context import Target
 from fxcast.passes.lift_copies import compile_with_cache
 from fxcast.policy.options import Options, parse
 from fxcast.reporting.records import compiled_graphs
@@ -84,7 +84,12 @@ def _skip_dispatcher() -> None:
 
     for op in library.primitives:
         lowering.call_attribute(op, "prechecked_on_cpu")
-    lowering.fill_products(linear.matmul, linear.linear, "prechecked_on_cpu_into")
+    lowering.fill_products(
+        linear.matmul,
+        linear.linear,
+        "prechecked_on_cpu_into",
+        lambda rank: formats.of_rank(rank).transposing,
+    )
 
 
 def _inductor(

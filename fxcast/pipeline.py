@@ -10,11 +10,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxcast import ops
 from fxcast.analysis import nodes
+from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import warn
 from fxcast.passes.chain_gradients import chain_gradients
 from fxcast.passes.choose_formats import choose_formats
-from fxcast.passes.context import Context, Region, Target
+from fxcast.passes.context import Context
 from fxcast.passes.hoist_weights import hoist_weights
 from fxcast.passes.infer_values import infer_values
 from fxcast.passes.insert_casts import insert_casts

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fxcast.runtime import cache, casts
 from fxcast.runtime.casts import HALF_DTYPES
-from fxcast.torch_internals import regions
+from fxcast.torch_internals import memory, regions
 
 _CASTABLE = (torch.float32, *HALF_DTYPES)
 
@@ -107,7 +107,7 @@ class CastArguments:
     def _cast(self, source: Tensor) -> Tensor:
         if id(source) not in self.casts:
             result = _convert(source, self._dtype)
-            self.casts[id(source)] = _Cast(source, result, result._version, result.grad_fn)
+            self.casts[id(source)] = _Cast(source, result, memory.version(result), result.grad_fn)
         return self.casts[id(source)].result
 
     @regions.untraced
@@ -115,7 +115,7 @@ class CastArguments:
         """With `has_statistics`, the call may have written vectors without a change of version."""
         for source, result, version, history in self.casts.values():
             is_buffer = source.dim() == 1 and type(source) is Tensor and not source.requires_grad
-            if result._version != version or (has_statistics and is_buffer):
+            if memory.version(result) != version or (has_statistics and is_buffer):
                 _write(source, result, is_recorded=result.grad_fn is not history)
         originals = {id(cast.result): cast.source for cast in self.casts.values()}
         originals |= {id(container): original for original, container in self._copied}

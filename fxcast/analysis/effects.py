@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxcast.analysis import nodes, sequences
+from fxcast.analysis import nodes, recurrences
 from fxcast.analysis.nodes import nodes_in, op_name, value
 from fxcast.policy import lists, names
 from fxcast.torch_internals import aten, memory
@@ -116,7 +116,7 @@ def _is_pointwise(name: str) -> bool:
 def _has_separate_results(node: Node) -> bool:
     """A model often returns a sequence's last state, which says nothing about its output."""
     return (
-        sequences.is_sequence(node)
+        recurrences.is_sequence(node)
         and value(node) is not None
         and all(op_name(user) == "getitem" and value(user) is not None for user in node.users)
     )

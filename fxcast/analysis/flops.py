@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from torch.fx import Node
 
-from fxcast.analysis import nodes
+from fxcast.analysis import nodes, recurrences
 from fxcast.analysis.nodes import op_name, value
 from fxcast.policy import lists
 from fxcast.torch_internals import fakes
@@ -46,12 +46,8 @@ def count_flops(node: Node) -> int | None:
         return None
     if name in lists.RECURRENT:
         is_ours = nodes.is_fxcast_op(node)
-        weights = (
-            nodes.nodes_in(node.args[2 if name.endswith("_cell") else 3]) if is_ours else given
-        )
-        matrices = [
-            x for x in map(value, weights[0 if is_ours else 2 :]) if getattr(x, "ndim", 0) == 2
-        ]
+        weights = nodes.nodes_in(recurrences.call_of(node).weights) if is_ours else given[2:]
+        matrices = [x for x in map(value, weights) if getattr(x, "ndim", 0) == 2]
         return 2 * math.prod(result[:-1]) * sum(math.prod(_shape(x)) for x in matrices)
     if name in lists.ATTENTION:
         query, key = shapes[:2]

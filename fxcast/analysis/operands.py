@@ -4,8 +4,9 @@ import enum
 
 from torch.fx import Node
 
-from fxcast.analysis import nodes, sequences
+from fxcast.analysis import nodes, recurrences
 from fxcast.analysis.nodes import op_name
+from fxcast.cells.call import CELL_OF, position
 from fxcast.policy import lists
 from fxcast.torch_internals import aten
 
@@ -28,11 +29,11 @@ _FIRST = (0, "input", "self", "tensor", "x", "a")
 def _role(node: Node, name: str, key: int | str) -> Role:
     if name == "sru":
         return Role.EITHER if key in (0, 1) else Role.TRACED
-    if key in (0, 2) and sequences.has_half_state(node):
-        return Role.HALF
-    if name in lists.RECURRENT:
-        rounded = 4 if name.endswith("_cell") else 5
-        return Role.EITHER if key == 0 else Role.ROUNDED if key == rounded else Role.TRACED
+    if name in CELL_OF:
+        input, state, rounded = (position(name, x) for x in ("input", "state", "rounded"))
+        if key in (input, state) and recurrences.has_half_state(node):
+            return Role.HALF
+        return Role.EITHER if key == input else Role.ROUNDED if key == rounded else Role.TRACED
     if key in _MASKS.get(name, ()):
         return Role.MASK
     if name in lists.STRUCTURAL:

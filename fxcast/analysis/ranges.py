@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 
 from fxcast.analysis import nodes
+from fxcast.analysis.facts import Facts
 from fxcast.analysis.nodes import op_name
-from fxcast.passes.context import Context
 from fxcast.policy import lists
 from fxcast.torch_internals import dispatcher, fx_graphs
 
@@ -67,20 +67,20 @@ def _factors(node: Node) -> list[float]:
     return [1 / number if divides else number for number in _numbers(node)]
 
 
-def out_of_range(graph: Graph, context: Context) -> set[Node]:
+def out_of_range(graph: Graph, facts: Facts) -> set[Node]:
     """Values that a constant has put outside half's range, such as an additive mask of -1e9."""
-    dtype, huge, tiny = context.policy.dtype, set[Node](), set[Node]()
+    dtype, huge, tiny = facts.policy.dtype, set[Node](), set[Node]()
     huge_groups: set[Hashable] = set()
     for node in graph.nodes:
         name = op_name(node)
         sources = _value_operands(node)[: 1 if name == "div" else None]
-        if node in context.fixed and node in context.tensors:
-            is_huge = _holds_huge_value(context.tensors[node], dtype)
+        if node in facts.fixed and node in facts.tensors:
+            is_huge = _holds_huge_value(facts.tensors[node], dtype)
         else:
             is_huge = name in _STORE_CONSTANTS and any(_overflows(x, dtype) for x in _factors(node))
         if is_huge or (name in _KEEP_MAGNITUDE and not huge.isdisjoint(sources)):
-            huge_groups.add(context.effects.group(node))
-        if huge_groups and context.effects.group(node) in huge_groups:
+            huge_groups.add(facts.effects.group(node))
+        if huge_groups and facts.effects.group(node) in huge_groups:
             if nodes.may_be_floating(node):
                 huge.add(node)
         # Unlike a huge value, a tiny one is harmless once it is added to something else.
@@ -109,25 +109,25 @@ def _is_model_state(node: Node) -> bool:
     )
 
 
-def find_fixed(graph: Graph, context: Context) -> None:
-    """Add to `context.fixed` all that depends on no parameter and no floating argument."""
-    effects, varying = context.effects, set[Hashable]()
+def find_fixed(graph: Graph, facts: Facts) -> None:
+    """Add to `facts.fixed` all that depends on no parameter and no floating argument."""
+    effects, varying = facts.effects, set[Hashable]()
     for node in graph.nodes:
         if nodes.is_call(node):
             varies = any(effects.group(x) in varying for x in _value_operands(node)) or (
                 node.op == "call_module" and _has_parameters(nodes.attribute(node))
             )
         else:
-            tensor = context.tensors.get(node)
-            is_weight = nodes.is_parameter(node, context.tensors) or (
+            tensor = facts.tensors.get(node)
+            is_weight = nodes.is_parameter(node, facts.tensors) or (
                 tensor is not None and tensor.requires_grad
             )
             is_argument = not _is_model_state(node) and nodes.may_be_floating(node)
-            varies = (is_weight or is_argument) and node not in context.fixed
+            varies = (is_weight or is_argument) and node not in facts.fixed
         if varies:
             varying.update(map(effects.group, [node, *effects.written_by(node)]))
         elif effects.group(node) not in varying:
-            context.fixed.add(node)
+            facts.fixed.add(node)
 
 
 def _has_parameters(module: Any) -> bool:

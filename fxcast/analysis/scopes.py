@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from fxcast.cells.call import CELL_OF
 from fxcast.policy import Pin
 from fxcast.policy.names import family, qualified
 
-Rule = type[nn.Module] | str
+Selector = type[nn.Module] | str
+"""An item of `half_modules` or `float_modules`."""
 
 _VARIABLE = re.compile(r"^[LG]\['[^']*'\]")
 _ACCESS = re.compile(r"\._modules|getattr\(|\)|, |\['?|'?\]|'")
@@ -29,7 +31,7 @@ class Scope(NamedTuple):
     classes: tuple[type | str, ...]
     """Export records the names of classes instead."""
 
-    def matches(self, rule: Rule) -> bool:
+    def matches(self, rule: Selector) -> bool:
         if isinstance(rule, str):
             return any(fnmatchcase(name, rule) for name in _lineage(self.name)) or any(
                 rule in map(qualified, cls.__mro__) if isinstance(cls, type) else rule == cls
@@ -72,7 +74,7 @@ class Scopes:
             # All that `symbolic_trace` keeps of the model's class is its name.
             self._frame_class += (type(root).__name__,)
         self._found: dict[Any, list[Scope]] = {}
-        self._matched: set[Rule | Pin] = set()
+        self._matched: set[Selector | Pin] = set()
 
     def of(self, node: Node, parameters: Iterable[Tensor] = ()) -> list[Scope]:
         """A node's possible scopes. Its `parameters` reveal a module that was not called."""
@@ -111,7 +113,9 @@ class Scopes:
         )
         return list(dict.fromkeys([*names, *elsewhere]))
 
-    def matching(self, scopes: list[Scope], rules: Iterable[Rule], every: bool) -> Rule | None:
+    def matching(
+        self, scopes: list[Scope], rules: Iterable[Selector], every: bool
+    ) -> Selector | None:
         """A rule that covers any of the scopes, provided that some rule covers `every` one."""
         found = [[rule for rule in rules if scope.matches(rule)] for scope in scopes]
         self._matched.update(*found)
@@ -133,7 +137,7 @@ class Scopes:
         found = [
             pin
             for pin in pins
-            if pin.op.removesuffix("_cell") == op.removesuffix("_cell")
+            if CELL_OF.get(pin.op, pin.op) == CELL_OF.get(op, op)
             if not code or pin.code in ("", code)
             if any(self._is_named_by(scope.name, code, pin) for scope in scopes)
         ]
@@ -143,7 +147,7 @@ class Scopes:
     def unmatched_pins(self, pins: Iterable[Pin]) -> list[Pin]:
         return [pin for pin in pins if pin not in self._matched]
 
-    def unmatched(self, rules: Iterable[Rule]) -> list[Rule]:
+    def unmatched(self, rules: Iterable[Selector]) -> list[Selector]:
         everything = [Scope(name, (type(module),)) for name, module in self._modules.items()]
         return [
             rule

@@ -1,17 +1,15 @@
 """Which casts round a parameter, or a view of one, that stays as it is while the graph runs."""
 
 import collections
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import nodes, operands, sequences
+from fxcast.analysis import nodes, operands
+from fxcast.analysis.facts import Facts, Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
-from fxcast.formats import flat
-from fxcast.passes.context import Context, Target
 from fxcast.policy import lists
 from fxcast.runtime import cache, casts, copies, half
 from fxcast.torch_internals import fakes, fx_graphs
@@ -41,11 +39,11 @@ def _viewed(node: Node) -> Node | None:
     return None if reinterprets or looks_up else source
 
 
-def _find_bases(graph: Graph, context: Context) -> dict[Node, Node | None]:
+def _find_bases(graph: Graph, facts: Facts) -> dict[Node, Node | None]:
     """For each value made from weights alone, the weight that it is a view of, if any."""
     bases: dict[Node, Node | None] = {}
     for node in graph.nodes:
-        if nodes.is_parameter(node, context.tensors) or _is_buffer(node, context):
+        if nodes.is_parameter(node, facts.tensors) or _is_buffer(node, facts):
             bases[node] = node
         elif (source := _viewed(node)) in bases:
             bases[node] = bases[source]
@@ -54,26 +52,26 @@ def _find_bases(graph: Graph, context: Context) -> dict[Node, Node | None]:
     return bases
 
 
-def _is_buffer(node: Node, context: Context) -> bool:
-    return node in context.tensors and (
+def _is_buffer(node: Node, facts: Facts) -> bool:
+    return node in facts.tensors and (
         node.op == "get_attr" or "_buffers" in fx_graphs.dynamo_source(node)
     )
 
 
-def _obstacle(weight: Node | None, context: Context) -> str | None:
+def _obstacle(weight: Node | None, facts: Facts) -> str | None:
     if weight is None:
         return "computed on each call"
-    tensor = context.tensors[weight]
-    if context.effects.is_written(weight):
+    tensor = facts.tensors[weight]
+    if facts.effects.is_written(weight):
         return "the graph may write to it"
-    if context.target is not Target.MODULE:
-        if weight not in context.examples:
+    if facts.target is not Target.MODULE:
+        if weight not in facts.examples:
             return "not an input of the outermost graph"
         if not all(isinstance(size, int) for size in getattr(value(weight), "shape", ())):
             return "its shape is dynamic"
     # The real parameter behind a fake or meta one is judged when the graph runs.
     is_stand_in = fakes.fake_mode_of(tensor) or tensor.is_meta
-    if is_stand_in and nodes.is_parameter(weight, context.tensors):
+    if is_stand_in and nodes.is_parameter(weight, facts.tensors):
         return None
     return cache.why_not_cached(tensor)
 
@@ -87,34 +85,21 @@ def wants_value_only(user: Node, position: int | str) -> bool:
     return op_name(user) in lists.RECURRENT and operands.roles(user).get(position) is Role.ROUNDED
 
 
-def stacks_of(node: Node) -> Iterator[tuple[flat.Form, Sequence[Any]]]:
-    """The form and the rounded weights of each stack that a sequence op runs in one call."""
-    if not sequences.is_sequence(node):
-        return
-    match node.args[4:10]:
-        case [[*biases], [*rounded], int(layers), dropout, train, bool(is_bidirectional)]:
-            depth = 1 if train is True and dropout else layers
-            form = flat.Form(op_name(node), 1 + is_bidirectional, bool(biases), depth)
-            size = len(rounded) // layers * depth
-            for start in range(0, len(rounded), size):
-                yield form, rounded[start : start + size]
-
-
-def find_casts(graph: Graph, context: Context) -> Casts:
-    bases = _find_bases(graph, context)
+def find_casts(graph: Graph, facts: Facts) -> Casts:
+    bases = _find_bases(graph, facts)
     obstacles: dict[Node | None, str | None] = {}
     found = Casts({}, collections.defaultdict(list))
-    for cast in context.walk(
+    for cast in facts.walk(
         x for x in graph.nodes if x.target in (casts.narrow, copies.pack_weight)
     ):
         if (source := cast.args[0]) not in bases:
             continue
         weight = bases[source]  # type: ignore[index]
         if weight not in obstacles:
-            obstacles[weight] = _obstacle(weight, context)
+            obstacles[weight] = _obstacle(weight, facts)
         # A "view" such as `reshape` may be a copy, and be written while its source is not.
         reason = obstacles[weight] or (
-            "computed on each call" if context.effects.is_written(cast.all_input_nodes[0]) else None
+            "computed on each call" if facts.effects.is_written(cast.all_input_nodes[0]) else None
         )
         if reason:
             found.others[reason].append(cast)

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn.utils.rnn import PackedSequence
 
+from fxcast.cells import CELLS
+from fxcast.cells.call import split_parameters
+from fxcast.cells.cell import Cell
 from fxcast.ops import packed_sequence
-from fxcast.ops.recurrent import split_parameters
 
 
 def _run_padded(
@@ -89,14 +91,16 @@ def flatten_parameters(self: nn.RNNBase) -> None:
     """The ops take weights wherever they lie."""
 
 
+def _cell_of(module: nn.RNNBase) -> Cell:
+    return CELLS[module.mode.lower()]
+
+
 def _as_parts(module: nn.RNNBase, hx: Any) -> list[Tensor]:
-    if module.mode == "LSTM" and (isinstance(hx, Tensor) or len(hx) != 2):
+    if not _cell_of(module).has_cell_state:
+        return [hx]
+    if isinstance(hx, Tensor) or len(hx) != 2:
         raise RuntimeError("lstm expects two hidden states, as a tuple (hidden, cell)")
-    return [hx[0], hx[1]] if module.mode == "LSTM" else [hx]
-
-
-def _as_state(module: nn.RNNBase, parts: Sequence[Tensor]) -> Any:
-    return (parts[0], parts[1]) if module.mode == "LSTM" else parts[0]
+    return [hx[0], hx[1]]
 
 
 def _first_state(module: nn.RNNBase, input: Tensor, hx: Any, *batch: int) -> list[Tensor]:
@@ -109,7 +113,7 @@ def _first_state(module: nn.RNNBase, input: Tensor, hx: Any, *batch: int) -> lis
                 )
         return parts
     layers, size = module.num_layers * (2 if module.bidirectional else 1), module.hidden_size
-    sizes = [module.proj_size or size, size] if module.mode == "LSTM" else [size]
+    sizes = [module.proj_size or size, size] if _cell_of(module).has_cell_state else [size]
     return [input.new_zeros(layers, *batch, size) for size in sizes]
 
 
@@ -124,7 +128,7 @@ def _check_arguments(module: nn.RNNBase, input: Tensor, hx: Any) -> None:
     if any(part.dim() != rank for part in parts):
         found = ", ".join([f"{part.dim()}-D" for part in parts])
         names, got = ("hx", f"{found} tensor")
-        if module.mode == "LSTM":
+        if _cell_of(module).has_cell_state:
             names, got = ("hx and cx", f"({found}) tensors")
         raise RuntimeError(
             f"For {'batched' if rank == 3 else 'unbatched'} {rank}-D input, {names} should also "
@@ -136,7 +140,7 @@ def _check_arguments(module: nn.RNNBase, input: Tensor, hx: Any) -> None:
     if hx is None:
         module.check_input(input, None)
     else:
-        module.check_forward_args(input, _as_state(module, parts), None)
+        module.check_forward_args(input, _cell_of(module).as_state(parts), None)
 
 
 def forward(self: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) -> tuple[Any, Any]:
@@ -147,7 +151,7 @@ def forward(self: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) ->
         batch = () if input.dim() == 2 else (input.shape[0 if self.batch_first else 1],)
         first = _first_state(self, input, hx, *batch)
         output, *last = _run_padded(kind, input, first, weights, *options, self.batch_first)
-        return output, _as_state(self, last)
+        return output, _cell_of(self).as_state(last)
 
     self.check_input(input.data, input.batch_sizes)
     if hx is None:
@@ -155,5 +159,5 @@ def forward(self: nn.RNNBase, input: Tensor | PackedSequence, hx: Any = None) ->
     else:
         first = _first_state(self, input.data, self.permute_hidden(hx, input.sorted_indices))
     output, *last = _run_packed(kind, input.data, input.batch_sizes, first, weights, *options)
-    state = self.permute_hidden(_as_state(self, last), input.unsorted_indices)
+    state = self.permute_hidden(_cell_of(self).as_state(last), input.unsorted_indices)
     return packed_sequence.with_data(input, output), state

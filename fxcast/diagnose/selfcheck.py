@@ -12,11 +12,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcast.kernels.reference.rnn import GATES, Layer, run_layer
+from fxcast.cells import CELLS, elman
+from fxcast.cells.layer import Layer
+from fxcast.formats.panels import Panels
+from fxcast.kernels.reference.rnn import run_layer
 from fxcast.kernels.reference.sru import Scan, run_scan
 from fxcast.ops import dispatch, fallback, rnn_layer, rnn_stack
 from fxcast.ops.linear import linear
-from fxcast.ops.pack_weight import pack
 from fxcast.ops.routes import cuda as cuda_rnn
 from fxcast.ops.sru_scan import sru_scan
 
@@ -77,7 +79,7 @@ def _random(device: torch.device, dtype: torch.dtype, *shape: int, scale: float 
 
 
 def _as_cached(weight: Tensor, gates: int = 1) -> Tensor:
-    return pack(weight, weight.dtype, 0, gates) if weight.is_cpu else weight
+    return Panels(0, gates).cut(weight, weight.dtype) if weight.is_cpu else weight
 
 
 def _linear_case(device: torch.device, dtype: torch.dtype) -> Case:
@@ -110,19 +112,19 @@ def _sru_case(device: torch.device, dtype: torch.dtype) -> Case:
 
 def _layer(op: str, device: torch.device, dtype: torch.dtype) -> Layer:
     kind, form = op.split()
-    new = functools.partial(_random, device)
-    directions, gates = 2 if form == "packed" else 1, GATES[kind] * _HIDDEN_SIZE
+    cell, new = CELLS[kind], functools.partial(_random, device)
+    directions, gates = 2 if form == "packed" else 1, cell.gates * _HIDDEN_SIZE
     output_size = _HIDDEN_SIZE // 2 if form == "projected" else _HIDDEN_SIZE
     shapes = [(gates, _INPUT_SIZE), (gates, output_size)]
     shapes += [(output_size, _HIDDEN_SIZE)] if form == "projected" else []
-    state_sizes = (output_size, _HIDDEN_SIZE) if kind == "lstm" else (output_size,)
+    state_sizes = (output_size, _HIDDEN_SIZE) if cell.has_cell_state else (output_size,)
     batch_sizes = [_BATCH, _BATCH, 2, 1]
     rows = {"cell": (1, _BATCH), "packed": (sum(batch_sizes),)}.get(form, (_STEPS, _BATCH))
     biases = [new(torch.float32, gates) for _ in range(2 * directions)]
-    if kind == "rnn_relu":
+    if cell is elman.RELU:
         # Far from relu's kink, where one rounding would switch a whole gradient on or off.
         biases = [biases[0].sign() * 4] * len(biases)
-    gain = 0.1 if kind == "rnn_relu" else 0.7
+    gain = 0.1 if cell is elman.RELU else 0.7
     return Layer(
         kind,
         new(torch.float32, *rows, _INPUT_SIZE),
@@ -189,12 +191,13 @@ def run_check(check: Check) -> Outcome:
 
 
 def checks_for(device: torch.device) -> Iterator[Check]:
-    layers = [f"{kind} {form}" for kind in GATES for form in ("cell", "padded", "packed")]
+    layers = [f"{kind} {form}" for kind in CELLS for form in ("cell", "padded", "packed")]
+    layers += [f"{kind} projected" for kind, cell in CELLS.items() if cell.has_cell_state]
     for dtype in TOLERANCES:
         if device.type in dispatch.DEVICES["linear"]:
             yield Check("linear", device, dtype)
         yield Check("sru", device, dtype)
-        for op in (*layers, "lstm projected"):
+        for op in layers:
             layer = _layer(op, device, dtype)
             if not rnn_stack.is_on_cuda(layer.input):
                 yield Check(op, device, dtype)

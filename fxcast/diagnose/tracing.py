@@ -12,9 +12,9 @@ from torch.fx import GraphModule
 from torch.nn.utils.rnn import PackedSequence
 
 from fxcast import pipeline
+from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.diagnose.snapshot import Snapshot
-from fxcast.passes.context import Region, Target
 from fxcast.policy import Policy, rules
 from fxcast.torch_internals import fx_graphs, nn_modules
 

@@ -14,17 +14,30 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxcast.kernels.reference.rnn import GATES, Layer
+from fxcast.cells import CELLS
+from fxcast.cells.layer import Layer
+from fxcast.formats.plain import WeightFormat
 from fxcast.torch_internals import aten
 
 
-class Form(NamedTuple):
-    """What the layout depends on, beside the shapes of the weights."""
+@dataclasses.dataclass(frozen=True)
+class Flat(WeightFormat):
+    """The fields are what the layout depends on, beside the shapes of the weights."""
 
     kind: str
     directions: int
     has_biases: bool
     layers: int = 1
+
+    name = "flat"
+
+    @staticmethod
+    def serves(weight: Tensor) -> bool:
+        return weight.is_cuda
+
+    def pack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        shared = _gather(self, weights, dtype) if len(weights) > 1 else None
+        return shared or [weight.to(dtype) for weight in weights]
 
 
 class _Place(NamedTuple):
@@ -70,13 +83,13 @@ def _read_layout(kind: str, dtype: torch.dtype, device: torch.device, **options:
     return _Layout(length, *([x for x in places if len(x.shape) == dims] for dims in (2, 1)))
 
 
-def _layout(form: Form, weights: Sequence[Tensor], dtype: torch.dtype) -> _Layout:
+def _layout(form: Flat, weights: Sequence[Tensor], dtype: torch.dtype) -> _Layout:
     return _read_layout(
         form.kind,
         dtype,
         weights[0].device,
         input_size=weights[0].shape[1],
-        hidden_size=weights[0].shape[0] // GATES[form.kind],
+        hidden_size=weights[0].shape[0] // CELLS[form.kind].gates,
         num_layers=form.layers,
         bias=form.has_biases,
         bidirectional=form.directions == 2,
@@ -106,10 +119,10 @@ def _lie_at(places: list[_Place], tensors: Sequence[Tensor]) -> bool:
     )
 
 
-def gather(form: Form, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor] | None:
+def _gather(form: Flat, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor] | None:
     """`weights` in `dtype`, in a buffer that many calls can share. None if they fit in none."""
     found = {(x.device, x.dim(), x.is_contiguous()) for x in weights}
-    if len(weights) < 2 or found != {(weights[0].device, 2, True)}:
+    if found != {(weights[0].device, 2, True)}:
         return None
     try:
         layout = _layout(form, weights, dtype)
@@ -123,7 +136,7 @@ def gather(form: Form, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Te
 
 
 def _claim(stack: Layer, layout: _Layout) -> bool:
-    """Whether the weights lie in a buffer from `gather` that may take this stack's biases."""
+    """Whether the weights lie in a buffer from `Flat.pack` that may take this stack's biases."""
     shared = _shared.get(stack.weights[0].untyped_storage())
     if shared is None or shared.layout != layout or not _lie_at(layout.weights, stack.weights):
         return False
@@ -147,10 +160,8 @@ def _is_flat_module(stack: Layer, layout: _Layout) -> bool:
 
 def parameters(stack: Layer) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
     """The weights and the biases as views of one buffer, in the dtype of the weights."""
-    form, dtype = (
-        Form(stack.kind, stack.directions, bool(stack.biases), stack.layers),
-        stack.weights[0].dtype,
-    )
+    form = Flat(stack.kind, stack.directions, bool(stack.biases), stack.layers)
+    dtype = stack.weights[0].dtype
     layout = _layout(form, stack.weights, dtype)
     if _is_flat_module(stack, layout):
         return stack.weights, stack.biases

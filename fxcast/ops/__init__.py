@@ -2,7 +2,7 @@
 
 An op that multiplies by a weight takes it twice: `rounded` is the value that it reads, and
 `weight` is where the gradient goes. So one half copy can serve many calls while its gradients
-are computed and summed in float32. `rounded` has the shape of `weight`, or is packed in panels.
+are computed and summed in float32. `rounded` has the shape of `weight`, or another `WeightFormat`.
 """
 
 from fxcast.ops import linear, pack_weight, packed_sequence, recurrent, sru_scan

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fxcast.formats.panels import packed_shapes
+from fxcast import formats
 
 _FLOATING = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
@@ -19,7 +19,7 @@ def check_shape(op: str, name: str, tensor: Tensor | None, expected: Sequence[in
 
 def check_rounded(op: str, rounded: Tensor, shape: Sequence[int], gates: int = 1) -> None:
     """`rounded` can stand for a matrix of `shape`."""
-    if rounded.dim() != 4 or rounded.shape not in packed_shapes(shape[0], shape[1], gates):
+    if rounded.shape not in formats.of_rank(rounded.dim()).shapes(shape[0], shape[1], gates):
         check_shape(op, "a rounded weight", rounded, shape)
 
 

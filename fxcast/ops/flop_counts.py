@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from fxcast.kernels.reference.rnn import GATES
+from fxcast.cells import CELLS
 
 Shape = Sequence[int]
 
@@ -33,7 +33,7 @@ def _layer_backward(*args: Any, **kwargs: Any) -> int:
     kind, input, _, state, rounded = args[:5]
     # Packed weights are padded, so the sizes come from the state.
     (directions, _, output_size), hidden_size = state[0], state[-1][2]
-    weights = [(directions, GATES[kind] * hidden_size, input[-1] + output_size)]
+    weights = [(directions, CELLS[kind].gates * hidden_size, input[-1] + output_size)]
     if len(rounded) == 3 * directions:
         weights.append((directions, output_size, hidden_size))
     needs_parameters = args[-1]

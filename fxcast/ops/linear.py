@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxcast.formats.panels import transposed
+from fxcast.formats import is_plain, transposed
 from fxcast.kernels.reference import linear as reference
 from fxcast.kernels.reference import rounded_value, wide_dtype, widen
 from fxcast.ops import dispatch, library
@@ -61,10 +61,10 @@ matmul = library.primitive(
 def _matmul_into(left: Tensor, right: Tensor, bias: Tensor | None = None, *, out: Tensor) -> None:
     if not dispatcher.needs_dispatcher():
         dispatch.run("linear", "matmul", "cpu", out.dtype, _rows(left), right, bias, _rows(out))
-    elif right.dim() == 2:
+    elif is_plain(right):
         out.copy_(matmul(left, right, bias, out.dtype))
     else:
-        # Only `linear` takes panels. Of its weight it reads just the shape.
+        # Only `linear` takes other formats. Of its weight it reads just the shape.
         weight = right.new_empty(()).expand(out.shape[-1], left.shape[-1])
         out.copy_(linear(left, weight, bias, transposed(right)))
 

@@ -3,12 +3,9 @@
 import torch
 from torch import Tensor
 
-from fxcast.formats.panels import WIDTH, count
+from fxcast.formats.panels import new_panels
 from fxcast.ops import dispatch, library
 from fxcast.ops.checks import check_operands
-
-Packing = tuple[int, int]
-"""Which dimension of a matrix is cut into panels, and how many gates lie along it."""
 
 
 def _check(right: Tensor, dtype: torch.dtype, gates: int) -> None:
@@ -17,24 +14,12 @@ def _check(right: Tensor, dtype: torch.dtype, gates: int) -> None:
     check_operands("pack_weight", right, right.new_empty(0, dtype=dtype))
 
 
-def _allocate(right: Tensor, dtype: torch.dtype, gates: int) -> Tensor:
-    depth, columns = right.shape
-    return right.new_empty((gates * count(columns // gates), depth, WIDTH), dtype=dtype)
-
-
 def _run(device: str, right: Tensor, dtype: torch.dtype, gates: int) -> Tensor:
-    result = _allocate(right, dtype, gates)
+    result = new_panels(right, dtype, gates)
     dispatch.run("pack_weight", "pack", device, dtype, right, gates, result)
     return result
 
 
-_pack = library.primitive(
-    "pack_weight(Tensor right, ScalarType dtype, int gates) -> Tensor", _run, _allocate, _check
+pack_weight = library.primitive(
+    "pack_weight(Tensor right, ScalarType dtype, int gates) -> Tensor", _run, new_panels, _check
 )
-
-
-def pack(matrix: Tensor, dtype: torch.dtype, side: int, gates: int = 1) -> Tensor:
-    """`matrix` in `dtype`, detached, with its dimension `side` cut into panels."""
-    if side == 0:
-        return _pack(matrix.detach().t(), dtype, gates).transpose(1, 2).unsqueeze(2)
-    return _pack(matrix.detach(), dtype, gates).transpose(0, 1).unsqueeze(0)

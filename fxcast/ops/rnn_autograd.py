@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcast import formats
+from fxcast.cells.layer import Layer, Needs
 from fxcast.kernels.reference import rounded_value
-from fxcast.kernels.reference.rnn import Layer, Needs, run_layer
+from fxcast.kernels.reference.rnn import run_layer
 from fxcast.ops import library
 from fxcast.ops.rnn_checks import check_layer
 from fxcast.torch_internals import dispatcher
@@ -20,7 +22,7 @@ Backward = Callable[[Layer, Sequence[Any], Tensors, Needs], list[Tensor]]
 
 
 def _run_rounded(layer: Layer, rounded: Tensors) -> list[Tensor]:
-    rounded = layer._replace(weights=rounded).without_panels().weights
+    rounded = formats.unpacked(layer._replace(weights=rounded)).weights
     weights = [rounded_value(*pair) for pair in zip(layer.weights, rounded, strict=True)]
     return run_layer(layer._replace(weights=weights))
 

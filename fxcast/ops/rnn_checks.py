@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from fxcast.cells import CELLS
+from fxcast.cells.layer import Layer
 from fxcast.errors import unknown
-from fxcast.kernels.reference.rnn import GATES, Layer
 from fxcast.ops.checks import check_operands, check_rounded, check_shape
 
 Tensors = Sequence[Tensor]
@@ -23,15 +24,15 @@ def check_layer(layer: Layer, originals: Tensors | None = None) -> None:
     kind, input, batch_sizes, state, weights, biases, layers = layer
     if originals is not None and len(originals) != len(weights):
         raise RuntimeError(f"{kind}: each weight needs a rounded copy")
-    if kind not in GATES:
-        raise unknown("kind of layer", kind, GATES)
+    if kind not in CELLS:
+        raise unknown("kind of layer", kind, CELLS)
     if input.dim() != (dimensions := 3 if batch_sizes is None else 2):
         raise RuntimeError(f"{kind}: input must have {dimensions} dimensions, got {input.dim()}")
-    if len(state) != (parts := 2 if kind == "lstm" else 1) or any(s.dim() != 3 for s in state):
+    if len(state) != (parts := 1 + layer.cell.has_cell_state) or any(s.dim() != 3 for s in state):
         raise RuntimeError(f"{kind}: expected {parts} state tensors of [directions, batch, size]")
     if layers < 1:
         raise RuntimeError(f"{kind}: expected at least one layer, got {layers}")
-    directions, projects = layer.directions, layer.projects and kind == "lstm"
+    directions, projects = layer.directions, layer.projects and layer.cell.has_cell_state
     cells = layers * directions
     if (
         directions not in (1, 2)
@@ -49,7 +50,7 @@ def check_layer(layer: Layer, originals: Tensors | None = None) -> None:
     shapes = layer.weight_shapes()
     given = shapes if originals is None else [x.shape for x in originals]
     gates, input_size = given[0]
-    hidden_size = gates // GATES[kind]
+    hidden_size = gates // layer.cell.gates
     output_size = given[2][0] if projects else hidden_size
     if input.shape[-1] != input_size:
         raise RuntimeError(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxcast.kernels.reference.rnn import Layer, Needs
+from fxcast.cells.layer import Layer, Needs
 from fxcast.ops import dispatch, library, rnn_autograd
 from fxcast.ops.rnn_checks import check_gradients, check_layer, check_lengths
 

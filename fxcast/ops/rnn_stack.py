@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcast.kernels.reference.rnn import Layer, Needs
+from fxcast import formats
+from fxcast.cells.layer import Layer, Needs
 from fxcast.ops import dispatch, library, rnn_autograd, routes
 from fxcast.ops.rnn_checks import check_gradients, check_layer, check_lengths
 from fxcast.ops.routes import cuda as cuda_rnn
@@ -45,7 +46,7 @@ def _new_token(stack: Layer, train: bool) -> Tensor:
 
 
 def _forward(device: str, *args: Any) -> list[Tensor]:
-    stack, train = _as_read(*args).without_panels(), args[-1]
+    stack, train = formats.unpacked(_as_read(*args)), args[-1]
     check_lengths(stack)
     token = _new_token(stack, train)
     return [*routes.forward(_routes(stack, train), stack, token if train else None), token]
@@ -57,7 +58,7 @@ def _allocate(*args: Any) -> list[Tensor]:
 
 
 def _backward(device: str, *args: Any) -> list[Tensor]:
-    stack, (token, output, grads, *needs) = Layer(*args[:_FIELDS]).without_panels(), args[_FIELDS:]
+    stack, (token, output, grads, *needs) = formats.unpacked(Layer(*args[:_FIELDS])), args[_FIELDS:]
     check_lengths(stack)
     grads = library.resolved(grads)
     return routes.backward(

@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
 from fxcast.analysis.nodes import stands_for, substitute, tensors_in, value
-from fxcast.ops.pack_weight import Packing
+from fxcast.formats import Key
 from fxcast.runtime import copies
 from fxcast.torch_internals import fakes
 
@@ -44,17 +44,16 @@ class Retyper:
         self.dtype = dtype
         self._made: dict[str, Tensor] = {}
 
-    def __call__(self, traced: Any, packing: Packing | None = None) -> Any:
-        """With a `packing`, as `panels.pack_weight` gives it."""
-        return map_aggregate(traced, lambda x: self._retype(x, packing))
+    def __call__(self, traced: Any, format: Key | None = None) -> Any:
+        return map_aggregate(traced, lambda x: self._retype(x, format))
 
-    def _retype(self, x: Any, packing: Packing | None) -> Any:
+    def _retype(self, x: Any, format: Key | None) -> Any:
         if not isinstance(x, Tensor) or x.dtype != torch.float32 or not fakes.fake_mode_of(x):
             return x
-        key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}{packing}"
+        key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}{format}"
         if key not in self._made:
             self._made[key] = (
-                x.to(self.dtype) if packing is None else copies.pack_weight(x, self.dtype, packing)
+                x.to(self.dtype) if format is None else copies.pack_weight(x, self.dtype, format)
             )
         return self._made[key]
 

@@ -11,9 +11,10 @@ from torch.fx import Graph, Node
 
 from fxcast.analysis import nodes
 from fxcast.analysis.effects import GRAD_SWITCH
+from fxcast.analysis.facts import Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.passes import builder
-from fxcast.passes.context import Context, Target
+from fxcast.passes.context import Context
 from fxcast.policy import lists
 from fxcast.runtime import casts, half
 

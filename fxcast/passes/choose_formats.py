@@ -1,7 +1,7 @@
 """Pack a weight as it is cast, if only fxcast's CPU kernels read the result.
 
-All uses of a weight get one layout, so that one copy can serve them. This does not depend on the
-weight cache: the layout sets the order of each sum, and so the last bit of a result.
+All uses of a weight get one format, so that one copy can serve them. This does not depend on the
+weight cache: the format sets the order of each sum, and so the last bit of a result.
 """
 
 import collections
@@ -12,14 +12,12 @@ import torch
 from torch.fx import Graph, Node
 
 from fxcast.analysis import nodes, weight_casts
+from fxcast.analysis.facts import Target
 from fxcast.analysis.nodes import op_name, value
-from fxcast.formats.panels import WIDTH
-from fxcast.kernels.cpu import has_half_arithmetic
-from fxcast.kernels.reference.rnn import gates_by_weight
-from fxcast.ops.pack_weight import Packing
+from fxcast.formats import WeightFormat
 from fxcast.passes import builder
-from fxcast.passes.context import Context, Target, Window
-from fxcast.runtime import copies, half
+from fxcast.passes.context import Context, Window
+from fxcast.runtime import copies
 
 
 def _is_weight(view: Node) -> bool:
@@ -58,49 +56,35 @@ def _window(view: Node, shape: torch.Size) -> Window | None:
     return None
 
 
-def _wanted(user: Node, cast: Node, context: Context) -> Packing | None:
-    """The packing in which `user` reads the result of `cast` fastest, if it can read any."""
+def _wanted(user: Node, cast: Node, context: Context) -> WeightFormat | None:
+    """The format in which `user` reads the result of `cast` fastest, if it can read any."""
     places = [key for key, x in nodes.arguments(user).items() if cast in nodes.nodes_in(x)]
-    if not all(weight_casts.wants_value_only(user, place) for place in places):
-        return None
-    if user.target in (half.linear, half.matmul):
-        is_stock = has_half_arithmetic(context.policy.dtype)
-        return None if is_stock else (int(user.target is half.matmul), 1)
-    if not nodes.is_fxcast_op(user):
+    if user not in context.plan or not all(weight_casts.wants_value_only(user, x) for x in places):
         return None
     rounded = nodes.nodes_in(nodes.arguments(user)[places[0]])
-    gates = {x for x, other in zip(_gates(user), rounded, strict=False) if other is cast}
-    return (0, gates.pop()) if len(gates) == 1 else None
+    pairs = zip(context.plan[user].kernel.formats, rounded, strict=False)
+    formats = {format for format, other in pairs if other is cast}
+    return formats.pop() if len(formats) == 1 else None
 
 
-def _gates(node: Node) -> list[int]:
-    """How many gates each weight of a recurrent op has. Empty if that is not yet known."""
-    kind = op_name(node)
-    if kind.endswith("_cell"):
-        return gates_by_weight(kind.removesuffix("_cell"))
-    found: list[int] = []
-    for form, rounded in weight_casts.stacks_of(node):
-        cells = form.directions * form.layers
-        found += gates_by_weight(kind, projects=len(rounded) == 3 * cells) * cells
-    return found
+def _as_seen(format: WeightFormat, window: Window) -> WeightFormat:
+    return format.of_transpose() if window.is_transposed else format
 
 
-def _choose(shape: torch.Size, windows: dict[Node, Window], context: Context) -> Packing | None:
-    votes = collections.Counter[Packing]()
+def _choose(
+    shape: torch.Size, windows: dict[Node, Window], context: Context
+) -> WeightFormat | None:
+    votes = collections.Counter[WeightFormat]()
     for cast, window in windows.items():
         for user in cast.users:
             if (wanted := _wanted(user, cast, context)) is None:
                 return None
-            side, gates = wanted
-            votes[side ^ window.is_transposed, gates] += 1
-    side, gates = max(votes, key=votes.__getitem__, default=(0, 1))
-    if any(gates > 1 for _, gates in votes):
-        # Only a recurrent op knows of the padding between gates.
-        can_share = len(votes) == 1 and all(_is_weight(x.all_input_nodes[0]) for x in windows)
-    else:
-        can_share = all(window.spans[side][0] % WIDTH == 0 for window in windows.values())
-    # Less than one panel would be mostly padding.
-    return (side, gates) if can_share and shape[side] >= gates * WIDTH else None
+            votes[_as_seen(wanted, window)] += 1
+    is_whole = len(votes) == 1 and all(_is_weight(x.all_input_nodes[0]) for x in windows)
+    if not votes or (any(format.is_private for format in votes) and not is_whole):
+        return None
+    format = max(votes, key=votes.__getitem__)
+    return format if format.suits(shape, (window.spans for window in windows.values())) else None
 
 
 def choose_formats(graph: Graph, context: Context) -> None:
@@ -110,14 +94,16 @@ def choose_formats(graph: Graph, context: Context) -> None:
     for cast, weight in steady.items():
         by_weight[context.tensors[weight]].append(cast)
     for tensor, casts in by_weight.items():
-        if tensor.dim() != 2 or not (tensor.is_cpu or context.target is Target.MODULE):
+        if tensor.dim() != 2:
             continue
         found = ((x, _window(x.all_input_nodes[0], tensor.shape)) for x in context.walk(casts))
         windows = {cast: window for cast, window in found if window}
-        if len(windows) < len(casts) or not (packing := _choose(tensor.shape, windows, context)):
+        if len(windows) < len(casts) or not (format := _choose(tensor.shape, windows, context)):
+            continue
+        if not format.serves(tensor) and context.target is not Target.MODULE:
             continue
         for cast, window in windows.items():
-            view, own = cast.all_input_nodes[0], (packing[0] ^ window.is_transposed, packing[1])
-            cast.target, cast.args = copies.pack_weight, (*cast.args, own)
-            builder.set_value(cast, retype(value(view), own), like=view)
-            context.packings[steady[cast]], context.windows[cast] = packing, window
+            view, key = cast.all_input_nodes[0], _as_seen(format, window).key
+            cast.target, cast.args = copies.pack_weight, (*cast.args, key)
+            builder.set_value(cast, retype(value(view), key), like=view)
+            context.formats[steady[cast]], context.windows[cast] = format, window

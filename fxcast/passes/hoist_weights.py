@@ -1,7 +1,7 @@
 """Take the half value of each parameter from the weight cache.
 
 One node at the top of the graph fetches every copy. The cast of a view of a parameter becomes the
-same view of its copy, or a window on its panels. Copies have no history, so a use that needs a
+same view of its copy, or a window on it. Copies have no history, so a use that needs a
 gradient gets its own edge to the float32 source.
 """
 
@@ -11,26 +11,31 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import weight_casts
+from fxcast.analysis import recurrences, weight_casts
+from fxcast.analysis.facts import Target
 from fxcast.analysis.nodes import value
-from fxcast.ops import rnn_stack
+from fxcast.formats import Flat
 from fxcast.passes import builder
-from fxcast.passes.context import Context, Target
+from fxcast.passes.context import Context
 from fxcast.runtime import cache, casts, copies
 
 _MOST_MODULES_NAMED = 3
 
 
-def _flat_stacks(graph: Graph, indices: dict[Node, int]) -> list[cache.FlatStack]:
+def _buffers(indices: dict[Node, int], context: Context) -> list[cache.Layout]:
     """The stacks whose weights can lie in one buffer. No weight can lie in two places."""
-    found: list[cache.FlatStack] = []
+    found: list[cache.Layout] = []
     taken: set[int] = set()
-    for node in graph.nodes:
-        for (kind, directions, has_biases, layers), rounded in weight_casts.stacks_of(node):
-            members = tuple(indices[x] for x in rounded if x in indices)
-            if len(set(members) - taken) == len(rounded):
+    for node, decision in context.plan.items():
+        if (buffer := decision.kernel.buffer) is None:
+            continue
+        call = recurrences.call_of(node)
+        size = len(call.rounded) // call.layers * buffer.layers
+        for start in range(0, len(call.rounded), size):
+            members = tuple(indices[x] for x in call.rounded[start : start + size] if x in indices)
+            if len(set(members) - taken) == size:
                 taken.update(members)
-                found.append((kind, directions, has_biases, members, layers))
+                found.append((buffer.key, members))
     return found
 
 
@@ -43,24 +48,26 @@ class _Hoister:
         order = {target: index for index, target in enumerate(distinct)}
         whole = {cast: order[x.target] for cast, x in steady.items() if cast.args[0] is x}
         may_be_on_cuda = context.target is Target.MODULE or any(
-            rnn_stack.is_on_cuda(context.tensors[weight]) for weight in steady.values()
+            Flat.serves(context.tensors[weight]) for weight in steady.values()
         )
-        layers = _flat_stacks(graph, whole) if may_be_on_cuda else []
+        buffers = _buffers(whole, context) if may_be_on_cuda else []
         inputs = graph.find_nodes(op="placeholder")
         with graph.inserting_before(inputs[-1].next if inputs else next(iter(graph.nodes))):
-            items = self.fetch(list(distinct.values()), layers)
+            items = self.fetch(list(distinct.values()), buffers)
         self.copies = {weight: items[order[weight.target]] for weight in steady.values()}
 
-    def fetch(self, sources: list[Node], layers: list[cache.FlatStack]) -> list[Node]:
+    def fetch(self, sources: list[Node], buffers: list[cache.Layout]) -> list[Node]:
         graph, policy = self.graph, self.context.policy
-        packings = [self.context.packings.get(source) for source in sources]
+        formats = self.context.formats
+        keys = [formats[x].key if x in formats else None for x in sources]
+        layouts = [*((key, (index,)) for index, key in enumerate(keys) if key), *buffers]
         read = [x if x.op == "placeholder" else graph.node_copy(x) for x in sources]
         fetch = graph.call_function(
-            cache.half_copies, (read, policy.dtype, policy.weight_cache, packings, layers)
+            cache.half_copies, (read, policy.dtype, policy.weight_cache, layouts)
         )
         items = [graph.call_function(operator.getitem, (fetch, i)) for i in range(len(sources))]
-        for item, source, packing in zip(items, sources, packings, strict=True):
-            builder.set_value(item, self.retype(value(source), packing), like=source)
+        for item, source, key in zip(items, sources, keys, strict=True):
+            builder.set_value(item, self.retype(value(source), key), like=source)
         if all(value(item) is not None for item in items):
             builder.set_value(fetch, [value(item) for item in items], like=sources[0])
         return items
@@ -79,9 +86,9 @@ class _Hoister:
         if view is weight:
             builder.replace(cast, self.copies[weight])
             return
-        shape, (side, _) = tuple(self.context.tensors[weight].shape), self.context.packings[weight]
+        shape, key = tuple(self.context.tensors[weight].shape), self.context.formats[weight].key
         cast.target = copies.window
-        cast.args = (self.copies[weight], weight, view, shape, side, *self.context.windows[cast])
+        cast.args = (self.copies[weight], weight, view, shape, key, *self.context.windows[cast])
 
     def hoist(self, cast: Node) -> None:
         if cast.target is copies.pack_weight:

@@ -1,64 +1,19 @@
-"""Give each half product a kernel that is fast on its device.
-
-On a CPU without half arithmetic a product with a matrix uses fxcast's kernel. Any other product
-widens its rounded operands and calls the float32 kernel. Inductor would drop that rounding, so for
-it the planner leaves such an op in float32.
-"""
+"""Rewrite each half product that needs it for the kernel that the plan gave it."""
 
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fxcast.analysis import nodes, operands
+from fxcast.analysis import operands
+from fxcast.analysis.decision import Rewrite
+from fxcast.analysis.facts import Target
+from fxcast.analysis.kernel_choice import matrix_product
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
-from fxcast.kernels.cpu import has_half_arithmetic
-from fxcast.ops import dispatch
 from fxcast.passes import builder
-from fxcast.passes.context import Context, Target
-from fxcast.policy import Policy, lists
+from fxcast.passes.context import Context
 from fxcast.runtime import casts, half
-
-_STOCK_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
-
-
-def is_slow_in_half(device: torch.device | None, dtype: torch.dtype) -> bool:
-    return device is not None and device.type == "cpu" and not has_half_arithmetic(dtype)
-
-
-def _matrix_product(node: Node) -> tuple[Any, Any, Any] | None:
-    """`(input, weight, bias)` if a node may multiply by one matrix and add one vector."""
-    name, count = op_name(node), len(node.args)
-    if name == "linear":
-        keywords = ("input", "weight", "bias")
-        input, weight, bias = (nodes.argument(node, *pair) for pair in enumerate(keywords))
-    elif name in ("matmul", "mm") and count == 2 and "rmatmul" not in nodes.spelling(node):
-        (input, weight), bias = node.args, None
-    elif name == "addmm" and count == 3 and not node.kwargs:
-        bias, input, weight = node.args
-    else:
-        return None
-    fits = getattr(value(weight), "ndim", 2) == 2 and getattr(value(bias), "ndim", 1) == 1
-    return (input, weight, bias) if fits else None
-
-
-def lacks_kernel(node: Node, policy: Policy) -> bool:
-    return (
-        op_name(node) in _STOCK_PRODUCTS
-        and is_slow_in_half(nodes.device_of(node), policy.dtype)
-        and not (policy.kernels and _matrix_product(node))
-    )
-
-
-def has_no_kernels(device: torch.device) -> bool:
-    """A module on the meta device has yet to be given its real one."""
-    return device.type != "meta" and dispatch.package("rnn", device.type) == "reference"
-
-
-def keeps_torchs_rnn(node: Node, context: Context) -> bool:
-    return op_name(node) != "sru" and has_no_kernels(context.device_of(node))
 
 
 def _source_and_copy(operand: Any) -> tuple[Any, Any]:
@@ -69,16 +24,16 @@ def _source_and_copy(operand: Any) -> tuple[Any, Any]:
     return operand, operand
 
 
-def _use_matrix_kernel(node: Node, input: Any, weight: Any, bias: Any, context: Context) -> None:
-    old = node.all_input_nodes
+def _use_matrix_kernel(node: Node, context: Context) -> None:
+    product, old = matrix_product(node), node.all_input_nodes
+    assert product is not None
+    input, weight, bias = product
     if context.target is Target.INDUCTOR:
         # The kernel adds a float32 bias for free, and only Inductor need not keep each rounding.
         bias, _ = _source_and_copy(bias)
     weight, rounded = _source_and_copy(weight)
-    node.op, node.target = (
-        "call_function",
-        half.linear if op_name(node) == "linear" else half.matmul,
-    )
+    node.target = half.linear if op_name(node) == "linear" else half.matmul
+    node.op = "call_function"
     node.args, node.kwargs = (input, weight, bias, rounded), {}
     for operand in old:
         if operand.target in (casts.narrow, casts.reuse) and not operand.users:
@@ -101,23 +56,9 @@ def _emulate(node: Node) -> None:
 
 
 def legalize(graph: Graph, context: Context) -> None:
-    policy = context.policy
-    for node in context.walk(context.plan if policy.kernels else ()):
-        name = op_name(node)
-        if name in lists.RECURRENT:
-            if has_no_kernels(device := context.device_of(node)):
-                context.notes.append(
-                    f"fxcast has no kernels for {device.type}. LSTMs, GRUs and RNNs run on torch's "
-                    "own ops there, and an SRU on a loop in plain torch."
-                )
-            if nodes.is_fxcast_op(node) and not keeps_torchs_rnn(node, context):
-                context.kernels[node] = "sru" if name == "sru" else "rnn"
-        elif name in _STOCK_PRODUCTS and context.plan[node].half:
-            may_move = context.target is Target.MODULE
-            if not may_move and not is_slow_in_half(nodes.device_of(node), policy.dtype):
-                continue
-            if product := _matrix_product(node):
-                _use_matrix_kernel(node, *product, context)
-            else:
-                _emulate(node)
-            context.kernels[node] = "linear" if product else "emulated"
+    for node in context.walk(context.plan):
+        rewrite = context.plan[node].kernel.rewrite
+        if rewrite is Rewrite.MATRIX_PRODUCT:
+            _use_matrix_kernel(node, context)
+        elif rewrite is Rewrite.EMULATED:
+            _emulate(node)

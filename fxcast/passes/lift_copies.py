@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule
 
-from fxcast.runtime import cache
+from fxcast.formats import PLAIN
+from fxcast.runtime import cache, copies
 from fxcast.torch_internals import fakes, fx_graphs
 
 
 def _misaligned(example: Tensor) -> Tensor:
-    """A copy in cuDNN's buffer can start anywhere.
+    """A copy that shares a buffer can start anywhere.
 
     If the example is aligned, Inductor counts on that, and clones each copy that is not.
     """
@@ -28,7 +29,7 @@ def compile_with_cache(
     if not fetches:
         return compile_graph(module, example_inputs)
     (fetch,) = fetches
-    weights, dtype, mode, packings, layers = fetch.args
+    weights, dtype, mode, layouts = fetch.args
     placeholders = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
     positions = [placeholders[weight] for weight in weights]
 
@@ -42,18 +43,18 @@ def compile_with_cache(
     graph.erase_node(fetch)
     module.recompile()
 
+    keys = {index: key for key, members in layouts for index in members}
     examples = [
-        cache.fresh_copy(example_inputs[index], dtype, packing)
-        for index, packing in zip(positions, packings, strict=True)
+        copies.pack_weight(example_inputs[position], dtype, keys.get(index, PLAIN.key))
+        for index, position in enumerate(positions)
     ]
-    for stack in layers:
-        for index in stack[3]:
-            examples[index] = _misaligned(examples[index])
+    for index in (index for _, members in layouts if len(members) > 1 for index in members):
+        examples[index] = _misaligned(examples[index])
     with fakes.static_shapes(examples):
         compiled = compile_graph(module, [*example_inputs, *examples])
 
     def run(*args: Any) -> Any:
         weights = [args[index] for index in positions]
-        return compiled(*args, *cache.half_copies(weights, dtype, mode, packings, layers))
+        return compiled(*args, *cache.half_copies(weights, dtype, mode, layouts))
 
     return run

@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fxcast.analysis import nodes
+from fxcast.cells.call import STEPS, Call, split_parameters
 from fxcast.ops import recurrent
 from fxcast.passes.builder import Splicer, splicing
 from fxcast.passes.context import Context
@@ -73,32 +74,29 @@ def _conv_transpose(self: Opened, input: Proxy) -> Any:
 
 
 def _cell(self: Opened, input: Proxy, hx: Any = None) -> Any:
-    kind = _class_of(self._module).__name__.lower().removesuffix("cell")
-    kind = f"rnn_{self.nonlinearity}" if kind == "rnn" else kind
+    op = names.of_module(_class_of(self._module))
+    op = op.replace("tanh", getattr(self._module, "nonlinearity", "tanh"))
     if not isinstance(hx, Proxy):
         state = list(hx or ())
-    elif nodes.op_name(hx.node) == f"{kind}_cell":
-        state = [hx[0], hx[1]] if kind == "lstm" else [hx]  # type: ignore[index]
+    elif nodes.op_name(hx.node) == op:
+        state = [hx[0], hx[1]] if STEPS[op].has_cell_state else [hx]  # type: ignore[index]
     else:
         state = modules.state_list(hx)  # type: ignore[arg-type]
     weights = [self.weight_ih, self.weight_hh]
     biases = [self.bias_ih, self.bias_hh] if self.bias else []
-    return self._splicer.call(recurrent.CELLS[kind], input, state, weights, biases, weights)
+    call = Call(op, input, state, weights, biases, weights)
+    return self._splicer.call(recurrent.OPS[op], *call.args)
 
 
 def _sequence(self: Opened, input: Proxy, hx: Any = None) -> Any:
-    parameters = [getattr(self, name) for name in self._flat_weights_names]
-    layers, both = self.num_layers, self.bidirectional
-    weights, biases = recurrent.split_parameters(parameters, self.bias, layers, both)
-    call = self._splicer.call
-    operands = call(modules.sequence_operands, input, hx)
-    results = call(
-        recurrent.SEQUENCES[self.mode.lower()],
-        *(call(operator.getitem, operands, index) for index in range(3)),
-        *(weights, biases, weights),
-        *(layers, self.dropout, self.in_training(input), both, self.batch_first),
-    )
-    return call(modules.sequence_results, results, input)
+    parameters = [getattr(self, name) for name in nn_modules.weight_names(self._module)]
+    layers, both, splice = self.num_layers, self.bidirectional, self._splicer.call
+    weights, biases = split_parameters(parameters, self.bias, layers, both)
+    operands = splice(modules.sequence_operands, input, hx)
+    data, batch_sizes, state = (splice(operator.getitem, operands, index) for index in range(3))
+    options = layers, self.dropout, self.in_training(input), both, self.batch_first
+    call = Call(self.mode.lower(), data, state, weights, biases, weights, batch_sizes, *options)
+    return splice(modules.sequence_results, splice(recurrent.OPS[call.op], *call.args), input)
 
 
 def _attention(

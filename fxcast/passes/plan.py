@@ -1,4 +1,4 @@
-"""Decide each node's precision, with a reason. The graph is not changed.
+"""Decide each node's precision and kernel, with a reason. The graph is not changed.
 
 Lists and rules first say which nodes are half, which are float32, and which could go either way.
 The last kind are half only between a half producer and a half consumer. That needs no search:
@@ -8,12 +8,19 @@ start with all of them half, and drop those that fail until none does.
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import nodes, operands, ranges, sequences
+from fxcast.analysis import nodes, operands, ranges, recurrences
+from fxcast.analysis.decision import Decision
 from fxcast.analysis.effects import Effects
+from fxcast.analysis.facts import Region, Target
+from fxcast.analysis.kernel_choice import (
+    choose_kernel,
+    has_no_kernels,
+    keeps_torchs_rnn,
+    lacks_kernel,
+)
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
-from fxcast.passes.context import Context, Decision, Region, Target
-from fxcast.passes.legalize import keeps_torchs_rnn, lacks_kernel
+from fxcast.passes.context import Context
 from fxcast.policy import lists, rules
 
 # Autograd adds a half value's gradients in half, which is exact enough for a few terms only.
@@ -153,12 +160,12 @@ class _Planner:
             decision = self.follower(node)
         if decision is _FOLLOWS or not decision.half:
             return decision
-        if self.context.target is Target.INDUCTOR and lacks_kernel(node, self.policy):
+        if self.context.target is Target.INDUCTOR and lacks_kernel(node, self.context):
             return Decision(False, "no half kernel on this CPU", planned_half=True)
         # With the casts around cuDNN in the graph, a half neighbour needs none.
         may_move = self.context.target is Target.MODULE
-        if not may_move and sequences.goes_to_cudnn(node, self.policy.dtype):
-            sequences.plan_half_state(node)
+        if not may_move and recurrences.goes_to_cudnn(node, self.policy.dtype):
+            recurrences.plan_half_state(node)
         return decision._replace(
             held=self.effects.is_written(node) or self.effects.is_exposed(node)
         )
@@ -185,7 +192,7 @@ def gives_half(node: Node, plan: dict[Node, Decision]) -> bool:
         gates = node.args[0]
         assert isinstance(gates, Node)
         return node.args[-1] is True and is_half_value(gates, plan)
-    return op_name(node) not in lists.RECURRENT or sequences.has_half_state(node)
+    return op_name(node) not in lists.RECURRENT or recurrences.has_half_state(node)
 
 
 def is_half_value(node: Node, plan: dict[Node, Decision]) -> bool:
@@ -251,3 +258,11 @@ def plan(graph: Graph, context: Context) -> None:
     for node in context.walk(filter(nodes.is_call, graph.nodes)):
         context.plan[node] = planner.decide(node)
     _settle_followers(context.plan)
+    for node in context.walk(x for x in context.plan if op_name(x) in lists.PRODUCTS):
+        decision, device = context.plan[node], context.device_of(node)
+        context.plan[node] = decision._replace(kernel=choose_kernel(node, decision.half, context))
+        if context.policy.kernels and op_name(node) in lists.RECURRENT and has_no_kernels(device):
+            context.notes.append(
+                f"fxcast has no kernels for {device.type}. LSTMs, GRUs and RNNs run on torch's "
+                "own ops there, and an SRU on a loop in plain torch."
+            )

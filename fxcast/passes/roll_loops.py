@@ -14,11 +14,13 @@ from torch.fx import Graph, Node
 
 from fxcast.analysis import nodes
 from fxcast.analysis.effects import Effects, exposes_operands, may_draw, switches_mode
+from fxcast.analysis.facts import Target
 from fxcast.analysis.nodes import op_name
+from fxcast.analysis.recurrences import call_of, is_step
+from fxcast.cells.call import Call
 from fxcast.ops import recurrent
 from fxcast.passes.builder import Splicer, replace, splicing
-from fxcast.passes.context import Context, Target
-from fxcast.passes.lower import CELL_KINDS
+from fxcast.passes.context import Context
 from fxcast.policy import rules
 from fxcast.runtime import modules
 
@@ -26,35 +28,33 @@ _RANDOM = "the random number generator"
 _ERASABLE = ("clone", "getitem", "select", "squeeze", "unbind_copy")
 
 
-def _is_cell(node: Any) -> bool:
-    return isinstance(node, Node) and op_name(node) in CELL_KINDS and nodes.is_fxcast_op(node)
-
-
 def _identity(node: Node) -> Hashable:
     return node.target if node.op == "get_attr" else node
 
 
 def _parameters(cell: Node) -> list[Hashable]:
-    return [cell.target, *map(_identity, nodes.nodes_in(cell.args[2:4]))]
+    call = call_of(cell)
+    return [cell.target, *map(_identity, nodes.nodes_in((call.weights, call.biases)))]
 
 
 def _is_call(node: Any, name: str, *args: Any) -> bool:
     return isinstance(node, Node) and op_name(node) == name and node.args[1:] == args
 
 
-def _state_path(part: Any, index: int, is_lstm: bool) -> list[Node]:
+def _state_path(part: Any, index: int, is_pair: bool) -> list[Node]:
     """The nodes from one part of a cell's state back to the cell that made it; or none."""
     path = [part]
     if _is_call(part, "unsqueeze", 0) and _is_call(part.args[0], "squeeze", 0):
         path += [part.args[0], part.args[0].args[0]]
-    if is_lstm and not _is_call(path[-1], "getitem", index):
+    if is_pair and not _is_call(path[-1], "getitem", index):
         return []
-    path += [path[-1].args[0]] if is_lstm else []
-    return path if _is_cell(path[-1]) else []
+    path += [path[-1].args[0]] if is_pair else []
+    return path if is_step(path[-1]) else []
 
 
 def _state_paths(cell: Node) -> list[list[Node]]:
-    state = cell.args[1] if isinstance(cell.args[1], list) else []
+    state = call_of(cell).state
+    state = state if isinstance(state, list) else []
     return [_state_path(part, index, len(state) == 2) for index, part in enumerate(state)]
 
 
@@ -67,7 +67,7 @@ def _previous(cell: Node) -> Node | None:
 def _chains(graph: Graph) -> list[list[Node]]:
     chains: list[list[Node]] = []
     ending_in: dict[Node | None, list[Node]] = {}
-    for cell in filter(_is_cell, graph.nodes):
+    for cell in filter(is_step, graph.nodes):
         chain = ending_in.pop(_previous(cell), None)
         if chain is None:
             chains.append(chain := [])
@@ -87,7 +87,7 @@ def _is_watched(following: Node) -> bool:
 
 
 def _leaks_cell_state(cell: Node, following: Node) -> bool:
-    if op_name(cell) != "lstm_cell":
+    if not call_of(cell).cell.has_cell_state:
         return False
     path = [following, *_state_paths(following)[1]]
     used = [
@@ -144,7 +144,7 @@ class _Run:
             node = node.next
         if self._sees_late_write(cell):
             return "an operand is written between steps"
-        if cell.args[0] in self._late:
+        if call_of(cell).input in self._late:
             return "a step's input depends on an earlier step"
         if _is_watched(cell):
             return "the hidden state of an inner step goes to a hook or to unknown code"
@@ -200,19 +200,18 @@ def _sequence_for(
     cells: list[Node], splicer: Splicer, effects: Effects
 ) -> tuple[Any, list[Any], Any]:
     """The sequence op's output, each step's hidden state, and an LSTM's last cell state."""
-    state, *parameters = splicer.proxies(cells[0].args[1:])
-    if isinstance(state, list):
-        state = [part.unsqueeze(0) for part in state]
+    call = Call.of(op_name(cells[0]), splicer.proxies(cells[0].args))
+    if isinstance(call.state, list):
+        state = [part.unsqueeze(0) for part in call.state]
     else:
-        state = modules.layer_state(state)
-    input = _stacked([cell.args[0] for cell in cells], splicer, effects)
-    kind = CELL_KINDS[op_name(cells[0])]
-    options = (1, 0.0, False, False, False)
-    results = splicer.call(recurrent.SEQUENCES[kind], input, None, state, *parameters, *options)
+        state = modules.layer_state(call.state)
+    input = _stacked([call_of(cell).input for cell in cells], splicer, effects)
+    call = call._replace(op=call.cell.name, input=input, state=state)
+    results = splicer.call(recurrent.OPS[call.op], *call.args)
     output = results[0]
     # Copies, because the cells' results were separate tensors that may be written or returned.
     steps = splicer.call(torch.unbind_copy, output)
-    last_cell = results[2].squeeze(0).clone().node if kind == "lstm" else None
+    last_cell = results[2].squeeze(0).clone().node if call.cell.has_cell_state else None
     return output.node, [steps[index].node for index in range(len(cells))], last_cell
 
 

@@ -1,7 +1,9 @@
 """Which ops run in which precision. An op on no list gets the dtypes it was traced with.
 
-Names are those of `fxcast.names`: one for all of an op's spellings.
+Names are those of `names`: one for all of an op's spellings.
 """
+
+from fxcast.cells.call import CELL_OF
 
 
 def ops(names: str) -> frozenset[str]:
@@ -17,7 +19,7 @@ CONVOLUTIONS = ops("""
     cudnn_convolution cudnn_convolution_transpose
 """)
 ATTENTION = ops("scaled_dot_product_attention _scaled_dot_product_flash_attention")
-RECURRENT = ops("gru gru_cell lstm lstm_cell rnn_relu rnn_relu_cell rnn_tanh rnn_tanh_cell sru")
+RECURRENT = frozenset({*CELL_OF, "sru"})
 PRODUCTS = MATMULS | CONVOLUTIONS | ATTENTION | RECURRENT
 
 WHITELIST = PRODUCTS | ops("prelu")

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxcast import ops
-from fxcast.formats.panels import transposed, unpack
+from fxcast.formats import transposed, unpack
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.runtime.casts import HALF_DTYPES, in_autocast, reuse, traceable
 from fxcast.torch_internals.regions import at_trace_time

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fxcast.kernels.reference.rnn import Layer
-from fxcast.ops import recurrent, sru_scan
+from fxcast.cells import CELLS
+from fxcast.cells.call import Call
+from fxcast.cells.layer import Layer
+from fxcast.ops import sru_scan
 from fxcast.ops.routes import stock
 from fxcast.runtime.casts import traceable
 
@@ -56,7 +58,7 @@ def sequence_results(results: Sequence[Tensor], input: Tensor | PackedSequence) 
 def state_or_zeros(
     input: Tensor, state: list[Tensor], weight_hh: Tensor, kind: str
 ) -> list[Tensor]:
-    return state or recurrent.zero_state(kind, weight_hh, *input.shape[:-1])
+    return state or CELLS[kind].zero_state(weight_hh, *input.shape[:-1])
 
 
 @traceable
@@ -65,14 +67,16 @@ def stock_sru(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 @traceable
-def stock_sequence(input: Tensor, batch_sizes: Tensor | None, state: Any, *args: Any) -> Any:
-    """A sequence op's arguments, and then its kind, given to `torch.lstm` or its kin."""
-    weights, biases, _, layers, dropout, train, bidirectional, batch_first, kind = args
-    if batch_sizes is None and input.dim() == 2:
-        batched = (input.unsqueeze(1), None, [part.unsqueeze(1) for part in state])
-        return tuple(x.squeeze(1) for x in stock_sequence(*batched, *args[:-2], False, kind))
+def stock_sequence(*args: Any) -> Any:
+    """A sequence op's arguments, and then its name, given to `torch.lstm` or its kin."""
+    call = Call.of(args[-1], args[:-1])
+    input, state, sizes = call.input, call.state, call.batch_sizes
+    if sizes is None and input.dim() == 2:
+        state = [part.unsqueeze(1) for part in state]
+        batched = call._replace(input=input.unsqueeze(1), state=state, batch_first=False)
+        return tuple(x.squeeze(1) for x in stock_sequence(*batched.args, call.op))
     if not state:
-        batch = input.shape[not batch_first] if batch_sizes is None else int(batch_sizes[0])
-        state = recurrent.zero_state(kind, weights[1], layers * (1 + bidirectional), batch)
-    stack = Layer(kind, input, batch_sizes, state, weights, biases, layers)
-    return stock.call(stack, bidirectional, dropout, train, batch_first)
+        batch = input.shape[not call.batch_first] if sizes is None else int(sizes[0])
+        state = call.cell.zero_state(call.weights[1], call.layers * call.directions, batch)
+    stack = Layer(call.op, input, sizes, state, call.weights, call.biases, call.layers)
+    return stock.call(stack, call.bidirectional, call.dropout, call.train, call.batch_first)

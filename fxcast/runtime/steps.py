@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcast.cells.layer import Layer, layer_by_layer
 from fxcast.kernels.cuda.layer import product
-from fxcast.kernels.reference.rnn import Layer, layer_by_layer, step
 from fxcast.ops import recurrent
 
 
@@ -41,7 +41,7 @@ def _one_direction(layer: Layer, rounded: Sequence[Tensor], direction: int) -> l
 
     state = [part[direction] for part in layer.state]
     from_input, from_hidden = multiply(layer.input.squeeze(0), 0), multiply(state[0], 1)
-    hidden, *cell = step(layer.kind, from_input, from_hidden, [part.float() for part in state])
+    hidden, *cell = layer.cell.step(from_input, from_hidden, [part.float() for part in state])
     return [multiply(hidden, 2) if layer.projects else hidden, *cell]
 
 
@@ -55,11 +55,6 @@ def _open(stack: Layer, rounded: Sequence[Tensor], dropout: float) -> list[Tenso
     return layer_by_layer(stack, run, dropout)
 
 
-def cell(*args: Any) -> Any:
-    """A cell op's arguments, and then its kind."""
-    return recurrent.run_cell(args[-1], *args[:-1], run=_open)  # type: ignore[misc]
-
-
-def sequence(*args: Any) -> Any:
-    """A sequence op's arguments, and then its kind. The input has one step."""
-    return recurrent.run_sequence(args[-1], *args[:-1], run=_open)  # type: ignore[misc]
+def opened(op: str, *args: Any) -> Any:
+    """The call of a recurrent op whose input has one step."""
+    return recurrent.run_call(op, *args, run=_open)

@@ -40,7 +40,7 @@ def call_attribute(op: Any, attribute: str) -> None:
     lowering.lowerings[op] = lower
 
 
-def fill_products(matmul: Any, linear: Any, attribute: str) -> None:
+def fill_products(matmul: Any, linear: Any, attribute: str, transposing: Any) -> None:
     """`matmul`'s attribute takes `left, right[, bias], out=`, and Inductor reuses `out`."""
     call_matmul, call_linear = lowering.lowerings[matmul], lowering.lowerings[linear]
 
@@ -58,7 +58,7 @@ def fill_products(matmul: Any, linear: Any, attribute: str) -> None:
     def lower_linear(input: Any, weight: Any, bias: Any, rounded: Any) -> Any:
         if not _may_skip_op([input, bias, rounded]):
             return call_linear(input, weight, bias, rounded)
-        right = lowering.permute(rounded, [1, 0] if len(rounded.get_size()) == 2 else [2, 3, 0, 1])
+        right = lowering.permute(rounded, transposing(len(rounded.get_size())))
         return fill(input, right, bias, weight.get_size()[0], input.get_dtype())
 
     lowering.lowerings[matmul], lowering.lowerings[linear] = lower_matmul, lower_linear

@@ -1,6 +1,11 @@
 """The memory behind a tensor."""
 
+import operator
+
 import torch
+
+version = operator.attrgetter("_version")
+"""A count of the writes to a tensor that torch knows of. An inference tensor has none."""
 
 
 def borrow_memory(tensor: torch.Tensor) -> torch.UntypedStorage:

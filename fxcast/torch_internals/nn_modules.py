@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from typing import Any
 
 import torch
 
@@ -17,6 +18,11 @@ def has_hooks(module: torch.nn.Module, ignoring: type | tuple[()] = ()) -> bool:
 
 def pre_hooks(module: torch.nn.Module) -> list[object]:
     return list(module._forward_pre_hooks.values())
+
+
+def weight_names(recurrent: Any) -> list[str]:
+    """The parameters of an `nn.RNNBase`, in the order in which `torch.lstm` takes them."""
+    return recurrent._flat_weights_names
 
 
 def replace_submodule(root: torch.nn.Module, path: str, new: torch.nn.Module) -> None:

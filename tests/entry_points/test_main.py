@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fxcast.__main__ import main
+from fxcast.cells import CELLS
 from fxcast.diagnose.selfcheck import checks_for, run_checks
 from fxcast.errors import FxcastWarning
-from fxcast.kernels.reference.rnn import GATES
 from fxcast.ops import dispatch
 
 
@@ -23,7 +23,7 @@ def only_the_cpu(monkeypatch):
 def test_the_command_lists_versions_and_passes_every_kernel():
     output = subprocess.check_output([sys.executable, "-m", "fxcast", "--strict"], text=True)
     assert torch.__version__ in output
-    for op in ("linear", "sru", *GATES):
+    for op in ("linear", "sru", *CELLS):
         rows = cpu_rows(output, op)
         assert rows
         assert all("C++" in row and row.endswith("ok") for row in rows)

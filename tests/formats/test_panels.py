@@ -10,12 +10,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from fxcast.formats.panels import unpack
+from fxcast.formats import Panels, unpack
 from fxcast.kernels.cpu import native
 from fxcast.kernels.reference import linear as reference
 from fxcast.ops import dispatch, register_flop_counts
 from fxcast.ops.linear import linear
-from fxcast.ops.pack_weight import pack
 from tests.kernels.native_support import (
     DTYPES,
     as_double,
@@ -34,6 +33,10 @@ ROWS = st.sampled_from((1, 2, 3, 4, 6, 7, 16, 17, 121, 240, 241))
 sides = st.sampled_from((0, 1))
 layouts = st.sampled_from((None, None, None, "contiguous", "transposed", "strided"))
 each_side = pytest.mark.parametrize("side", [0, 1])
+
+
+def pack(matrix, dtype, side, gates=1):
+    return Panels(side, gates).cut(matrix, dtype)
 
 
 def hostile_panels(matrix, dtype, side, layout=None):

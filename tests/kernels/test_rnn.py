@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fxcast.ops.recurrent import CELLS, SEQUENCES, split_parameters
+from fxcast.cells.call import split_parameters
+from fxcast.ops.recurrent import OPS
 from fxcast.ops.rnn_layer import rnn_layer, rnn_layer_backward
 from tests.kernels.native_support import (
     as_double,
@@ -61,7 +62,7 @@ def run_fxcast(module, input, batch_sizes, state, parameters=None, round=torch.T
     shape = (module.num_layers, module.bidirectional)
     weights, biases = split_parameters(parameters or list(module.parameters()), module.bias, *shape)
     operands = (input, batch_sizes, state, weights, biases, [round(weight) for weight in weights])
-    op = SEQUENCES[module.mode.lower()]
+    op = OPS[module.mode.lower()]
     return op(*operands, module.num_layers, 0.0, False, module.bidirectional, module.batch_first)
 
 
@@ -145,7 +146,7 @@ def test_loop_of_cells_matches_float64(kind, leading, bias):
     rounded = [weight.detach().half() for weight in weights]
     state, expected = [], None
     for input in torch.randn(3, *leading, 11):
-        state = CELLS[kind](input, state, weights, biases, rounded)
+        state = OPS[f"{kind}_cell"](input, state, weights, biases, rounded)
         state, expected = state if kind == "lstm" else [state], exact(input.double(), expected)
     expected = expected if kind == "lstm" else [expected]
     found = torch.autograd.grad(state[0].sum(), list(module.parameters()))
@@ -177,7 +178,7 @@ def test_backward_can_be_repeated():
 def activation(kind, values, weight_ih):
     weights = [weight_ih, torch.zeros_like(weight_ih)]
     state = [torch.ones(len(values), 1)]
-    return CELLS[kind](values[:, None], state, weights, [], weights)[:, 0]
+    return OPS[f"{kind}_cell"](values[:, None], state, weights, [], weights)[:, 0]
 
 
 def test_activations_keep_their_relative_accuracy():
@@ -255,8 +256,8 @@ def test_cell_and_sequence_ops_pass_opcheck(kind):
     _, input, _, state, weights, biases, rounded, _ = layer_operands(kind).values()
     parameters = ([weight.requires_grad_() for weight in weights], biases, rounded)
     options = (1, 0.0, True, False, False)
-    torch.library.opcheck(SEQUENCES[kind], (input, None, state, *parameters, *options))
-    torch.library.opcheck(CELLS[kind], (input[0], [part[0] for part in state], *parameters))
+    torch.library.opcheck(OPS[kind], (input, None, state, *parameters, *options))
+    torch.library.opcheck(OPS[f"{kind}_cell"], (input[0], [part[0] for part in state], *parameters))
 
 
 @each_kind

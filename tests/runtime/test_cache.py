@@ -20,7 +20,7 @@ from fxcast.runtime import cache
 def memory(request, monkeypatch):
     """Samples are read in one way on the host and in another on a GPU, which also works here."""
     cache.clear_cache()
-    monkeypatch.setattr(cache, "_is_on_host", lambda weight: request.param == "host")
+    monkeypatch.setattr(cache.sampling, "is_on_host", lambda weight: request.param == "host")
     yield request.param
     cache.clear_cache()
 

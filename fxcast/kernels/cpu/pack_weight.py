@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fxcast.formats.panels import transposed
+from fxcast.formats import transposed
 from fxcast.kernels.cpu.native import describe, library
 
 __all__ = ["describe", "pack", "widened"]

@@ -6,20 +6,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fxcast.cells.layer import Gradients, Layer
 from fxcast.formats.panels import padded
 from fxcast.kernels.cpu.linear import matmul
 from fxcast.kernels.cpu.native import describe, library
-from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
 
 __all__ = ["backward", "describe", "forward", "new_saved"]
-
-_SAVED = {"lstm": 5, "gru": 5, "rnn_tanh": 1, "rnn_relu": 1}
-"""The values that a step keeps for each unit: `kSaved` in cells.h."""
 
 
 def _saved_shape(layer: Layer) -> tuple[int, int, int]:
     """Each row holds the previous hidden state, the cell's values, and a projection's input."""
-    width = layer.output_size + (_SAVED[layer.kind] + layer.projects) * layer.hidden_size
+    width = layer.output_size + (layer.cell.saves + layer.projects) * layer.hidden_size
     return layer.directions, math.prod(layer.input.shape[:-1]), width
 
 
@@ -47,7 +44,7 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> No
 
 def _input_gradient(layer: Layer, from_input: Tensor, result: Tensor) -> None:
     """Each direction's gradients times its `weight_ih`, summed before they are rounded."""
-    directions, gates = layer.directions, GATES[layer.kind]
+    directions, gates = layer.directions, layer.cell.gates
     products = [result] if directions == 1 else from_input.new_empty(2, *result.shape).unbind()
     for direction, weight in enumerate(layer.weights[:: 2 + layer.projects]):
         grads = from_input[:, direction]
@@ -67,8 +64,8 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
         forward(layer, [saved.new_empty(grad.shape) for grad in grads], saved)
 
     # The gradients of the results of each weight's products.
-    from_input = saved.new_empty(rows, directions, GATES[layer.kind] * layer.hidden_size)
-    from_hidden = torch.empty_like(from_input) if layer.kind == "gru" else from_input
+    from_input = saved.new_empty(rows, directions, layer.cell.gates * layer.hidden_size)
+    from_hidden = torch.empty_like(from_input) if layer.cell.keeps_apart else from_input
     projected = saved.new_empty(rows, directions, layer.output_size) if layer.projects else None
     library().rnn_backward(
         layer.kind,

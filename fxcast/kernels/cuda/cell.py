@@ -1,11 +1,14 @@
-"""The equations of the four cells in Triton, for both the per-step and the on-chip kernels.
+"""The equations of each cell in Triton, for both the per-step and the on-chip kernels.
 
-`gates` is a tuple of float32 tiles before their activations. Only an LSTM has a cell of its own;
-for the other kinds `cell` is the hidden state again, so that one signature serves all four.
+`gates` is a tuple of float32 tiles before their activations. Without a cell state of its own,
+`cell` is the hidden state again, so that one signature serves every kind. A step gives the next
+hidden state and cell. Its backward gives the gradients of `gates` and `cell`.
 """
 
 import triton
 import triton.language as tl
+
+from fxcast.cells.cell import Cell
 
 
 @triton.jit
@@ -40,90 +43,110 @@ def add_gates(left: tl.tuple, right: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def join_gates(from_input: tl.tuple, from_hidden: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
-    """Add the two products. A GRU keeps those of its candidate apart, as a fourth gate."""
+def join_gates(from_input: tl.tuple, from_hidden: tl.tuple, SUMS: tl.constexpr) -> tl.tuple:
+    """Add the two products. With one more sum than gates, those of the last gate stay apart."""
     gates = add_gates(from_input, from_hidden)
-    if KIND == "gru":
-        return gates[0], gates[1], from_input[2], from_hidden[2]
-    else:
+    if len(gates) == SUMS:
         return gates
-
-
-@triton.jit
-def split_gradients(grad_gates: tl.tuple, KIND: tl.constexpr) -> tl.tuple:
-    """The gradients of the two operands of `join_gates`."""
-    if KIND == "gru":
-        reset, keep, input_candidate, hidden_candidate = grad_gates
-        return (reset, keep, input_candidate), (reset, keep, hidden_candidate)
     else:
-        return grad_gates, grad_gates
+        return gates[: SUMS - 2] + (from_input[SUMS - 2], from_hidden[SUMS - 2])  # noqa: RUF005
 
 
 @triton.jit
-def _lstm(gates: tl.tuple, cell: tl.tensor) -> tl.tuple:
+def split_gradients(grad_gates: tl.tuple, GATES: tl.constexpr) -> tl.tuple:
+    """The gradients of the two operands of `join_gates`."""
+    if len(grad_gates) == GATES:
+        return grad_gates, grad_gates
+    else:
+        return grad_gates[:GATES], grad_gates[: GATES - 1] + grad_gates[GATES:]
+
+
+@triton.jit
+def _lstm_gates(gates: tl.tuple, cell: tl.tensor) -> tl.tuple:
     admit, forget, emit = tl.sigmoid(gates[0]), tl.sigmoid(gates[1]), tl.sigmoid(gates[3])
     candidate = tanh(gates[2])
     return admit, forget, candidate, emit, forget * cell + admit * candidate
 
 
 @triton.jit
-def _gru(gates: tl.tuple) -> tl.tuple:
+def lstm(gates: tl.tuple, cell: tl.tensor) -> tl.tuple:
+    _, _, _, emit, next_cell = _lstm_gates(gates, cell)
+    return emit * tanh(next_cell), next_cell
+
+
+@triton.jit
+def lstm_backward(
+    gates: tl.tuple, cell: tl.tensor, grad_hidden: tl.tensor, grad_cell: tl.tensor
+) -> tl.tuple:
+    admit, forget, candidate, emit, next_cell = _lstm_gates(gates, cell)
+    squashed = tanh(next_cell)
+    grad = grad_cell + grad_hidden * emit * (1 - squashed * squashed)
+    return (
+        grad * candidate * admit * (1 - admit),
+        grad * cell * forget * (1 - forget),
+        grad * admit * (1 - candidate * candidate),
+        grad_hidden * squashed * emit * (1 - emit),
+    ), grad * forget
+
+
+@triton.jit
+def _gru_gates(gates: tl.tuple) -> tl.tuple:
     reset = tl.sigmoid(gates[0])
     return reset, tl.sigmoid(gates[1]), tanh(gates[2] + reset * gates[3])
 
 
 @triton.jit
-def step(gates: tl.tuple, cell: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
-    """The next hidden state and cell."""
-    if KIND == "lstm":
-        _, _, _, emit, next_cell = _lstm(gates, cell)
-        hidden = emit * tanh(next_cell)
-    else:
-        if KIND == "gru":
-            _, keep, candidate = _gru(gates)
-            hidden = candidate + keep * (cell - candidate)
-        elif KIND == "rnn_tanh":
-            hidden = tanh(gates[0])
-        else:
-            hidden = tl.where(gates[0] < 0, 0.0, gates[0])  # Unlike `maximum`, this keeps NaN.
-        next_cell = hidden
-    return hidden, next_cell
+def gru(gates: tl.tuple, cell: tl.tensor) -> tl.tuple:
+    _, keep, candidate = _gru_gates(gates)
+    hidden = candidate + keep * (cell - candidate)
+    return hidden, hidden
 
 
 @triton.jit
-def step_backward(
-    gates: tl.tuple,
-    cell: tl.tensor,
-    grad_hidden: tl.tensor,
-    grad_cell: tl.tensor,
-    KIND: tl.constexpr,
+def gru_backward(
+    gates: tl.tuple, cell: tl.tensor, grad_hidden: tl.tensor, grad_cell: tl.tensor
 ) -> tl.tuple:
-    """The gradients of `gates` and `cell`, from those of the results of `step`."""
-    if KIND == "lstm":
-        admit, forget, candidate, emit, next_cell = _lstm(gates, cell)
-        squashed = tanh(next_cell)
-        grad = grad_cell + grad_hidden * emit * (1 - squashed * squashed)
-        return (
-            grad * candidate * admit * (1 - admit),
-            grad * cell * forget * (1 - forget),
-            grad * admit * (1 - candidate * candidate),
-            grad_hidden * squashed * emit * (1 - emit),
-        ), grad * forget
-    elif KIND == "gru":
-        reset, keep, candidate = _gru(gates)
-        grad = grad_hidden + grad_cell
-        grad_candidate = grad * (1 - keep) * (1 - candidate * candidate)
-        return (
-            grad_candidate * gates[3] * reset * (1 - reset),
-            grad * (cell - candidate) * keep * (1 - keep),
-            grad_candidate,
-            grad_candidate * reset,
-        ), grad * keep
-    else:
-        hidden, _ = step(gates, cell, KIND)
-        grad = grad_hidden + grad_cell
-        if KIND == "rnn_tanh":
-            grad *= 1 - hidden * hidden
-        else:
-            grad = tl.where(hidden <= 0, 0.0, grad)
-        return (grad,), tl.zeros_like(grad)
+    reset, keep, candidate = _gru_gates(gates)
+    grad = grad_hidden + grad_cell
+    grad_candidate = grad * (1 - keep) * (1 - candidate * candidate)
+    return (
+        grad_candidate * gates[3] * reset * (1 - reset),
+        grad * (cell - candidate) * keep * (1 - keep),
+        grad_candidate,
+        grad_candidate * reset,
+    ), grad * keep
+
+
+@triton.jit
+def rnn_tanh(gates: tl.tuple, cell: tl.tensor) -> tl.tuple:
+    hidden = tanh(gates[0])
+    return hidden, hidden
+
+
+@triton.jit
+def rnn_tanh_backward(
+    gates: tl.tuple, cell: tl.tensor, grad_hidden: tl.tensor, grad_cell: tl.tensor
+) -> tl.tuple:
+    hidden = tanh(gates[0])
+    return ((grad_hidden + grad_cell) * (1 - hidden * hidden),), tl.zeros_like(grad_cell)
+
+
+@triton.jit
+def rnn_relu(gates: tl.tuple, cell: tl.tensor) -> tl.tuple:
+    hidden = tl.where(gates[0] < 0, 0.0, gates[0])  # Unlike `maximum`, this keeps NaN.
+    return hidden, hidden
+
+
+@triton.jit
+def rnn_relu_backward(
+    gates: tl.tuple, cell: tl.tensor, grad_hidden: tl.tensor, grad_cell: tl.tensor
+) -> tl.tuple:
+    return (tl.where(gates[0] <= 0, 0.0, grad_hidden + grad_cell),), tl.zeros_like(grad_cell)
+
+
+def constants(cell: Cell, is_backward: bool = False) -> dict[str, object]:
+    """What a kernel is specialized on for a kind of cell. Its equations bear the cell's name."""
+    shared = {"GATES": cell.gates, "SUMS": cell.sums}
+    if is_backward:
+        return shared | {"STEP": globals()[f"{cell.name}_backward"]}
+    return shared | {"STEP": globals()[cell.name], "HAS_CELL": cell.has_cell_state}

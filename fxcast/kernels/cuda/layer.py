@@ -10,11 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxcast.cells.layer import Gradients, Layer
 from fxcast.kernels.cuda import hardware
-from fxcast.kernels.reference.rnn import GATES, Gradients, Layer
 from fxcast.torch_internals import aten
-
-SAVED_GATES = {**GATES, "gru": 4}
 
 
 class Saved(NamedTuple):
@@ -51,7 +49,7 @@ class Backward(NamedTuple):
     cell: Tensor
     from_input: Tensor
     from_hidden: Tensor
-    """The same tensor as `from_input`, except in a GRU."""
+    """The same tensor as `from_input`, unless the cell keeps a gate's products apart."""
     projected: Tensor
 
 
@@ -75,9 +73,9 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 
 def _saved_sizes(layer: Layer) -> list[int]:
     return [
-        SAVED_GATES[layer.kind] * layer.hidden_size,
+        layer.cell.sums * layer.hidden_size,
         layer.output_size,
-        layer.hidden_size if layer.kind == "lstm" else 0,
+        layer.hidden_size if layer.cell.has_cell_state else 0,
         layer.hidden_size if layer.projects else 0,
     ]
 
@@ -97,7 +95,7 @@ def _view_saved(layer: Layer, saved: Tensor) -> Saved:
     gates, hidden, cell, unprojected = (
         part.view(rows, directions, size) for part, size in zip(parts, sizes, strict=True)
     )
-    return Saved(gates, hidden, cell if layer.kind == "lstm" else hidden, unprojected)
+    return Saved(gates, hidden, cell if layer.cell.has_cell_state else hidden, unprojected)
 
 
 def _wide(results: Sequence[Tensor]) -> list[Tensor]:
@@ -146,18 +144,18 @@ def backward(
         return layer.weights[0].new_empty(_rows(layer), layer.directions, size)
 
     _copy(state := _wide(into.state), grads[1:])
-    from_input = new_rounded(GATES[layer.kind] * layer.hidden_size)
+    from_input = new_rounded(layer.cell.gates * layer.hidden_size)
     buffers = Backward(
         grads[0].contiguous().view(-1, layer.directions, layer.output_size),
         state[0],
-        state[1] if layer.kind == "lstm" else torch.zeros_like(state[0]),
+        state[1] if layer.cell.has_cell_state else torch.zeros_like(state[0]),
         from_input,
-        torch.empty_like(from_input) if layer.kind == "gru" else from_input,
+        torch.empty_like(from_input) if layer.cell.keeps_apart else from_input,
         new_rounded(layer.output_size if layer.projects else 0),
     )
     steps = _view_saved(layer, saved)
     loop(layer, buffers, steps)
-    if layer.kind != "lstm":
+    if not layer.cell.has_cell_state:
         state[0] += buffers.cell
     _copy(into.state, state)
     if into.input is not None:

@@ -10,18 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fxcast.cells.layer import Layer
 from fxcast.kernels.cuda.cell import (
     add_gates,
+    constants,
     join_gates,
     load_gates,
     split_gradients,
-    step,
-    step_backward,
     store_gates,
 )
 from fxcast.kernels.cuda.hardware import ON_CHIP_WARPS
-from fxcast.kernels.cuda.layer import SAVED_GATES, Backward, Forward, Saved, joined, weights_of
-from fxcast.kernels.reference.rnn import GATES, Layer
+from fxcast.kernels.cuda.layer import Backward, Forward, Saved, joined, weights_of
 
 # The narrowest tensor-core tile. With 16, an LSTM of 127 units spills registers.
 _SEQUENCES = 8
@@ -86,8 +85,10 @@ def sequence_forward(
     steps: tl.tensor,
     batch: tl.tensor,
     SIZE: tl.constexpr,
-    KIND: tl.constexpr,
+    STEP: tl.constexpr,
     GATES: tl.constexpr,
+    SUMS: tl.constexpr,
+    HAS_CELL: tl.constexpr,
     UNITS: tl.constexpr,
     SEQUENCES: tl.constexpr,
     DIRECTIONS: tl.constexpr,
@@ -126,8 +127,8 @@ def sequence_forward(
                 add_gates(from_input, bias_ih),
                 add_gates(from_hidden, bias_hh),
             )
-        gates = join_gates(from_input, from_hidden, KIND)
-        next_hidden, next_cell = step(gates, cell, KIND)
+        gates = join_gates(from_input, from_hidden, SUMS)
+        next_hidden, next_cell = STEP(gates, cell)
 
         place, active = _locate(
             starts_ptr, count, direction == 1, steps, batch, SEQUENCES, DIRECTIONS
@@ -137,12 +138,12 @@ def sequence_forward(
         if saved_ptrs is not None:
             store_gates(_at(saved_ptrs[0], place, unit, len(gates) * SIZE), gates, SIZE, mask)
             tl.store(_at(saved_ptrs[1], place, unit, SIZE), hidden, mask)
-            if KIND == "lstm":
+            if HAS_CELL:
                 tl.store(_at(saved_ptrs[2], place, unit, SIZE), cell, mask)
         hidden, cell = tl.where(mask, next_hidden, hidden), tl.where(mask, next_cell, cell)
 
     tl.store(hidden_ptr + in_state, hidden, has_state)
-    if KIND == "lstm":
+    if HAS_CELL:
         tl.store(cell_ptr + in_state, cell, has_state)
 
 
@@ -153,11 +154,11 @@ def _load_step(
     unit: tl.tensor,
     mask: tl.tensor,
     SIZE: tl.constexpr,
-    SAVED_GATES: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> tl.tuple:
     gates_ptr, cell_ptr, grad_output_ptr = pointers
     return (
-        load_gates(_at(gates_ptr, place, unit, SAVED_GATES * SIZE), SIZE, mask, SAVED_GATES),
+        load_gates(_at(gates_ptr, place, unit, SUMS * SIZE), SIZE, mask, SUMS),
         tl.load(_at(cell_ptr, place, unit, SIZE), mask, 0.0),
         tl.load(_at(grad_output_ptr, place, unit, SIZE), mask, 0.0),
     )
@@ -175,9 +176,9 @@ def sequence_backward(
     steps: tl.tensor,
     batch: tl.tensor,
     SIZE: tl.constexpr,
-    KIND: tl.constexpr,
+    STEP: tl.constexpr,
     GATES: tl.constexpr,
-    SAVED_GATES: tl.constexpr,
+    SUMS: tl.constexpr,
     UNITS: tl.constexpr,
     SEQUENCES: tl.constexpr,
     DIRECTIONS: tl.constexpr,
@@ -192,29 +193,27 @@ def sequence_backward(
     grad_cell = tl.load(grad_cell_ptr + in_state, has_state, 0.0)
 
     place, active = _locate(starts_ptr, 0, direction == 0, steps, batch, SEQUENCES, DIRECTIONS)
-    gates, cell, grad_output = _load_step(
-        step_ptrs, place, unit, active & has_state, SIZE, SAVED_GATES
-    )
+    gates, cell, grad_output = _load_step(step_ptrs, place, unit, active & has_state, SIZE, SUMS)
     for count in range(steps):
-        grad_gates, next_grad_cell = step_backward(
-            gates, cell, grad_hidden + grad_output.to(tl.float32), grad_cell, KIND
+        grad_gates, next_grad_cell = STEP(
+            gates, cell, grad_hidden + grad_output.to(tl.float32), grad_cell
         )
         place, active = _locate(
             starts_ptr, count + 1, direction == 0, steps, batch, SEQUENCES, DIRECTIONS
         )
         gates, cell, grad_output = _load_step(
-            step_ptrs, place, unit, active & has_state, SIZE, SAVED_GATES
+            step_ptrs, place, unit, active & has_state, SIZE, SUMS
         )
 
         place, active = _locate(
             starts_ptr, count, direction == 0, steps, batch, SEQUENCES, DIRECTIONS
         )
         mask = active & has_state
-        grad_from_input, grad_from_hidden = split_gradients(grad_gates, KIND)
+        grad_from_input, grad_from_hidden = split_gradients(grad_gates, GATES)
         store_gates(
             _at(grad_from_input_ptr, place, unit, GATES * SIZE), grad_from_input, SIZE, mask
         )
-        if KIND == "gru":
+        if SUMS > GATES:
             store_gates(
                 _at(grad_from_hidden_ptr, place, unit, GATES * SIZE), grad_from_hidden, SIZE, mask
             )
@@ -229,7 +228,7 @@ def sequence_backward(
     tl.store(grad_cell_ptr + in_state, grad_cell, has_state)
 
 
-def _launch(kernel: triton.JITFunction, layer: Layer, *args: object, **constants: int) -> None:
+def _launch(kernel: triton.JITFunction, layer: Layer, *args: object, **of_cell: object) -> None:
     steps, batch = layer.input.shape[0], layer.state[0].shape[1]
     starts: Tensor | None = None
     if layer.batch_sizes is not None:
@@ -244,12 +243,10 @@ def _launch(kernel: triton.JITFunction, layer: Layer, *args: object, **constants
         steps,
         batch,
         SIZE=layer.hidden_size,
-        KIND=layer.kind,
-        GATES=GATES[layer.kind],
         UNITS=units,
         SEQUENCES=_SEQUENCES,
         DIRECTIONS=layer.directions,
-        **constants,
+        **of_cell,
         enable_fp_fusion=True,
         num_warps=ON_CHIP_WARPS[units],
         num_stages=1,  # Triton's own prefetching would need shared memory that the weights fill.
@@ -257,7 +254,7 @@ def _launch(kernel: triton.JITFunction, layer: Layer, *args: object, **constants
 
 
 def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
-    _launch(sequence_forward, layer, *buffers[:-1], saved and saved[:3])
+    _launch(sequence_forward, layer, *buffers[:-1], saved and saved[:3], **constants(layer.cell))
 
 
 def backward(layer: Layer, grad: Backward, saved: Saved) -> None:
@@ -266,5 +263,5 @@ def backward(layer: Layer, grad: Backward, saved: Saved) -> None:
         layer,
         (saved.gates, saved.cell, grad.output),
         *(grad.hidden, grad.cell, grad.from_input, grad.from_hidden),
-        SAVED_GATES=SAVED_GATES[layer.kind],
+        **constants(layer.cell, is_backward=True),
     )

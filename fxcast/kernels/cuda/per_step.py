@@ -6,17 +6,16 @@ import torch
 import triton
 import triton.language as tl
 
+from fxcast.cells.layer import Layer
 from fxcast.kernels.cuda.cell import (
     add_gates,
+    constants,
     join_gates,
     load_gates,
     split_gradients,
-    step,
-    step_backward,
     store_gates,
 )
-from fxcast.kernels.cuda.layer import SAVED_GATES, Backward, Forward, Saved, product, weights_of
-from fxcast.kernels.reference.rnn import GATES, Layer
+from fxcast.kernels.cuda.layer import Backward, Forward, Saved, product, weights_of
 
 # One element for each thread of four warps: a step is small, so spread it as widely as possible.
 _BLOCK = 128
@@ -56,8 +55,10 @@ def cell_forward(
     directions: tl.tensor,
     direction: tl.tensor,
     size: tl.tensor,
-    KIND: tl.constexpr,
+    STEP: tl.constexpr,
     GATES: tl.constexpr,
+    SUMS: tl.constexpr,
+    HAS_CELL: tl.constexpr,
     PROJECTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -70,19 +71,19 @@ def cell_forward(
         from_input = add_gates(from_input, load_gates(bias_ih_ptr + in_bias, size, mask, GATES))
         from_hidden = add_gates(from_hidden, load_gates(bias_hh_ptr + in_bias, size, mask, GATES))
     cell = tl.load(last_cell_ptr + in_state, mask, 0.0).to(tl.float32)
-    gates = join_gates(from_input, from_hidden, KIND)
+    gates = join_gates(from_input, from_hidden, SUMS)
     if saved_ptrs is not None:
         gates_ptr, saved_hidden_ptr, saved_cell_ptr, _ = saved_ptrs
-        if KIND == "lstm" and not PROJECTS:
+        if HAS_CELL and not PROJECTS:
             tl.store(saved_hidden_ptr + in_steps, tl.load(last_hidden_ptr + in_state, mask), mask)
         tl.store(saved_cell_ptr + in_steps, cell, mask)
         store_gates(gates_ptr + place * len(gates) * size + unit, gates, size, mask)
-    hidden, cell = step(gates, cell, KIND)
+    hidden, cell = STEP(gates, cell)
     tl.store(cell_ptr + in_state, cell, mask)
     tl.store(rounded_ptr + in_state, hidden, mask)
     if not PROJECTS:
         tl.store(output_ptr + in_steps, hidden, mask)
-        if KIND == "lstm":
+        if HAS_CELL:
             tl.store(hidden_ptr + in_state, hidden, mask)
 
 
@@ -100,24 +101,25 @@ def cell_backward(
     directions: tl.tensor,
     direction: tl.tensor,
     size: tl.tensor,
-    KIND: tl.constexpr,
-    SAVED_GATES: tl.constexpr,
+    STEP: tl.constexpr,
+    GATES: tl.constexpr,
+    SUMS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     sequence, unit, place, mask = _locate(first_row, rows, directions, direction, size, BLOCK)
     in_state, in_steps = sequence * size + unit, place * size + unit
-    gates = load_gates(gates_ptr + place * SAVED_GATES * size + unit, size, mask, SAVED_GATES)
+    gates = load_gates(gates_ptr + place * SUMS * size + unit, size, mask, SUMS)
     cell = tl.load(cell_ptr + in_steps, mask, 0.0)
     grad_cell = tl.load(grad_cell_ptr + in_state, mask, 0.0)
     grad_hidden = tl.load(grad_hidden_ptr + in_state, mask, 0.0)
     if grad_output_ptr is not None:
         grad_hidden += tl.load(grad_output_ptr + in_steps, mask, 0.0).to(tl.float32)
-    grad_gates, grad_cell = step_backward(gates, cell, grad_hidden, grad_cell, KIND)
+    grad_gates, grad_cell = STEP(gates, cell, grad_hidden, grad_cell)
     tl.store(grad_cell_ptr + in_state, grad_cell, mask)
-    grad_from_input, grad_from_hidden = split_gradients(grad_gates, KIND)
+    grad_from_input, grad_from_hidden = split_gradients(grad_gates, GATES)
     in_gates = place * len(grad_from_input) * size + unit
     store_gates(grad_from_input_ptr + in_gates, grad_from_input, size, mask)
-    if KIND == "gru":
+    if SUMS > GATES:
         store_gates(grad_from_hidden_ptr + in_gates, grad_from_hidden, size, mask)
 
 
@@ -132,7 +134,7 @@ def _steps(layer: Layer, reverse: bool) -> list[tuple[int, int]]:
 
 
 def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
-    size = layer.hidden_size
+    size, of_cell = layer.hidden_size, constants(layer.cell)
     for direction, weight_hh in enumerate(weights_of(layer, 1)):
         hidden, cell = buffers.hidden[direction], buffers.cell[direction]
         last = buffers.first_hidden[direction], buffers.first_cell[direction]
@@ -151,8 +153,7 @@ def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
                 buffers.output,
                 saved and tuple(saved),
                 *(first_row, rows, layer.directions, direction, size),
-                KIND=layer.kind,
-                GATES=GATES[layer.kind],
+                **of_cell,
                 PROJECTS=layer.projects,
                 BLOCK=_BLOCK,
                 enable_fp_fusion=True,
@@ -168,7 +169,7 @@ def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
 
 
 def backward(layer: Layer, grad: Backward, saved: Saved) -> None:
-    size = layer.hidden_size
+    size, of_cell = layer.hidden_size, constants(layer.cell, is_backward=True)
     for direction, weight_hh in enumerate(weights_of(layer, 1)):
         grad_hidden, grad_cell = grad.hidden[direction], grad.cell[direction]
         grad_unprojected = torch.empty_like(grad_cell) if layer.projects else grad_hidden
@@ -187,8 +188,7 @@ def backward(layer: Layer, grad: Backward, saved: Saved) -> None:
                 grad.from_input,
                 grad.from_hidden,
                 *(first_row, rows, layer.directions, direction, size),
-                KIND=layer.kind,
-                SAVED_GATES=SAVED_GATES[layer.kind],
+                **of_cell,
                 BLOCK=_BLOCK,
                 enable_fp_fusion=True,
             )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fxcast.formats.panels import unpack
+from fxcast.formats import unpack
 from fxcast.torch_internals import dispatcher
 
 

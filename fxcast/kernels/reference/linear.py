@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from torch import Tensor
 
-from fxcast.formats.panels import unpack
+from fxcast.formats import unpack
 from fxcast.kernels.reference import widen
 
 

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxcast.cells.layer import Gradients, Layer, Needs
 from fxcast.kernels.reference import rnn as reference
-from fxcast.kernels.reference.rnn import Gradients, Layer, Needs
 from fxcast.ops import fallback
 from fxcast.torch_internals import dispatcher, inductor
 

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxcast import formats
+from fxcast.cells.layer import Gradients, Layer, Needs
 from fxcast.errors import unknown
 from fxcast.kernels.cuda import hardware
 from fxcast.kernels.cuda import layer as triton_layer
-from fxcast.kernels.reference.rnn import GATES, Gradients, Layer, Needs, new_saved
+from fxcast.kernels.reference.rnn import new_saved
 from fxcast.ops import routes
 from fxcast.ops.routes import Route, cudnn, layerwise, tuning
 from fxcast.torch_internals import aten
@@ -29,7 +31,7 @@ def shared_memory_on_chip(layer: Layer) -> float:
     """The bytes that the on-chip kernels need at most: infinite if no tile is wide enough."""
     for units in hardware.ON_CHIP_WARPS:
         if statically_known_true(layer.weights[1].shape[1] <= units):
-            return units * (GATES[layer.kind] * units * 2 + _ON_CHIP_SCRATCH)
+            return units * (layer.cell.gates * units * 2 + _ON_CHIP_SCRATCH)
     return math.inf
 
 
@@ -112,11 +114,11 @@ def describe(stack: Layer | None = None) -> str:
 
 
 def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> None:
-    layer = layer.without_panels()
+    layer = formats.unpacked(layer)
     aten.copy_all(results, routes.forward(routes_for(layer, False), layer, None))
 
 
 def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:
-    layer, needs = layer.without_panels(), Needs(into.input is not None, bool(into.weights))
+    layer, needs = formats.unpacked(layer), Needs(into.input is not None, bool(into.weights))
     found = routes.backward(routes_for(layer, True), layer, saved, None, grads, needs)
     aten.copy_all(into.tensors(), found.tensors())

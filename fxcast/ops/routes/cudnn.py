@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxcast.cells.layer import Layer
 from fxcast.formats import flat
 from fxcast.kernels.cuda import hardware
-from fxcast.kernels.reference.rnn import Layer
 from fxcast.ops.routes import Route, Tape, stock
 
 _MOST_STEPS = 65535

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxcast.cells.layer import Gradients, Layer, Needs, layer_by_layer
 from fxcast.kernels.reference import rnn as reference
-from fxcast.kernels.reference.rnn import Gradients, Layer, Needs, layer_by_layer
 from fxcast.ops.routes import Route, Tape
 
 Tensors = Sequence[Tensor]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxcast.kernels.reference.rnn import Gradients, Layer, Needs
+from fxcast.cells.layer import Gradients, Layer, Needs
 from fxcast.ops.routes import Route, Tape
 from fxcast.ops.routes.recording import Recording
 from fxcast.torch_internals import aten
@@ -26,7 +26,7 @@ def call(
     for cell in range(cells):
         weight_ih, weight_hh, *projection = stack.weights[cell * count : (cell + 1) * count]
         parameters += [weight_ih, weight_hh, *stack.biases[2 * cell : 2 * cell + 2], *projection]
-    state = stack.state if stack.kind == "lstm" else stack.state[0]
+    state = stack.cell.as_state(stack.state)
     shared = state, parameters, bool(stack.biases), stack.layers, dropout, train
     function = getattr(torch, stack.kind)
     if stack.batch_sizes is None:

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcast.cells.layer import Layer, Needs
 from fxcast.kernels.cuda import hardware
-from fxcast.kernels.reference.rnn import Layer, Needs
 from fxcast.ops import fallback, routes
 from fxcast.ops.routes import Route
 

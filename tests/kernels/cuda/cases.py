@@ -4,7 +4,9 @@ from unittest import mock
 
 import torch
 
-from fxcast.kernels.reference.rnn import GATES, Layer, run_layer
+from fxcast.cells import CELLS
+from fxcast.cells.layer import Layer
+from fxcast.kernels.reference.rnn import run_layer
 from fxcast.kernels.reference.sru import DIFFERENTIABLE, Scan, run_scan
 from fxcast.ops import rnn_stack, routes
 from fxcast.ops.routes import cuda
@@ -43,7 +45,7 @@ def make_layer(
     def new(dtype, *shape, scale=1.0):
         return random(shape, dtype, device, strided, scale)
 
-    gates, output_size, input_size = GATES[kind] * size, projection or size, 7
+    gates, output_size, input_size = CELLS[kind].gates * size, projection or size, 7
     rows, batch = ((sum(batch_sizes),), batch_sizes[0]) if batch_sizes else ((steps, batch), batch)
     shapes = [
         shape

@@ -4,8 +4,8 @@ import pytest
 import torch
 import triton
 
+from fxcast.cells import CELLS
 from fxcast.kernels.cuda import hardware
-from fxcast.kernels.reference.rnn import GATES
 from fxcast.kernels.reference.sru import DIFFERENTIABLE
 from fxcast.ops.routes import cuda
 from fxcast.ops.sru_scan import sru_scan
@@ -132,7 +132,7 @@ def test_sru_kernels_load_ahead_and_do_not_spill(launched, architecture, options
 @pytest.mark.parametrize("architecture", [pytest.param(90, marks=pytest.mark.slow)])
 def test_kernels_compile_for_inference(launched, architecture):
     for route in ("on_chip", "per_step"):
-        for kind in GATES:
+        for kind in CELLS:
             launch_layer(route, make_layer(kind, size=128), train=False)
     sru_scan(*make_scan(), False, False)
     assert_fits(launched, architecture, ["sequence_forward", "cell_forward", "scan_forward"])

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fxcast.kernels.reference.rnn import GATES, run_layer
+from fxcast.cells import CELLS
+from fxcast.kernels.reference.rnn import run_layer
 from fxcast.kernels.reference.sru import run_scan
 from fxcast.ops.routes import cuda
 from fxcast.ops.sru_scan import sru_scan
@@ -36,7 +37,7 @@ def compare_on_route(route, layer, **options):
 
 @st.composite
 def layer_options(draw, route):
-    kind = draw(st.sampled_from(list(GATES)))
+    kind = draw(st.sampled_from(list(CELLS)))
     dtype = draw(st.sampled_from(HALVES if route == "on_chip" else DTYPES))
     lengths = st.lists(st.integers(1, 5), min_size=1 if route == "per_step" else 2, max_size=4)
     options = st.fixed_dictionaries(
@@ -65,7 +66,7 @@ class TestLayer:
         compare_on_route(route, make_layer(device=device, **data.draw(layer_options(route))))
 
     @pytest.mark.parametrize("route", cuda.ROUTES)
-    @pytest.mark.parametrize("kind", GATES)
+    @pytest.mark.parametrize("kind", CELLS)
     def test_packed_bidirectional_layer_matches_float64(self, device, route, kind):
         layer = make_layer(kind, device=device, directions=2, batch_sizes=[18, 17, 2], strided=True)
         compare_on_route(route, layer)
@@ -103,7 +104,7 @@ class TestLayer:
         compare_on_route("on_chip", make_layer("lstm", device=device, size=size))
 
     @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-    @pytest.mark.parametrize("kind", GATES)
+    @pytest.mark.parametrize("kind", CELLS)
     def test_cell_matches_float64(self, device, kind, dtype):
         compare_on_route("per_step", make_layer(kind, dtype, device, steps=1, batch=3, size=47))
 
@@ -119,7 +120,7 @@ class TestLayer:
             compare_layer(make_layer("lstm", device=device, steps=steps, batch=0))
 
     @pytest.mark.parametrize("route", TRITON_ROUTES)
-    @pytest.mark.parametrize("kind", GATES)
+    @pytest.mark.parametrize("kind", CELLS)
     def test_nan_spreads_as_in_torch(self, device, route, kind):
         layer = make_layer(kind, device=device)
         layer.input[1, 0, 0] = torch.nan

@@ -9,8 +9,9 @@ import os
 import torch
 
 from fxcast import backend
+from fxcast.formats import Flat, Panels
 from fxcast.ops import dispatch
-from fxcast.runtime import cache
+from fxcast.runtime.cache import sampling
 
 
 def use_cuda_code_on_the_cpu(monkeypatch):
@@ -18,8 +19,9 @@ def use_cuda_code_on_the_cpu(monkeypatch):
         return "cuda" if "cuda" in dispatch.DEVICES[op] else original(op, device)
 
     monkeypatch.setattr(dispatch, "package", package)
-    monkeypatch.setattr(cache, "_is_on_host", lambda weight: False)
-    monkeypatch.setattr("fxcast.passes.choose_formats._choose", lambda *args: None)
+    monkeypatch.setattr(sampling, "is_on_host", lambda weight: False)
+    monkeypatch.setattr(Flat, "serves", staticmethod(lambda weight: True))
+    monkeypatch.setattr(Panels, "serves", staticmethod(lambda weight: False))
     # Or Inductor's disk cache would hand back the graphs of the CPU's own kernels.
     key = f"{backend._source_hash()} on stand-ins"
     monkeypatch.setattr(backend, "_source_hash", lambda: key)

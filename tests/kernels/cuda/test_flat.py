@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import fxcast
+from fxcast.cells.layer import Layer
 from fxcast.formats import flat
-from fxcast.kernels.reference.rnn import Layer
 from fxcast.runtime import cache
 from tests.programs import compiled, error, net, traced
 
@@ -114,7 +114,7 @@ def test_weights_of_the_wrong_shape_get_the_ops_own_error(device):
 
 def test_biases_that_are_computed_never_share_a_buffer(device):
     weights = list(nn.GRU(16, 16).to(device).parameters())[:2]
-    rounded = flat.gather(flat.Form("gru", 1, True), weights, torch.float16)
+    rounded = flat.Flat("gru", 1, True).pack([x.detach() for x in weights], torch.float16)
     bias, x = torch.zeros(48, device=device), torch.zeros(5, 3, 16, device=device)
     layer = Layer("gru", x, None, [x[:1]], rounded, [bias, bias])
     _, first = flat.parameters(layer)
@@ -136,7 +136,8 @@ def test_a_module_stored_with_a_buffer_for_each_layer_still_runs(device):
     model, x = model_of("rnn", device), torch.randn(5, 3, 16, device=device)
     module = traced(model)
     (fetch,) = module.graph.find_nodes(op="call_function", target=cache.half_copies)
-    fetch.update_arg(4, [("rnn_tanh", 1, True, (first, first + 1)) for first in (0, 2, 4)])
+    layers = [("rnn_tanh", 1, True, (first, first + 1)) for first in (0, 2, 4)]
+    fetch.target, fetch.args = fxcast.cache.half_copies, (*fetch.args[:3], [None] * 6, layers)
     module.recompile()
     assert error(module(x), model(x)) < 5e-3
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.autograd import DeviceType
 
-from fxcast.kernels.reference.rnn import GATES
+from fxcast.cells import CELLS
 from fxcast.kernels.reference.sru import DIFFERENTIABLE
 from fxcast.ops.routes import cuda
 from fxcast.ops.sru_scan import sru_scan
@@ -83,7 +83,7 @@ def test_a_layer_never_waits_for_the_device(device, route):
 
 
 @pytest.mark.parametrize("route", cuda.ROUTES)
-@pytest.mark.parametrize("kind", [kind for kind in GATES if kind != "rnn_relu"])
+@pytest.mark.parametrize("kind", [kind for kind in CELLS if kind != "rnn_relu"])
 def test_a_long_wide_layer_matches_float64(device, route, kind):
     compare_on_route(route, make_layer(kind, device=device, steps=50, batch=70, size=128))
 

@@ -1,0 +1,78 @@
+"""What is known of one graph before any of its nodes is decided."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from fxcast.analysis import nodes
+from fxcast.analysis.effects import Effects
+from fxcast.analysis.scopes import Scope, Scopes
+from fxcast.policy import Policy, lists
+
+
+class Target(enum.Enum):
+    """What will run the graph."""
+
+    MODULE = enum.auto()
+    """A module from `transform`, which may move to another device."""
+    COMPILER = enum.auto()
+    """A compiler that keeps each rounding, on the devices that were traced."""
+    INDUCTOR = enum.auto()
+
+
+class Region(NamedTuple):
+    """The innermost `torch.autocast` block around a node."""
+
+    device: str
+    enabled: bool
+
+
+@dataclasses.dataclass
+class Facts:
+    module: GraphModule
+    policy: Policy
+    target: Target
+    scopes: Scopes
+    exact: bool
+    """Whether the graph's recorded dtypes hold for every call. Not so after `symbolic_trace`."""
+    tensors: dict[Node, Tensor]
+    """The example behind each placeholder and attribute, where there is one."""
+    examples: dict[Node, Any] = dataclasses.field(default_factory=dict)
+    """The example for each placeholder, of any type."""
+    regions: dict[Node | None, Region] = dataclasses.field(default_factory=dict)
+    """By node. Under None is the region around the whole graph."""
+    fixed: set[Node] = dataclasses.field(default_factory=set)
+    """Values that depend on no parameter and no floating argument."""
+    effects: Effects = dataclasses.field(init=False)
+    current: Node | None = None
+    """The node being worked on, for the error if a pass fails."""
+
+    def device_of(self, node: Node) -> torch.device:
+        """Where a node ran; in a trace with no values, where the module is."""
+        devices = (tensor.device for tensor in self.tensors.values())
+        return nodes.device_of(node) or next(devices, torch.device("cpu"))
+
+    def dtype_of(self, node: Node) -> torch.dtype | None:
+        """What a node gave as it was traced. None if it is known to give no tensor."""
+        traced = nodes.value(node)
+        if traced is not None or self.exact:
+            return next((tensor.dtype for tensor in nodes.tensors_in(traced)), None)
+        if nodes.op_name(node) in lists.QUERIES:
+            return None
+        weights = [self.tensors[x] for x in node.all_input_nodes if x in self.tensors]
+        return weights[0].dtype if weights else torch.float32
+
+    def scopes_of(self, node: Node) -> list[Scope]:
+        examples = (self.tensors.get(operand) for operand in node.all_input_nodes)
+        return self.scopes.of(node, [x for x in examples if isinstance(x, nn.Parameter)])
+
+    def walk(self, nodes: Iterable[Node]) -> Iterator[Node]:
+        """The nodes as they are now, whatever the pass then inserts."""
+        for self.current in list(nodes):
+            yield self.current
+        self.current = None

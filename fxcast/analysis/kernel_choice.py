@@ -1,0 +1,141 @@
+"""Which kernel runs a product, and in which formats it wants its weights.
+
+On a CPU without half arithmetic a product with a matrix uses fxcast's kernel. Any other product
+widens its rounded operands and calls the float32 kernel. Inductor would drop that rounding, so for
+it the planner leaves such an op in float32.
+"""
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxcast.analysis import nodes, recurrences
+from fxcast.analysis.decision import Kernel, Rewrite
+from fxcast.analysis.facts import Facts, Target
+from fxcast.analysis.nodes import op_name, value
+from fxcast.cells.call import Call
+from fxcast.cells.layer import Layer
+from fxcast.formats import Flat, Panels
+from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.kernels.reference import linear, rnn, sru
+from fxcast.ops import dispatch
+from fxcast.ops.routes import cuda
+from fxcast.policy import lists
+from fxcast.torch_internals import fakes
+
+_STOCK_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
+
+
+def _is_slow_in_half(node: Node, facts: Facts) -> bool:
+    return facts.device_of(node).type == "cpu" and not has_half_arithmetic(facts.policy.dtype)
+
+
+def matrix_product(node: Node) -> tuple[Any, Any, Any] | None:
+    """`(input, weight, bias)` if a node may multiply by one matrix and add one vector."""
+    name, count = op_name(node), len(node.args)
+    if name == "linear":
+        keywords = ("input", "weight", "bias")
+        input, weight, bias = (nodes.argument(node, *pair) for pair in enumerate(keywords))
+    elif name in ("matmul", "mm") and count == 2 and "rmatmul" not in nodes.spelling(node):
+        (input, weight), bias = node.args, None
+    elif name == "addmm" and count == 3 and not node.kwargs:
+        bias, input, weight = node.args
+    else:
+        return None
+    fits = getattr(value(weight), "ndim", 2) == 2 and getattr(value(bias), "ndim", 1) == 1
+    return (input, weight, bias) if fits else None
+
+
+def lacks_kernel(node: Node, facts: Facts) -> bool:
+    is_slow = op_name(node) in _STOCK_PRODUCTS and _is_slow_in_half(node, facts)
+    return is_slow and not (facts.policy.kernels and matrix_product(node))
+
+
+def has_no_kernels(device: torch.device) -> bool:
+    """A module on the meta device has yet to be given its real one."""
+    return device.type != "meta" and dispatch.package("rnn", device.type) == "reference"
+
+
+def keeps_torchs_rnn(node: Node, facts: Facts) -> bool:
+    return op_name(node) != "sru" and has_no_kernels(facts.device_of(node))
+
+
+def _shape(operand: Any, facts: Facts) -> list[int]:
+    """Empty if it is not known."""
+    tensor = facts.tensors.get(operand, value(operand))
+    return [fakes.size_hint(size) for size in getattr(tensor, "shape", ())]
+
+
+def _ours(op: str, layer: str, device: torch.device, dtype: torch.dtype) -> Kernel:
+    return Kernel(f"fxcast {dispatch.describe(op, device.type, dtype)}", (op, device.type, layer))
+
+
+def _for_product(node: Node, facts: Facts) -> Kernel:
+    """A module from `transform` is rewritten on every device, because it may move."""
+    is_slow, dtype = _is_slow_in_half(node, facts), facts.policy.dtype
+    if not is_slow and facts.target is not Target.MODULE:
+        return Kernel()
+    if (product := matrix_product(node)) is None:
+        return Kernel("torch float32, rounded" if is_slow else "torch", rewrite=Rewrite.EMULATED)
+    is_transposed = op_name(node) == "linear"
+    shape = _shape(product[1], facts)[:: -1 if is_transposed else 1]
+    layer = linear.label(*shape) if len(shape) == 2 else ""
+    kernel = _ours("linear", layer, facts.device_of(node), dtype) if is_slow else Kernel()
+    formats = () if has_half_arithmetic(dtype) else (Panels(0 if is_transposed else 1),)
+    return kernel._replace(rewrite=Rewrite.MATRIX_PRODUCT, formats=formats)
+
+
+def _traced_stack(node: Node, dtype: torch.dtype) -> Layer:
+    """What a node runs, as far as the choice of a route depends on it."""
+    call = recurrences.traced_call(node)
+    input, weights = call.steps_first(), [weight.to(dtype) for weight in call.weights]
+    batch = input.shape[1] if call.batch_sizes is None else 1
+    state = call.cell.zero_state(weights[1], call.layers * call.directions, batch)
+    return Layer(call.cell.name, input, call.batch_sizes, state, weights, call.biases, call.layers)
+
+
+def _with_formats(kernel: Kernel, call: Call) -> Kernel:
+    known = (
+        (call.biases, list),
+        (call.rounded, list),
+        (call.layers, int),
+        (call.bidirectional, bool),
+    )
+    if not all(isinstance(*pair) for pair in known):
+        return kernel
+    cells = call.layers * call.directions
+    gates = call.cell.weight_gates(projects=len(call.rounded) == 3 * cells) * cells
+    depth = 1 if call.train is True and call.dropout else call.layers
+    buffer = None if call.is_step else Flat(call.op, call.directions, bool(call.biases), depth)
+    return kernel._replace(formats=tuple(Panels(0, count) for count in gates), buffer=buffer)
+
+
+def _for_recurrence(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
+    call, device = recurrences.call_of(node), facts.device_of(node)
+    shape = _shape(nodes.nodes_in(call.weights)[0], facts)
+    layer = rnn.label(call.cell.name, shape[0] // call.cell.gates) if shape else ""
+    kernel = _with_formats(_ours("rnn", layer, device, dtype), call)
+    if not recurrences.is_on_cuda(node):
+        return kernel
+    is_step = call.batch_sizes is None and statically_known_true(recurrences.steps(node) == 1)
+    if is_step and facts.target is Target.INDUCTOR and dtype != torch.float64:
+        name, calls = "fxcast cuBLAS and Inductor", ("rnn", device.type, "")
+        return kernel._replace(name=name, calls=calls, rewrite=Rewrite.OPENED_STEP)
+    return kernel._replace(name=f"fxcast {cuda.describe(_traced_stack(node, dtype))}")
+
+
+def choose_kernel(node: Node, is_half: bool, facts: Facts) -> Kernel:
+    name = op_name(node)
+    if not facts.policy.kernels:
+        return Kernel()
+    if name in _STOCK_PRODUCTS:
+        return _for_product(node, facts) if is_half else Kernel()
+    if not nodes.is_fxcast_op(node) or keeps_torchs_rnn(node, facts):
+        return Kernel()
+    dtype = facts.policy.dtype if is_half else facts.dtype_of(node) or torch.float32
+    if name == "sru":
+        hidden_size = nodes.argument(node, 8, "hidden_size")
+        return _ours("sru", sru.label(hidden_size), facts.device_of(node), dtype)
+    return _for_recurrence(node, dtype, facts)
