@@ -10,6 +10,7 @@ from fxcast.cells import CELLS
 from fxcast.cells.call import STEPS, Call
 from fxcast.ops import rnn_stack
 from fxcast.ops.routes import cudnn
+from fxcast.torch_internals import fakes
 
 
 def is_sequence(node: Node) -> bool:
@@ -25,7 +26,8 @@ def call_of(node: Node) -> Call:
 
 
 def traced_call(node: Node) -> Call:
-    return Call.of(op_name(node), map_arg(node.args, value))  # type: ignore[arg-type]
+    traced = map_arg(node.args, lambda operand: fakes.outside_transforms(value(operand)))
+    return Call.of(op_name(node), traced)
 
 
 def is_on_cuda(node: Node) -> bool:

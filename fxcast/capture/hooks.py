@@ -17,6 +17,7 @@ from torch import nn
 from torch.nn.utils import rnn
 
 from fxcast.capture import packed_sequence, sequences, sru_package
+from fxcast.cells import CELLS
 from fxcast.errors import warn
 from fxcast.ops.packed_sequence import count_sequences, pack
 from fxcast.policy import options
@@ -26,17 +27,20 @@ Function = Callable[..., Any]
 Variable = Any
 """One of Dynamo's `VariableTracker`s."""
 
+
+def _for_op(function: Function, op: str) -> Function:
+    return lambda *args, **kwargs: function(op, *args, **kwargs)
+
+
+_FUSED_ON_CUDA = (torch.lstm_cell, torch.gru_cell)
 _REPLACEMENTS: dict[Function | str, Function] = {
     nn.LSTM.forward: sequences.forward,
     nn.GRU.forward: sequences.forward,
     nn.RNN.forward: sequences.forward,
     nn.RNNBase.flatten_parameters: sequences.flatten_parameters,
     nn.RNNBase._update_flat_weights: sequences.update_flat_weights,
-    torch.lstm: lambda *args, **kwargs: sequences.run("lstm", *args, **kwargs),
-    torch.gru: lambda *args, **kwargs: sequences.run("gru", *args, **kwargs),
-    torch.rnn_tanh: lambda *args, **kwargs: sequences.run("rnn_tanh", *args, **kwargs),
-    torch.rnn_relu: lambda *args, **kwargs: sequences.run("rnn_relu", *args, **kwargs),
-    torch.gru_cell: sequences.gru_cell,
+    **{getattr(torch, kind): _for_op(sequences.run, kind) for kind in CELLS},
+    **{cell: _for_op(sequences.step, cell.__name__) for cell in _FUSED_ON_CUDA},
     rnn.pack_padded_sequence: packed_sequence.pack_padded_sequence,
     rnn.pack_sequence: packed_sequence.pack_sequence,
     rnn.pad_packed_sequence: packed_sequence.pad_packed_sequence,
@@ -100,7 +104,8 @@ def _is_a(variable: Variable, cls: type) -> bool:
 
 def _is_plain_cuda(values: list[Variable]) -> bool:
     """Whether the tensors are on CUDA, in one dtype that autocast will not change."""
-    realized = (value.realize() for value in values)
+    nested = (x.realize().items if _is_a(x, tuple) else [x] for x in values)
+    realized = (value.realize() for items in nested for value in items)
     kinds = {(x.device.type, x.dtype) for x in realized if _is_a(x, torch.Tensor)}
     return [device for device, _ in kinds] == ["cuda"] and not torch.is_autocast_enabled("cuda")
 
@@ -125,7 +130,7 @@ def _replace_call(tx: Any, callee: Variable, function: Any, args: Any, kwargs: A
         return None
     name = f"{function.__module__}.{function.__qualname__}"
     replacement = _REPLACEMENTS.get(function) or _REPLACEMENTS.get(name)
-    if replacement is sequences.gru_cell and not _is_plain_cuda([*args, *kwargs.values()]):
+    if function in _FUSED_ON_CUDA and not _is_plain_cuda([*args, *kwargs.values()]):
         return None
     if replacement is None or not _claims(tx):
         return None

@@ -57,19 +57,21 @@ def run(kind: str, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     return (_run_packed if is_packed else _run_padded)(kind, *args, **kwargs)  # type: ignore[operator]
 
 
-def gru_cell(
+def step(
+    op: str,
     input: Tensor,
-    hx: Tensor,
+    hx: Any,
     w_ih: Tensor,
     w_hh: Tensor,
     b_ih: Tensor | None = None,
     b_hh: Tensor | None = None,
-) -> Tensor:
-    """For CUDA, where torch's own has no fake kernel, and so cannot be traced at every size."""
+) -> Any:
+    """For CUDA, where torch's fused cells cannot be traced at every size, or without biases."""
     if (b_ih is None) != (b_hh is None):
-        return torch.ops.aten.gru_cell.default(input, hx, w_ih, w_hh, b_ih, b_hh)
+        return getattr(torch.ops.aten, op).default(input, hx, w_ih, w_hh, b_ih, b_hh)
     weights, biases = [w_ih, w_hh], [] if b_ih is None else [b_ih, b_hh]
-    return torch.ops.fxcast.gru_cell.default(input, [hx], weights, biases, weights)
+    state = [hx] if isinstance(hx, Tensor) else list(hx)
+    return getattr(torch.ops.fxcast, op).default(input, state, weights, biases, weights)
 
 
 def _current_weights(module: nn.RNNBase) -> list[Any]:

@@ -46,8 +46,16 @@ class Failure(NamedTuple):
 
 failures: dict[tuple[Calls, Described], Failure] = {}
 
-detours: dict[tuple[str, str, str], str] = {}
-"""By op, device and layer: the route that last took over, after a failure or a timing."""
+detours: dict[Calls, str] = {}
+"""The route that took over, after a failure or a timing."""
+
+
+def detours_by_layer() -> dict[tuple[str, str, str], str]:
+    """By op, device and layer: the routes that took over any of its calls."""
+    found: dict[tuple[str, str, str], dict[str, None]] = {}
+    for calls, route in detours.copy().items():
+        found.setdefault(calls[:3], {})[route] = None
+    return {layer: " or ".join(routes) for layer, routes in found.items()}
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
@@ -61,7 +69,7 @@ def is_out_of_memory(error: BaseException | None) -> bool:
 def record(calls: Calls, route: Described, successor: Described, error: Exception) -> None:
     failure = Failure(route.describe(), successor.describe(), f"{type(error).__name__}: {error}")
     is_new = all(known.cause != failure.cause for known in list(failures.values()))
-    failures[calls, route], detours[calls[:3]] = failure, failure.successor
+    failures[calls, route], detours[calls] = failure, failure.successor
     if is_new:
         warn(
             f"fxcast cannot run its {calls.device} kernel for {calls.layer}. Calls like this one "

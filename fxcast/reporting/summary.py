@@ -22,8 +22,8 @@ _HEADERS = ("module", "op", "n", "dtype", "reason", "kernel")
 _MOST_LINES = 40
 
 
-def _as_it_runs_now(row: Row, graph: int) -> Row:
-    route = fallback.detours.get((row.family, row.device, row.layer))
+def _as_it_runs_now(row: Row, graph: int, detours: dict[tuple[str, str, str], str]) -> Row:
+    route = detours.get((row.family, row.device, row.layer))
     return row._replace(graph=graph, kernel=f"fxcast {route}" if route else row.kernel)
 
 
@@ -46,7 +46,10 @@ class Report:
         """The cache's counts are those of `weights`, or with None those of the whole process."""
         records = list(records)
         self.graphs = len(records)
-        self.rows = [_as_it_runs_now(row, i) for i, r in enumerate(records) for row in r.rows]
+        detours = fallback.detours_by_layer()
+        self.rows = [
+            _as_it_runs_now(row, i, detours) for i, r in enumerate(records) for row in r.rows
+        ]
         self.half_flops_share = _share(self.rows, (row for row in self.rows if row.planned_half))
         self.casts_inserted = sum(record.casts_inserted for record in records)
         self.casts_shared = sum(row.shared for row in self.rows)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fxcast.cells.layer import Layer, layer_by_layer
 from fxcast.kernels.cuda.layer import product
 from fxcast.ops import recurrent
+from fxcast.torch_internals import dispatcher
 
 
 class _Product(torch.autograd.Function):
@@ -57,4 +58,6 @@ def _open(stack: Layer, rounded: Sequence[Tensor], dropout: float) -> list[Tenso
 
 def opened(op: str, *args: Any) -> Any:
     """The call of a recurrent op whose input has one step."""
+    if dispatcher.in_function_transform():  # `_Product` has no rules for `torch.func`.
+        return recurrent.run_call(op, *args)
     return recurrent.run_call(op, *args, run=_open)

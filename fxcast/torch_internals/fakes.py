@@ -2,8 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+
+assume = torch._check
+"""Tells a compiler a fact about sizes, which is checked when the graph runs."""
 
 
 def size_hint(size: int | torch.SymInt) -> int:
@@ -13,6 +17,14 @@ def size_hint(size: int | torch.SymInt) -> int:
 
 def fake_mode_of(value: object) -> torch._subclasses.FakeTensorMode | None:
     return getattr(value, "fake_mode", None)
+
+
+def outside_transforms(value: Any) -> Any:
+    """A value traced under `torch.func` takes no ops outside it. This has its shape, and does."""
+    inner, functorch = value, torch._C._functorch
+    while isinstance(inner, torch.Tensor) and functorch.is_functorch_wrapped_tensor(inner):
+        inner = functorch.get_unwrapped(inner)
+    return value if inner is value else inner.new_empty(value.shape)
 
 
 def fake_mode_is_active() -> bool:

@@ -24,6 +24,8 @@ from fxcast.kernels.cuda.layer import Backward, Forward, Saved, joined, weights_
 
 # The narrowest tensor-core tile. With 16, an LSTM of 127 units spills registers.
 _SEQUENCES = 8
+# With no stated limit, NVIDIA's assembler spills a few registers to reach a round number.
+_OPTIONS = {"maxnreg": 255}
 
 
 @triton.jit
@@ -247,6 +249,7 @@ def _launch(kernel: triton.JITFunction, layer: Layer, *args: object, **of_cell: 
         SEQUENCES=_SEQUENCES,
         DIRECTIONS=layer.directions,
         **of_cell,
+        **_OPTIONS,
         enable_fp_fusion=True,
         num_warps=ON_CHIP_WARPS[units],
         num_stages=1,  # Triton's own prefetching would need shared memory that the weights fill.

@@ -54,7 +54,7 @@ def fastest_first(accepting: list[Route], stack: Layer, train: bool) -> list[Rou
         with _lock:
             working = [route for route in accepting if (calls, route) not in fallback.failures]
             if calls not in winners and (winner := _race(working, stack, train, calls)):
-                winners[calls], fallback.detours[calls[:3]] = winner, winner.name
+                winners[calls], fallback.detours[calls] = winner, winner.name
     return sorted(accepting, key=lambda route: route is not winners.get(calls))
 
 

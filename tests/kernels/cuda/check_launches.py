@@ -135,3 +135,19 @@ def test_without_a_compiler_a_step_adds_one_launch_for_its_casts(launches, train
     with torch.set_grad_enabled(train), launches:
         torch.ops.fxcast.lstm_cell(input, state, *operands)
     assert launches.take() == ["_foreach_copy_", "mm", "mm", "cell_forward"]
+
+
+@pytest.mark.parametrize("cell", [nn.LSTMCell, nn.GRUCell])
+def test_a_cell_without_biases_is_compiled(graphs, cell):
+    module = cell(16, 16, bias=False, device="cuda")
+    with torch.no_grad():
+        torch.compile(module, backend="fxcast", fullgraph=True)(*first_state(cell))
+    assert graphs[0].launches.count("mm") == 2
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap])
+def test_a_step_compiles_under_a_function_transform(graphs, transform):
+    cell = nn.RNNCell(16, 16, device="cuda").requires_grad_(False)
+    function = transform(lambda x: cell(x).sum())
+    result = torch.compile(function, backend="fxcast", fullgraph=True)(random(4, 16))
+    assert result.shape == ((4, 16) if transform is torch.func.grad else (4,)) and graphs

@@ -25,5 +25,8 @@ def fake_cuda(monkeypatch):
     # torch would ask the driver for a flat layout, and whether autocast can be used.
     monkeypatch.setattr(torch.backends.cudnn, "is_acceptable", lambda tensor: False)
     monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    if not torch.cuda.is_available():
+        # A CUDA build of torch counts as initialised once Inductor has compiled for fake tensors.
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     with FakeTensorMode(allow_non_fake_inputs=True):
         yield

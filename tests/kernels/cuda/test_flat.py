@@ -9,6 +9,7 @@ from torch import nn
 import fxcast
 from fxcast.cells.layer import Layer
 from fxcast.formats import flat
+from fxcast.ops.routes import cudnn
 from fxcast.runtime import cache
 from tests.programs import compiled, error, net, traced
 
@@ -128,6 +129,8 @@ def test_a_module_that_torch_has_flattened_is_not_copied(device, flattenings):
     if device == "cpu":
         parameters = list(module.parameters())
         nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(parameters), parameters)
+    cudnn.takes(len(x), x.device, x.dtype)  # Asking torch flattens a layer of its own, once.
+    flattenings.reset_mock()
     assert error(compiled(module, blacklist=["gru"])(x)[0], module(x)[0]) < 5e-3
     assert not flattenings.called
 

@@ -48,6 +48,7 @@ def assert_replay_sees_new_input(run, leaves):
 def test_a_cuda_graph_captures_a_layer(device, route, options):
     layer = make_layer("lstm", device=device, size=32, **options)
     leaves = trainable(layer)
+    compare_layer(layer)  # This route takes over where the forced one cannot be captured.
     with cuda.force_route(route):
         compare_layer(layer)
         assert_replay_sees_new_input(lambda: run_op(leaves, layer.weights), leaves.tensors())

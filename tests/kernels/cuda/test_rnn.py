@@ -234,3 +234,11 @@ def test_the_op_that_a_cuda_graph_may_hold_refuses_lengths():
     layer = make_layer("gru", batch_sizes=[2, 1])
     with pytest.raises(RuntimeError, match="packed_rnn_stack"):
         torch.ops.fxcast.rnn_stack(*layer, layer.weights, False)
+
+
+@pytest.mark.filterwarnings("ignore:.*([Aa]nomaly|Error detected)")
+def test_a_nan_that_anomaly_mode_finds_is_not_the_routes_fault(device):
+    layer = make_layer("gru", device=device)
+    with torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="returned nan"):
+        output = run_op(trainable(layer), layer.weights)[0]
+        output.backward(torch.full_like(output, torch.nan))

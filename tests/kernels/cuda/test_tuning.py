@@ -203,3 +203,16 @@ class TestFailures:
         with pytest.warns(FxcastWarning, match="no such kernel"):
             assert routes.taken(layer) == "cuDNN"
         assert [failure.route for failure in fallback.failures.values()] == ["Triton on-chip"]
+
+
+@timing
+def test_the_report_names_each_route_that_serves_a_layer(routes, device):
+    module = torch.compile(
+        nn.GRU(16, 16).to(device), backend="fxcast", options={"compiler": "eager"}
+    )
+    for batch, seconds in ((2, 1.0), (40, 5.0)):
+        routes.seconds["Triton on-chip"] = seconds
+        with torch.no_grad():
+            module(torch.randn(5, batch, 16, device=device))
+    kernels = {row.kernel for row in fxcast.report().rows if row.op == "gru"}
+    assert kernels == {"fxcast Triton on-chip or cuDNN"}
