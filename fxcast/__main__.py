@@ -13,6 +13,7 @@ from tqdm import tqdm
 from fxcast.diagnose.selfcheck import TOLERANCES, Outcome, checks_for, run_checks, workers_for
 from fxcast.kernels import cpu
 from fxcast.policy.names import of_dtype
+from fxcast.torch_internals import patches
 
 
 def _version(package: str) -> str:
@@ -47,6 +48,13 @@ def _environment(gpus: Sequence[torch.device]) -> str:
     return tabulate(rows, tablefmt="plain", disable_numparse=True)
 
 
+def _checked_patches() -> list[patches.Patch]:
+    importlib.import_module("fxcast.backend")
+    for patch in patches.known.values():
+        patch.check()
+    return sorted(patches.known.values(), key=lambda patch: patch.name.lower())
+
+
 def _verdict(outcomes: Sequence[Outcome]) -> str:
     if wrong := [of_dtype(outcome.dtype) for outcome in outcomes if not outcome.matches]:
         return f"MISMATCH in {', '.join(wrong)}"
@@ -71,12 +79,14 @@ def _check(device: torch.device) -> list[Outcome]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 1 if a result is wrong, or with `--strict` a kernel fell back."""
+    """Returns the exit status: 1 if a result is wrong, or with `--strict` anything fell back."""
     parser = argparse.ArgumentParser(prog="python -m fxcast", description=__doc__)
     parser.add_argument("--strict", action="store_true", help="count a fallback as a failure")
     is_strict = parser.parse_args(arguments).strict
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     print(_environment(gpus), end="\n\n", flush=True)
+    patched = _checked_patches()
+    print(tabulate([(x.name, x.state) for x in patched], ["patch", "state"]), end="\n\n")
     outcomes = [outcome for device in (torch.device("cpu"), *gpus) for outcome in _check(device)]
     print("Error against float64, forward / backward, relative to the largest value:\n")
     print(_table(outcomes), end="\n\n")
@@ -86,7 +96,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     wrong = sum(not outcome.matches for outcome in outcomes)
     fallbacks = sum(bool(outcome.causes) for outcome in outcomes)
     print(f"{len(outcomes)} checks: {wrong} mismatched, {fallbacks} ran on the fallback.")
-    return 1 if wrong or (is_strict and fallbacks) else 0
+    stepped_aside = any(patch.obstacle for patch in patched)
+    return 1 if wrong or (is_strict and (fallbacks or stepped_aside)) else 0
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The torch.compile backend: options to a policy, the passes, then the compiler."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -16,11 +17,11 @@ from fxcast.analysis.scopes import Scopes
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.ops import library, linear
 from fxcast.ops.routes import tuning
-from fxcast.passes.lift_copies import compile_with_cache
+from fxcast.passes.lift_copies import lift_copies
 from fxcast.policy.options import Options, parse
 from fxcast.reporting.records import compiled_graphs
 from fxcast.runtime.casts import HALF_DTYPES
-from fxcast.torch_internals import backends, fx_graphs, inductor
+from fxcast.torch_internals import backends, fx_graphs, inductor, lowering, patches
 from fxcast.torch_internals.frames import running_modules
 
 
@@ -47,12 +48,12 @@ def fxcast(
     # Taken out, because the module's attributes are part of Inductor's cache key.
     record = module.meta.pop("fxcast_record")
     record.notes += notes
-    compiled = compile_with_cache(compile_graph, module, example_inputs)
+    compiled = lift_copies(compile_graph, module, example_inputs)
     if _is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
     fx_graphs.forget_arguments(module)
     compiled_graphs.append(record)
-    backends.notify_of_next_reset(fxcast)
+    patches.install(_RESETS)
     if chosen.verbose:
         print(reporting.Report([record]), end="\n\n")
     return compiled
@@ -77,14 +78,12 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-@functools.cache
-def _skip_dispatcher() -> None:
+def _skip_dispatcher(undo: contextlib.ExitStack) -> None:
     """A kernel evicts the dispatcher from the CPU's caches, so the next op would wait 0.1 ms."""
-    from fxcast.torch_internals import lowering
-
     for op in library.primitives:
-        lowering.call_attribute(op, "prechecked_on_cpu")
+        lowering.call_attribute(undo, op, "prechecked_on_cpu")
     lowering.fill_products(
+        undo,
         linear.matmul,
         linear.linear,
         "prechecked_on_cpu_into",
@@ -108,8 +107,8 @@ def _inductor(
         for node in graph_module.graph.nodes
         if (getattr(node.target, "__module__", None) or "").startswith("fxcast.")
     }
-    inductor.mark_cacheable(compiler, dict.fromkeys(("fxcast", *sorted(functions)), key))
-    _skip_dispatcher()
+    inductor.mark_cacheable(compiler, functions, key)
+    patches.install(_DIRECT_CALLS)
     try:
         return compiler(module, example_inputs)
     except Exception as error:
@@ -121,5 +120,17 @@ def _inductor(
         ) from error
 
 
-fxcast.reset = compiled_graphs.clear  # type: ignore[attr-defined]
+def _reset() -> None:
+    compiled_graphs.clear()
+    _RESETS.remove()
+
+
+_RESETS = backends.resetting(fxcast)
+_DIRECT_CALLS = patches.Patch(
+    "Inductor: call CPU kernels directly",
+    "each call of a CPU kernel takes up to 0.1 ms longer",
+    _skip_dispatcher,
+    lowering.RELIES_ON,
+)
+fxcast.reset = _reset  # type: ignore[attr-defined]
 capture.install(fxcast)

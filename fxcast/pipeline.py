@@ -1,7 +1,12 @@
 """The passes, in order."""
 
 import contextlib
+import logging
+import os
+import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
+from configparser import ConfigParser
 from typing import Any
 
 import torch
@@ -12,7 +17,7 @@ from fxcast import ops
 from fxcast.analysis import nodes
 from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
-from fxcast.errors import warn
+from fxcast.errors import unknown, warn
 from fxcast.passes.chain_gradients import chain_gradients
 from fxcast.passes.choose_formats import choose_formats
 from fxcast.passes.context import Context
@@ -21,6 +26,7 @@ from fxcast.passes.infer_values import infer_values
 from fxcast.passes.insert_casts import insert_casts
 from fxcast.passes.legalize import legalize
 from fxcast.passes.lower import lower
+from fxcast.passes.mark_rules import mark_module, mark_rules
 from fxcast.passes.open_attention import open_attention
 from fxcast.passes.open_modules import open_modules
 from fxcast.passes.open_steps import open_steps
@@ -29,22 +35,18 @@ from fxcast.passes.plan import plan
 from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.share_casts import share_casts
-from fxcast.policy import Policy, lists, resolve, rules
+from fxcast.policy import Policy, lists, resolve
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
 from fxcast.torch_internals import fx_graphs
+
+_log = logging.getLogger(__name__)
 
 Pass = Callable[[Graph, Context], None]
 
 
-def annotate_opened(graph: Graph, context: Context) -> None:
-    """A rule for an op also holds in a layer that `symbolic_trace` had left closed."""
-    if rules.registry.targets:
-        rules.annotate(context.module)
-
-
 PLANNING: list[Pass] = [
     open_modules,
-    annotate_opened,
+    mark_rules,
     open_attention,
     lower,
     roll_loops,
@@ -120,7 +122,7 @@ def rewrite(
     """Run every pass on a copy of `gm`, and leave the record in its `meta`."""
     ops.register_flop_counts()
     module = fx_graphs.copy_graph_module(gm)
-    rules.annotate(module)
+    mark_module(module)
     exact = any(nodes.value(node) is not None for node in module.graph.nodes)
     context = Context(module, policy, target, scopes, exact, tensors={})
     context.examples = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
@@ -151,11 +153,24 @@ def _run(context: Context) -> GraphRecord:
 
 def _apply(passes: list[Pass], context: Context) -> None:
     graph = context.module.graph
+    prints_graphs = _is_switched_on("FXCAST_PRINT_GRAPHS")
     for run_pass in passes:
         _find_tensors(context)
+        start = time.perf_counter()
         with _blamed_on(run_pass, context):
             run_pass(graph, context)
             graph.lint()
+        _log.debug("%s took %.1f ms", run_pass.__name__, 1e3 * (time.perf_counter() - start))
+        if prints_graphs:
+            code = graph.python_code("self").src.strip()
+            print(f"# After {run_pass.__name__}\n{code}\n", file=sys.stderr)
+
+
+def _is_switched_on(variable: str) -> bool:
+    value = os.environ.get(variable, "").strip().lower() or "0"
+    if value not in ConfigParser.BOOLEAN_STATES:
+        raise unknown(f"value of {variable}", value, ConfigParser.BOOLEAN_STATES)
+    return ConfigParser.BOOLEAN_STATES[value]
 
 
 @contextlib.contextmanager

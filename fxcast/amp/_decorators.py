@@ -5,6 +5,7 @@ graph, the wrapper runs as plain Python and sets the ambient rule, which each gr
 guarded on.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -20,7 +21,7 @@ from torch import fx, nn
 from fxcast import errors
 from fxcast.amp import _eager, _untraced_kernels
 from fxcast.policy import rules
-from fxcast.torch_internals import fx_graphs, regions
+from fxcast.torch_internals import autograd_functions, backends, fx_graphs, patches, regions
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,11 +59,14 @@ def _no_casts() -> "_NoCasts":
 
 @regions.at_trace_time
 def _teach_dynamo() -> None:
-    regions.trace_as_marks(_no_casts, _marks("off"))
+    patches.install(_TRACE_NO_CASTS)
 
 
 def _marks(rule: str) -> dict[str, object]:
     return {rules.OFF_KEY: True} if rule == "off" else {rules.KEY: rule}
+
+
+_TRACE_NO_CASTS = regions.tracing_as_marks("disable_casts", _no_casts, _marks("off"))
 
 
 class _NoCasts:
@@ -85,20 +89,27 @@ class _Region:
     """A stretch of plain Python that runs under a rule."""
 
     @regions.untraced
-    def __init__(self, rule: str) -> None:
+    def __init__(self, rule: str, callback: object = None) -> None:
         self.outer = rules.ambient.rule
         self.rule = rules.ambient.rule = "off" if self.outer == "off" else rule
         self.graph = fx_graphs.graph_being_traced()
         self.length = len(self.graph.nodes) if self.graph else 0
+        # A graph break must not change the dtypes of a compiled program.
+        self.is_planned = self.rule == "half" and backends.is_ours(callback)
+        self.patches = contextlib.ExitStack()
+        if self.is_planned:
+            self.patches.enter_context(_untraced_kernels.PATCH.held())
 
     @regions.untraced
     def leave(self) -> None:
         rules.ambient.rule = self.outer
+        self.patches.close()
         if self.graph:
             added = max(len(self.graph.nodes) - self.length, 0)
             rules.mark(itertools.islice(reversed(self.graph.nodes), added), self.rule)
 
 
+@regions.untraced
 def under_rule(
     function: Function, rule: str, *, cast_args: bool = True, replaces_op: bool = False
 ) -> Function:
@@ -111,7 +122,7 @@ def under_rule(
             "register_float_module, or the options half_modules and float_modules"
         )
     name = getattr(function, "__qualname__", None) or repr(function)
-    compilable, is_kernel = _with_own_frame(function), _untraced_kernels.is_apply(function)
+    compilable, is_kernel = _with_own_frame(function), autograd_functions.is_apply(function)
 
     @regions.never_a_frame
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -125,9 +136,9 @@ def under_rule(
         callback = regions.frame_callback()
         if replaces_op and _called_by_compiler():
             return function(*args, **kwargs)
-        region = _Region(rule)
+        region = _Region(rule, callback)
         try:
-            cast = _cast(region.rule, name, (args, kwargs), callback) if cast_args else None
+            cast = _cast(region, name, (args, kwargs)) if cast_args else None
             args, kwargs = cast.arguments if cast else (args, kwargs)
             call = _untraced_kernels.in_half(function, callback) if is_kernel else function
             result = (compilable if callback and call is function else call)(*args, **kwargs)
@@ -152,15 +163,13 @@ def _planned_or_off(rule: str) -> bool:
 
 
 @regions.untraced
-def _cast(rule: str, name: str, arguments: Any, callback: object) -> _eager.CastArguments | None:
-    if rule == "half" and regions.between_fxcast_graphs(callback):
-        # A graph break must not change the dtypes of a compiled program.
-        _untraced_kernels.install()
-        return None
+def _cast(region: _Region, name: str, arguments: Any) -> _eager.CastArguments | None:
     handle = _eager.session.handle
-    if handle is None or rule == "off" or fx_graphs.is_symbolic_tracing():
+    if handle is None or region.is_planned or region.rule == "off":
         return None
-    cast = _eager.CastArguments(rule, arguments)
+    if fx_graphs.is_symbolic_tracing():
+        return None
+    cast = _eager.CastArguments(region.rule, arguments)
     for source, result, *_ in cast.casts.values() if handle.verbose else ():
         print(f"{name}: {source.dtype} -> {result.dtype}, shape {tuple(source.shape)}")
     return cast

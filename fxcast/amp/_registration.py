@@ -11,13 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxcast import errors
-from fxcast.amp import _untraced_kernels
 from fxcast.amp._decorators import under_rule
 from fxcast.amp._eager import Handle, session
 from fxcast.policy import names, rules
 from fxcast.runtime import cache
 from fxcast.runtime.casts import HALF_DTYPES
-from fxcast.torch_internals import regions
+from fxcast.torch_internals import nn_modules, regions
 
 _INHERITED = object()
 _HOMES_OF_OPS = (torch, Tensor, F, torch.fft, torch.linalg, torch.special)
@@ -57,7 +56,7 @@ def register_float_module(module_class: type[nn.Module], cast_args: bool = False
     for member in names.family(module_class):
         if member is module_class or "forward" in vars(member):
             _patch(member, "forward", wrap)
-    _patch(module_class, "_apply", _keeping_float32)
+    _patch(module_class, nn_modules.CONVERTER, _keeping_float32)
 
 
 def init(enable_caching: bool = True, verbose: bool = False) -> Handle:
@@ -77,7 +76,6 @@ def reset() -> None:
     for (_, name), (owner, _) in list(_originals.items()):
         _restore(owner, name)
     _op_rules.clear()
-    _untraced_kernels.uninstall()
     rules.registry.clear()
     session.handle = None
     cache.shut_down()
@@ -168,7 +166,7 @@ def _restore(owner: object, name: str) -> None:
 
 
 def _keeping_float32(apply: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
-    """`Module._apply`, which serves `half()` and `to()`, made to move tensors but not narrow."""
+    """What serves a module's `half()` and `to()`, made to move tensors but not narrow."""
 
     @functools.wraps(apply)
     def wrapper(

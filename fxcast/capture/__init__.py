@@ -1,7 +1,4 @@
-"""Make Dynamo emit one length-free node for a recurrent module, for packing and for an SRU.
-
-This package holds the only code that touches Dynamo's internals.
-"""
+"""Make Dynamo emit one length-free node for a recurrent module, for packing and for an SRU."""
 
 from fxcast.capture.hooks import install
 

@@ -1,15 +1,15 @@
 """Hooks that run while Dynamo traces, and change the trace only for fxcast's backend.
 
 Dynamo gives a backend no say in tracing, and patching the traced functions themselves would reach
-eager code and TorchScript. So a few of Dynamo's methods are wrapped instead.
+eager code and TorchScript. So a few of Dynamo's methods are wrapped instead. They also run for
+other backends, only to note what those give up on: see `_narrow_skips`.
 """
 
 import collections
 import functools
 import operator
-import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,10 @@ from torch.nn.utils import rnn
 
 from fxcast.capture import packed_sequence, sequences, sru_package
 from fxcast.cells import CELLS
-from fxcast.errors import warn
 from fxcast.ops.packed_sequence import count_sequences, pack
 from fxcast.policy import options
-from fxcast.torch_internals import backends
+from fxcast.torch_internals import backends, patches, regions
+from fxcast.torch_internals.patches import Patch
 
 Function = Callable[..., Any]
 Variable = Any
@@ -164,10 +164,6 @@ def _redirect(field: str, call: Function, callee: Variable, tx: Any, args: Any, 
     return call(callee, tx, args, kwargs) if result is None else result
 
 
-_redirect_python = functools.partial(_redirect, "fn")
-_redirect_other = functools.partial(_redirect, "value")
-
-
 def _narrow_skips(
     convert: Function, self: Any, frame: Any, entry: Any, hooks: Any, state: Any, skip: int = 0
 ) -> Any:
@@ -187,55 +183,63 @@ def _narrow_skips(
     return result
 
 
-def _forget_earlier_skips() -> None:
+def _forget_earlier_skips(undo: object) -> None:
     """Frames skipped before the hooks were there get another try. Their compiled code is kept."""
-    from torch._C._dynamo.eval_frame import set_code_exec_strategy
-    from torch._dynamo.convert_frame import input_codes
-    from torch._dynamo.types import FrameAction, FrameExecStrategy
-
-    for reference in input_codes.seen:
+    for reference in torch._dynamo.convert_frame.input_codes.seen:
         if (code := reference()) is not None:
-            set_code_exec_strategy(
-                code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT)
-            )
+            regions.set_frame_actions(code, "DEFAULT", "DEFAULT")
 
 
-_HOOKS: dict[str, Function] = {
-    "variables.builder:VariableBuilder.wrap_module": _allow_recurrent_modules,
-    "variables.functions:BaseUserFunctionVariable.call_function": _redirect_python,
-    "variables:SkipFunctionVariable.call_function": _redirect_other,
-    "variables:TorchInGraphFunctionVariable.call_function": _redirect_other,
-    "convert_frame:ConvertFrame.__call__": _narrow_skips,
-}
+def _in_dynamo(*paths: str) -> list[str]:
+    return [f"torch._dynamo.{path}" for path in paths]
 
 
-def _wrap(path: str, hook: Function) -> None:
-    owner_path, name = f"torch._dynamo.{path}".rsplit(".", 1)
-    owner = pkgutil.resolve_name(owner_path)
-    original = getattr(owner, name)
+_LOSS = "recurrent modules may compile slowly or stay in float32"
+_FOR_REDIRECTS = _in_dynamo(
+    "config:specialize_float",
+    "exc:ObservedException",
+    "exc:unimplemented",
+    "source:CallFunctionNoArgsSource",
+    "variables:UserFunctionVariable",
+    "variables.builder:wrap_fx_proxy",
+)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return hook(original, *args, **kwargs)
 
-    setattr(owner, name, wrapper)
+def _hook(name: str, path: str, hook: Function, relies_on: Sequence[str] = ()) -> Patch:
+    return patches.wrapping(f"Dynamo: {name}", _LOSS, f"torch._dynamo.{path}", hook, relies_on)
+
+
+_PATCHES = (
+    _hook(
+        "allow recurrent modules",
+        "variables.builder:VariableBuilder.wrap_module",
+        _allow_recurrent_modules,
+        _in_dynamo("config:allow_rnn"),
+    ),
+    *(
+        _hook(
+            f"redirect {kind} functions",
+            f"variables.{variable}.call_function",
+            functools.partial(_redirect, field),
+            _FOR_REDIRECTS,
+        )
+        for kind, variable, field in (
+            ("Python", "functions:BaseUserFunctionVariable", "fn"),
+            ("skipped", "functions:SkipFunctionVariable", "value"),
+            ("built-in", "torch:TorchInGraphFunctionVariable", "value"),
+        )
+    ),
+    _hook("keep other backends' skips apart", "convert_frame:ConvertFrame.__call__", _narrow_skips),
+    Patch(
+        "Dynamo: retry frames skipped before",
+        _LOSS,
+        _forget_earlier_skips,
+        _in_dynamo("convert_frame:input_codes.seen"),
+    ),
+)
 
 
 def install(backend: Function) -> None:
     """Capture recurrent code wherever Dynamo traces for `backend`."""
     backends.ours.append(backend)
-    if len(backends.ours) > 1:
-        return
-    steps: list[Function] = [functools.partial(_wrap, path, hook) for path, hook in _HOOKS.items()]
-    missing = []
-    for step in (*steps, _forget_earlier_skips):
-        try:
-            step()
-        except (ImportError, AttributeError) as error:
-            missing.append(str(error))
-    if missing:
-        warn(
-            f"fxcast cannot hook all of Dynamo in torch {torch.__version__}, so recurrent modules "
-            "may compile slowly or stay in float32. Use a torch release that fxcast supports. "
-            f"Cause: {'; '.join(missing)}"
-        )
+    patches.install(*_PATCHES)

@@ -15,7 +15,8 @@ from fxcast import pipeline
 from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.diagnose.snapshot import Snapshot
-from fxcast.policy import Policy, rules
+from fxcast.passes.mark_rules import mark_module
+from fxcast.policy import Policy
 from fxcast.torch_internals import fx_graphs, nn_modules
 
 # Enough for a cache that holds caches that hold layers.
@@ -46,7 +47,7 @@ class Traced:
     def __init__(self, gm: GraphModule, scopes: Scopes, region: Region | None) -> None:
         self.original = fx_graphs.copy_graph_module(gm)
         # The rule of a caller across a graph break is known only while Dynamo compiles.
-        rules.annotate(self.original)
+        mark_module(self.original)
         self.original.recompile()
         self._scopes, self._region = scopes, region
 

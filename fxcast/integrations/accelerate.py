@@ -4,9 +4,12 @@
 more name, without importing `accelerate`, which takes a second.
 """
 
+import contextlib
 import sys
 from importlib.util import find_spec
 from typing import Any
+
+from fxcast.torch_internals import patches
 
 _NAME = "FXCAST"
 
@@ -20,18 +23,26 @@ def _find_member(backends: Any, name: object) -> Any:
 
 
 def _extend_enum() -> bool:
-    backends = getattr(sys.modules.get("accelerate.utils.dataclasses"), "DynamoBackend", None)
-    if backends is not None:
-        backends._missing_ = classmethod(_find_member)
-    return backends is not None
+    """False if `accelerate` has not defined its enums yet."""
+    # Python gives a package this attribute once the module has run to its end.
+    enums: Any = getattr(sys.modules.get("accelerate.utils"), "dataclasses", None)
+
+    def extend(undo: contextlib.ExitStack) -> None:
+        patches.replace(undo, enums.DynamoBackend, "_missing_", classmethod(_find_member))
+
+    if enums is not None:
+        without = 'Trainer refuses torch_compile_backend="fxcast"'
+        patches.install(patches.Patch("accelerate: know fxcast's name", without, extend))
+    return enums is not None
 
 
 class _ImportWatcher:
     """Finds no module. `accelerate` imports more of itself after the enum, and that is the cue."""
 
     def find_spec(self, name: str, *args: object) -> None:
-        if name.startswith("accelerate."):
-            _extend_enum()
+        if name.startswith("accelerate.") and _extend_enum():
+            # A new list, because the import in progress is going through the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
 
 
 def install() -> None:

@@ -4,6 +4,7 @@ Nothing is remembered unless a later route succeeds, since only that shows that 
 fault and not the call. Running out of memory is no fault of a route.
 """
 
+import logging
 import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -11,6 +12,8 @@ from typing import NamedTuple, Protocol, TypeVar
 import torch
 
 from fxcast.errors import warn
+
+_log = logging.getLogger(__name__)
 
 # Only CUDA's caching allocator raises a type of its own.
 _OUT_OF_MEMORY = re.compile(
@@ -70,6 +73,7 @@ def record(calls: Calls, route: Described, successor: Described, error: Exceptio
     failure = Failure(route.describe(), successor.describe(), f"{type(error).__name__}: {error}")
     is_new = all(known.cause != failure.cause for known in list(failures.values()))
     failures[calls, route], detours[calls] = failure, failure.successor
+    _log.info("%s on %s fell back from %s to %s: %s", calls.layer, calls.device, *failure)
     if is_new:
         warn(
             f"fxcast cannot run its {calls.device} kernel for {calls.layer}. Calls like this one "

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fxcast.ops import library
+from fxcast.torch_internals import aten, fakes
 
 Indices = tuple[Tensor, Tensor, Tensor]
 
@@ -49,7 +50,7 @@ locate_rows = library.primitive(
 def _check_and_order(device: str, lengths: Tensor, steps: int, batch: int, _: Tensor) -> Indices:
     # Packing the positions themselves leaves the checks and their messages to torch.
     positions = torch.arange(steps * batch, device="cpu").view(steps, batch)
-    positions, batch_sizes = torch._pack_padded_sequence(positions, lengths, False)
+    positions, batch_sizes = aten.pack_padded(positions, lengths, False)
     if len(batch_sizes) > steps:
         raise RuntimeError(
             f"pack_padded_sequence: got a length of {len(batch_sizes)}, but the input has only "
@@ -106,11 +107,11 @@ pad = library.composite(
 def _stock_pad(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, value: float, steps: int, batch: int
 ) -> tuple[Tensor, Tensor]:
-    return torch._pad_packed_sequence(data, batch_sizes, batch_first, value, steps)
+    return aten.pad_packed(data, batch_sizes, batch_first, value, steps)
 
 
 STOCK: dict[library.Op, library.Op] = {
-    pack: torch._pack_padded_sequence,
+    pack: aten.pack_padded,
     pad: _stock_pad,
     locate_rows: _locate,
 }
@@ -120,7 +121,7 @@ STOCK: dict[library.Op, library.Op] = {
 def count_sequences(batch_sizes: Tensor) -> int:
     """The size of a packed batch. `capture` answers without reading the tensor where it can."""
     batch = int(batch_sizes[0])
-    torch._check(batch >= 1)
+    fakes.assume(batch >= 1)
     return batch
 
 

@@ -20,7 +20,7 @@ def _misaligned(example: Tensor) -> Tensor:
     return room.as_strided(example.shape, example.stride(), 1).copy_(example).detach()
 
 
-def compile_with_cache(
+def lift_copies(
     compile_graph: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
     """Turn the results of the `half_copies` node into inputs, and fill them on each call."""

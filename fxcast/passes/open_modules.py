@@ -41,7 +41,7 @@ class Opened:
         for hook in nn_modules.pre_hooks(module):
             if isinstance(hook, WeightNorm) and hook.name == name:
                 direction, norm = getattr(self, f"{name}_v"), getattr(self, f"{name}_g")
-                return aten.torch_functions._weight_norm(direction, norm, hook.dim)
+                return aten.weight_norm(direction, norm, hook.dim)
         found = getattr(module, name)
         if isinstance(found, torch.Tensor):
             return self._splicer.create_proxy("get_attr", path, (), {})

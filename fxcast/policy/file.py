@@ -1,10 +1,10 @@
 """Policy files: short, versioned JSON. They hold only names, and no name is ever imported."""
 
+import collections
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +13,9 @@ from fxcast.errors import unknown
 VERSION = 1
 MOST_BYTES = 2**20
 
-_PIN_KEYS = ("module", "op", "code", "reason")
-_TYPES = {
-    "dtype": str,
-    "whitelist": list,
-    "blacklist": list,
-    "half_modules": list,
-    "float_modules": list,
-    "weight_cache": str,
-    "kernels": bool,
-    "pins": list,
-}
+_PIN = dict.fromkeys(("module", "op", "code", "reason"), str)
+_LISTS = {key: [str] for key in ("whitelist", "blacklist", "half_modules", "float_modules")}
+_SHAPE = {"dtype": str, "weight_cache": str, "kernels": bool, "pins": [_PIN], **_LISTS}
 _TYPE_NAMES = {str: "a string", list: "a list", bool: "true or false", dict: "an object"}
 
 
@@ -63,77 +55,44 @@ def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in result:
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
             raise ValueError(f"the key {key!r} is given twice. Keep one")
-        result[key] = value
-    return result
+    return dict(pairs)
 
 
-def _parse(data: bytes) -> Any:
-    if len(data) > MOST_BYTES:
-        raise ValueError(f"it is too large: a policy file has at most {MOST_BYTES:,} bytes (1 MiB)")
-    if not data.strip():
-        raise ValueError("it is empty")
-    try:
-        # Given bytes, `json` finds the encoding and drops a byte-order mark.
-        return json.loads(data, object_pairs_hook=_without_repeats)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not valid text. Save the file as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"invalid JSON at line {error.lineno}, column {error.colno}: {error.msg}. JSON takes "
-            "straight double quotes, and no comments or trailing commas"
-        ) from None
-    except RecursionError:
-        raise ValueError("its JSON is nested too deeply to be a policy") from None
-
-
-def _check_type(what: str, value: Any, expected: type) -> None:
-    if not isinstance(value, expected):
-        raise ValueError(f"{what} must be {_TYPE_NAMES[expected]}, got {json.dumps(value):.60}")
-
-
-def _check_keys(what: str, keys: Iterable[str], choices: Iterable[str]) -> None:
-    for key in keys:
-        if key not in choices:
-            raise unknown(what, key, choices)
-
-
-def _check_version(version: Any) -> None:
-    if type(version) not in (int, float) or version % 1 or version < 1:
-        found = "none" if version is None else f"{json.dumps(version):.60}"
-        raise ValueError(f'it needs a format version, as in "version": {VERSION}, but has {found}')
-    if version > VERSION:
-        raise ValueError(
-            f"it has format version {version}, which is newer than the {VERSION} that this fxcast "
-            "reads. Upgrade fxcast"
-        )
-
-
-def _check_pin(what: str, pin: Any) -> None:
-    _check_type(what, pin, dict)
-    _check_keys(f"key in {what}", pin, _PIN_KEYS)
-    if "module" not in pin or "op" not in pin:
+def _check(what: str, value: Any, shape: Any) -> None:
+    kind: Any = shape if isinstance(shape, type) else type(shape)
+    if not isinstance(value, kind):
+        raise ValueError(f"{what} must be {_TYPE_NAMES[kind]}, got {json.dumps(value):.60}")
+    for number, item in enumerate(value if kind is list else (), start=1):
+        _check(f"item {number} of {what}", item, shape[0])
+    for key in value if kind is dict else ():
+        if key not in shape:
+            raise unknown(f"key in {what}", key, shape)
+        _check(f'"{key}" in {what}', value[key], shape[key])
+    if shape is _PIN and not value.keys() >= {"module", "op"}:
         raise ValueError(f'{what} needs a "module" and an "op". The model itself is the module ""')
-    for key, value in pin.items():
-        _check_type(f'"{key}" in {what}', value, str)
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The fields in a file, checked for their JSON types. `Policy` checks their values."""
     with Path(path).open("rb") as file:
-        fields = _parse(file.read(MOST_BYTES + 1))
-    _check_type("the whole file", fields, dict)
+        data = file.read(MOST_BYTES + 1)
+    if len(data) > MOST_BYTES:
+        raise ValueError(f"it is too large: a policy file has at most {MOST_BYTES:,} bytes (1 MiB)")
+    try:
+        fields = json.loads(data, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(
+            f"it is not valid JSON ({error}). Save it as UTF-8, with straight double quotes, and "
+            "no comments or trailing commas"
+        ) from None
     # Before the keys, because a newer version explains an unknown one.
-    _check_version(fields.pop("version", None))
-    _check_keys("key", fields, (*_TYPES, "version"))
-    for key, value in fields.items():
-        _check_type(f'"{key}"', value, _TYPES[key])
-        for number, item in enumerate(value if isinstance(value, list) else (), start=1):
-            if key == "pins":
-                _check_pin(f"pin {number}", item)
-            else:
-                _check_type(f'item {number} of "{key}"', item, str)
+    version: Any = fields.pop("version", None) if isinstance(fields, dict) else None
+    if type(version) not in (int, float) or version % 1 or version < 1:
+        raise ValueError(f'it must be an object with a format version: {{"version": {VERSION}}}')
+    if version > VERSION:
+        raise ValueError(f"it has format version {version}, which is newer. Upgrade fxcast")
+    _check("the file", fields, _SHAPE | {"version": int})
     return fields

@@ -1,4 +1,4 @@
-"""Which rule of `fxcast.amp` each node runs under, written where the planner reads it.
+"""The rules that `fxcast.amp` has been given, and how a node carries one.
 
 A rule is "half", "float" or "promote", and the innermost wins. "off" is `disable_casts`, and wins
 over every rule inside it.
@@ -10,10 +10,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import nn
-from torch.fx import GraphModule, Node
-
-from fxcast.policy import names
-from fxcast.torch_internals import fx_graphs, nn_modules, regions
+from torch.fx import Node
 
 KEY = "fxcast"
 # A key of its own, which the mark of a rule inside the region does not overwrite.
@@ -79,93 +76,9 @@ def mark(nodes: Iterable[Node], rule: str) -> None:
     """Put nodes under a rule that encloses any they already have."""
     for node in nodes:
         if rule == "off" or KEY not in node.meta.get("custom", {}):
-            _set_rule(node, rule)
+            set_rule(node, rule)
 
 
-def annotate(gm: GraphModule) -> None:
-    """Set `node.meta["custom"]["fxcast"]` on every node that runs under a rule."""
-    enclosing = ""
-    if regions.is_compiling_frame():
-        regions.guard_on(__name__, "ambient", "rule")
-        regions.guard_on(__name__, "registry", "signature")
-        enclosing = ambient.rule
-        owner = regions.frame_self() if registry.float_modules else None
-        if enclosing != "off" and isinstance(owner, registry.float_modules):
-            enclosing = enclosing or "float"
-    _annotate(gm, enclosing)
-
-
-def _annotate(gm: GraphModule, enclosing: str) -> None:
-    for node in gm.graph.nodes:
-        if not node.op.startswith("call"):
-            continue
-        if node.op == "call_function":
-            node.target = registry.originals.get(node.target, node.target)  # type: ignore[assignment]
-        rule = _rule(gm, node, enclosing)
-        if rule:
-            _set_rule(node, rule)
-        for source in node.all_input_nodes:
-            if source.op == "get_attr":
-                _annotate_body(gm, str(source.target), rule)
-        if node.op == "call_module":
-            _annotate_body(gm, str(node.target), rule)
-
-
-def _annotate_body(gm: GraphModule, path: str, rule: str) -> None:
-    body = operator.attrgetter(path)(gm)
-    if not isinstance(body, GraphModule):
-        return
-    if rule or registry.signature:
-        # The graph that the user passed still holds this subgraph.
-        body = fx_graphs.copy_graph_module(body)
-        nn_modules.replace_submodule(gm, path, body)
-    _annotate(body, rule)
-    body.recompile()
-
-
-def _rule(gm: GraphModule, node: Node, enclosing: str) -> str:
-    custom = node.meta.get("custom", {})
-    if "off" in (enclosing, custom.get(KEY)) or custom.get(OFF_KEY):
-        return "off"
-    if node.op == "call_module":
-        callee = gm.get_submodule(str(node.target))
-        is_float = isinstance(callee, registry.float_modules)
-        own = "float" if is_float else getattr(callee.forward, KEY, None)
-    else:
-        packet = getattr(node.target, "overloadpacket", None)
-        own = registry.targets.get(node.target) or registry.targets.get(packet)
-    marked = own or _rule_of_forward(gm, node) or custom.get(KEY)
-    return marked or ("float" if _in_float_module(node) else enclosing)
-
-
-def _rule_of_forward(gm: GraphModule, node: Node) -> str | None:
-    """An autograd function is under the rule that covers the whole of its forward."""
-    if getattr(node.target, "__name__", "") != "autograd_function_apply":
-        return None
-    forward = gm.get_submodule(str(node.all_input_nodes[0].target))
-    assert isinstance(forward, GraphModule)
-    # Dynamo adds switches of the grad mode, which give no tensor.
-    calls = [x for x in forward.graph.nodes if x.op.startswith("call") and x.users]
-    found = set(map(of, calls))
-    return found.pop() if len(found) == 1 else None
-
-
-def _in_float_module(node: Node) -> bool:
-    stack = node.meta.get("nn_module_stack", {}) if registry.float_modules else {}
-    return any(_is_float_class(kind) for _, kind in stack.values())
-
-
-def _is_float_class(kind: type | str) -> bool:
-    if isinstance(kind, type):
-        return issubclass(kind, registry.float_modules)
-    # Exported graphs hold the names of classes.
-    return any(
-        kind == names.qualified(member)
-        for module_class in registry.float_modules
-        for member in names.family(module_class)
-    )
-
-
-def _set_rule(node: Node, rule: str) -> None:
+def set_rule(node: Node, rule: str) -> None:
     # A new dict, because copies of a graph share the old one.
     node.meta["custom"] = {**node.meta.get("custom", {}), KEY: rule}

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch
 
 torch_functions = torch._C._VariableFunctions
+pack_padded = torch._pack_padded_sequence
+pad_packed = torch._pad_packed_sequence
+weight_norm = torch._weight_norm
 
 
 def aten_names() -> set[str]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from fxcast.torch_internals.patches import Patch
+
 _WRAPPED = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__wrapped__")
 
 ours: list[Callable[..., Any]] = []
@@ -36,10 +38,15 @@ def lookup_backend(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 
 
-def notify_of_next_reset(backend: Callable[..., Any]) -> None:
-    """Have `torch.compiler.reset` call `backend.reset`.
+def resetting(backend: Callable[..., Any]) -> Patch:
+    """Has the next `torch.compiler.reset` call `backend.reset`, which must remove this patch.
 
     Dynamo enrols a backend only in `torch.compile`, and each reset drops it, though the compiled
     function goes on using it.
     """
-    torch._dynamo.eval_frame.cached_backends[id(backend)] = backend
+    return Patch(
+        "Dynamo: hear of resets",
+        "the report keeps graphs from before torch.compiler.reset",
+        lambda undo: torch._dynamo.eval_frame.cached_backends.update({id(backend): backend}),
+        ["torch._dynamo.eval_frame:cached_backends"],
+    )

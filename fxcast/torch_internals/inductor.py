@@ -2,10 +2,12 @@
 
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+
+_CACHEABLE = "unsafe_marked_cacheable_functions"
 
 
 def backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
@@ -21,15 +23,19 @@ def option(name: str, mode: str | None, options: dict[str, Any] | None) -> Any:
     return chosen.get(name, operator.attrgetter(name)(config))
 
 
-def mark_cacheable(inductor: Any, functions: dict[str, str]) -> None:
-    """Let an Inductor backend cache graphs that call these functions, under each one's key.
+def mark_cacheable(inductor: Any, functions: Iterable[str], key: str) -> None:
+    """Let an Inductor backend cache graphs that call these functions, and mark it as fxcast's.
 
     As an option of the backend, this also holds for a backward that is compiled later.
     """
     from torch._inductor import config
 
-    option = "unsafe_marked_cacheable_functions"
-    inductor.config[option] = {**inductor.config.get(option, getattr(config, option)), **functions}
+    marked = inductor.config.get(_CACHEABLE, getattr(config, _CACHEABLE))
+    inductor.config[_CACHEABLE] = marked | dict.fromkeys(("fxcast", *sorted(functions)), key)
+
+
+def compiles_for_fxcast() -> bool:
+    return "fxcast" in getattr(torch._inductor.config, _CACHEABLE)
 
 
 def in_inductor_cuda_graph(device: torch.device) -> bool:

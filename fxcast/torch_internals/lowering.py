@@ -1,48 +1,77 @@
 """Make the Python code that Inductor generates call an attribute of an op, and not the op.
 
 The code names `torch.ops.<op>.<attribute>`, so another process can load it from Inductor's cache
-wherever the op exists. The op itself is still called for a tensor off the CPU, from a C++ wrapper,
-and when Inductor does not assert that sizes are as they were traced.
-
-Importing this module imports all of Inductor.
+wherever the op exists. The op itself is still called for another backend, for a tensor off the CPU,
+from a C++ wrapper, and when Inductor does not assert that sizes are as they were traced.
 """
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import config, ir, lowering
-from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_leaves
+
+from fxcast.torch_internals.inductor import compiles_for_fxcast
+
+RELIES_ON = [
+    "torch._inductor.config:size_asserts",
+    "torch._inductor.ir:ExternKernel.set_python_kernel_name",
+    "torch._inductor.ir:ExternKernelOut",
+    "torch._inductor.ir:FallbackKernel",
+    "torch._inductor.lowering:get_layout_constraint_tag",
+    "torch._inductor.lowering:make_fallback",
+    "torch._inductor.lowering:tag_to_layout_constraint",
+]
 
 
 def _may_skip_op(args: Any) -> bool:
-    tensors = [x for x in tree_leaves(args) if isinstance(x, ir.IRNode)]
-    is_on_cpu = all(tensor.get_device() == torch.device("cpu") for tensor in tensors)
-    return is_on_cpu and config.size_asserts and not (V.graph.cpp_wrapper or V.graph.fx_wrapper)
+    inductor = torch._inductor
+    graph = inductor.virtualized.V.graph
+    tensors = [x for x in tree_leaves(args) if isinstance(x, inductor.ir.IRNode)]
+    return (
+        compiles_for_fxcast()
+        and all(tensor.get_device() == torch.device("cpu") for tensor in tensors)
+        and inductor.config.size_asserts
+        and not (graph.cpp_wrapper or graph.fx_wrapper)
+    )
 
 
-def call_attribute(op: Any, attribute: str) -> None:
-    """The attribute takes the op's arguments and returns its results."""
-    constraint = lowering.tag_to_layout_constraint(lowering.get_layout_constraint_tag(op))
-    lowering.make_fallback(op, constraint, warn=False)
+def _lower_with(undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any]) -> None:
+    """`lower` takes the lowering that it replaces, and then the op's arguments."""
+    from torch._inductor import lowering
+
+    if op not in lowering.lowerings:  # As Inductor does on meeting an op that it does not know.
+        constraint = lowering.tag_to_layout_constraint(lowering.get_layout_constraint_tag(op))
+        lowering.make_fallback(op, constraint, warn=False)
     call_op = lowering.lowerings[op]
+    undo.callback(lowering.lowerings.update, {op: call_op})
+    lowering.lowerings[op] = lambda *args: (
+        lower(call_op, *args) if _may_skip_op(args) else call_op(*args)
+    )
 
-    def lower(*args: Any) -> Any:
-        first_new = len(V.graph.operations)
+
+def call_attribute(undo: contextlib.ExitStack, op: Any, attribute: str) -> None:
+    """The attribute takes the op's arguments and returns its results."""
+    from torch._inductor import ir, virtualized
+
+    def lower(call_op: Callable[..., Any], *args: Any) -> Any:
+        operations = virtualized.V.graph.operations
+        first_new = len(operations)
         results = call_op(*args)
-        if not _may_skip_op(args):
-            return results
-        for call in V.graph.operations[first_new:]:
+        for call in operations[first_new:]:
             if isinstance(call, ir.FallbackKernel) and call.op_overload is op:
                 call.set_python_kernel_name(f"torch.ops.{op}.{attribute}")
         return results
 
-    lowering.lowerings[op] = lower
+    _lower_with(undo, op, lower)
 
 
-def fill_products(matmul: Any, linear: Any, attribute: str, transposing: Any) -> None:
+def fill_products(
+    undo: contextlib.ExitStack, matmul: Any, linear: Any, attribute: str, transposing: Any
+) -> None:
     """`matmul`'s attribute takes `left, right[, bias], out=`, and Inductor reuses `out`."""
-    call_matmul, call_linear = lowering.lowerings[matmul], lowering.lowerings[linear]
+    from torch._inductor import ir, lowering
 
     def fill(left: Any, right: Any, bias: Any, columns: Any, dtype: torch.dtype) -> Any:
         operands = [ir.ExternKernel.realize_input(x) for x in (left, right, bias) if x is not None]
@@ -50,15 +79,12 @@ def fill_products(matmul: Any, linear: Any, attribute: str, transposing: Any) ->
         name = f"torch.ops.{matmul}.{attribute}"
         return ir.TensorBox.create(ir.ExternKernelOut(layout, operands, python_kernel_name=name))
 
-    def lower_matmul(left: Any, right: Any, bias: Any, dtype: torch.dtype) -> Any:
-        if not _may_skip_op([left, right, bias]):
-            return call_matmul(left, right, bias, dtype)
+    def lower_matmul(_: object, left: Any, right: Any, bias: Any, dtype: torch.dtype) -> Any:
         return fill(left, right, bias, right.get_size()[1], dtype)
 
-    def lower_linear(input: Any, weight: Any, bias: Any, rounded: Any) -> Any:
-        if not _may_skip_op([input, bias, rounded]):
-            return call_linear(input, weight, bias, rounded)
+    def lower_linear(_: object, input: Any, weight: Any, bias: Any, rounded: Any) -> Any:
         right = lowering.permute(rounded, transposing(len(rounded.get_size())))
         return fill(input, right, bias, weight.get_size()[0], input.get_dtype())
 
-    lowering.lowerings[matmul], lowering.lowerings[linear] = lower_matmul, lower_linear
+    _lower_with(undo, matmul, lower_matmul)
+    _lower_with(undo, linear, lower_linear)

@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 
+CONVERTER = "_apply"
+"""The method of `nn.Module` through which `half()` and `to()` convert each tensor."""
+
 
 def has_hooks(module: torch.nn.Module, ignoring: type | tuple[()] = ()) -> bool:
     return bool(

@@ -4,32 +4,37 @@ Nothing here imports Dynamo before it is at work, because decorators run when a 
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
 
 from fxcast.torch_internals.backends import is_ours
+from fxcast.torch_internals.patches import Patch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _eval_frame = torch._C._dynamo.eval_frame
 
 
+def set_frame_actions(code: CodeType, own: str, callees: str) -> None:
+    """Each action is "DEFAULT" or "SKIP"."""
+    actions = (getattr(_eval_frame._FrameAction, action) for action in (own, callees))
+    _eval_frame.set_code_exec_strategy(code, _eval_frame._FrameExecStrategy(*actions))
+
+
 def never_a_frame(function: Function) -> Function:
     """Let Dynamo inline `function`, and compile what it calls, but never start a graph in it."""
-    action = _eval_frame._FrameAction
-    strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
-    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    set_frame_actions(function.__code__, "SKIP", "DEFAULT")
     return function
 
 
 def untraced(function: Function) -> Function:
     """Between graphs, run `function` and all that it calls as plain Python."""
-    action = _eval_frame._FrameAction
-    strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP)
-    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    set_frame_actions(function.__code__, "SKIP", "SKIP")
     return function
 
 
@@ -60,11 +65,6 @@ def frame_callback() -> object:
     return _eval_frame.get_eval_frame_callback()
 
 
-def between_fxcast_graphs(callback: object) -> bool:
-    """Whether `callback`, from `frame_callback`, belongs to a function that fxcast compiles."""
-    return is_ours(callback)
-
-
 def frame_self() -> object:
     """The `self` of the frame being compiled. The graph will serve only objects of its class."""
     from torch._dynamo.guards import GuardBuilder, install_guard
@@ -88,12 +88,26 @@ def guard_on(module: str, *path: str) -> None:
     install_guard(source.make_guard(GuardBuilder.EQUALS_MATCH))
 
 
-def trace_as_marks(factory: Callable[[], object], marks: dict[str, object]) -> None:
-    """Have Dynamo trace `with factory():` by writing `marks` into the nodes of the block.
+def tracing_as_marks(name: str, factory: Callable[[], object], marks: dict[str, object]) -> Patch:
+    """Has Dynamo trace `with factory():` by writing `marks` into the nodes of the block.
 
     At a graph break in the block it enters the real context manager, and then resumes tracing.
     With any context manager that it does not know, it would give up on the whole function.
     """
+    return Patch(
+        f"Dynamo: trace {name}",
+        f"a function that uses {name} is not compiled",
+        functools.partial(_trace_as_marks, factory, marks),
+        [
+            "torch._dynamo.trace_rules:get_torch_obj_rule_map",
+            "torch._dynamo.variables.ctx_manager:ContextWrappingVariable.set_cleanup_hook",
+        ],
+    )
+
+
+def _trace_as_marks(
+    factory: Callable[[], object], marks: dict[str, object], undo: contextlib.ExitStack
+) -> None:
     from torch._dynamo import trace_rules, variables
     from torch._dynamo.variables.ctx_manager import ContextWrappingVariable
 
@@ -115,7 +129,9 @@ def trace_as_marks(factory: Callable[[], object], marks: dict[str, object]) -> N
         def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
             return Block(target_values=())
 
-    trace_rules.get_torch_obj_rule_map().setdefault(factory, Factory)
+    rules = trace_rules.get_torch_obj_rule_map()
+    rules[factory] = Factory
+    undo.callback(rules.pop, factory)
 
 
 def learn_torch_functions() -> None:

@@ -387,8 +387,14 @@ def test_autograd_function_that_breaks_the_graph_gets_half_arguments(dtype, is_w
     result.sum().backward()
     assert seen == [dtype, FLOAT]
     assert result.dtype == FLOAT and x.grad.eq(2).all()
-    amp.reset()
     assert vars(torch.autograd.Function)["apply"] is apply
+
+
+def test_a_function_can_be_decorated_inside_compiled_code():
+    function = torch.compile(
+        lambda x: amp.float_function(square)(x), backend="fxcast", options={"compiler": "eager"}
+    )
+    assert torch.equal(function(X), X @ X)
 
 
 def test_float_rule_widens_half_arguments_as_in_eager_code():

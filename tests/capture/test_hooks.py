@@ -8,8 +8,6 @@ import torch.distributed as dist
 from torch import nn
 
 from fxcast.backend import fxcast
-from fxcast.capture import hooks
-from fxcast.errors import FxcastWarning
 from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch
 
 
@@ -104,12 +102,3 @@ def test_capture_under_ddp():
     finally:
         dist.destroy_process_group()
     assert compiled.count("gru") == 2
-
-
-def test_a_missing_hook_point_warns_once(monkeypatch):
-    monkeypatch.setattr(hooks.backends, "ours", [])
-    monkeypatch.setattr(hooks, "_HOOKS", {"gone:Class.method": print, "variables:Gone.call": print})
-    with pytest.warns(FxcastWarning, match="cannot hook all of Dynamo") as caught:
-        hooks.install(fxcast)
-        hooks.install(fxcast)
-    assert len(caught) == 1

@@ -1,3 +1,5 @@
+import importlib
+import re
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ from fxcast.cells import CELLS
 from fxcast.diagnose.selfcheck import checks_for, run_checks
 from fxcast.errors import FxcastWarning
 from fxcast.ops import dispatch
+from fxcast.torch_internals import patches
 
 
 def cpu_rows(output, op):
@@ -23,6 +26,8 @@ def only_the_cpu(monkeypatch):
 def test_the_command_lists_versions_and_passes_every_kernel():
     output = subprocess.check_output([sys.executable, "-m", "fxcast", "--strict"], text=True)
     assert torch.__version__ in output
+    assert re.search("Dynamo: allow recurrent modules +in place", output)
+    assert re.search("Inductor: call CPU kernels directly +applied when needed", output)
     for op in ("linear", "sru", *CELLS):
         rows = cpu_rows(output, op)
         assert rows
@@ -61,6 +66,15 @@ def test_a_kernel_that_cannot_run_is_shown_as_a_fallback(
     output = capsys.readouterr().out
     assert cpu_rows(output, "sru")[0].endswith("fallback")
     assert "A kernel on cpu fell back: RuntimeError: no such instruction" in output
+
+
+@pytest.mark.parametrize(("arguments", "status"), [([], 0), (["--strict"], 1)])
+def test_a_patch_that_steps_aside_is_shown(monkeypatch, capsys, arguments, status):
+    importlib.import_module("fxcast.backend")
+    monkeypatch.setattr(patches, "known", {})
+    patches.Patch("example", "nothing works", print, ["torch:gone"])
+    assert main(arguments) == status
+    assert re.search("example +stepped aside: .*'gone'", capsys.readouterr().out)
 
 
 def test_workers_find_what_one_process_finds():

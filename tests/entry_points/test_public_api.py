@@ -62,3 +62,9 @@ def test_methods_fields_and_options():
         (fxcast.errors, "FxcastWarning"),
     ]:
         assert set(names.split()) <= set(dir(owner))
+
+
+def test_a_route_can_be_forced_by_its_released_path():
+    from fxcast.kernels.cuda.rnn import force_route
+
+    assert force_route is fxcast.ops.routes.cuda.force_route

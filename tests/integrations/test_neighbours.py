@@ -139,10 +139,11 @@ def test_hugging_face_trainer(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("imports", ["fxcast, accelerate", "accelerate, fxcast"])
 def test_accelerate_takes_our_name_and_no_other_new_one(imports):
-    program = f"""import {imports}, pytest
+    program = f"""import {imports}, pytest, sys
 assert accelerate.utils.TorchDynamoPlugin("fxcast").to_kwargs()["backend"] == "fxcast"
 with pytest.raises(ValueError, match="not a valid"):
     accelerate.utils.TorchDynamoPlugin("fxcats")
+assert "fxcast" not in repr(sys.meta_path)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -151,6 +151,13 @@ def test_ops_check_sizes_when_inductor_does_not():
     assert "fxcast.linear.default(" in code and "prechecked" not in code
 
 
+def test_another_backend_calls_the_ops_themselves():
+    operands = [torch.randn(3, 20)], torch.randn(9, 20), None
+    _, [ours] = run_and_get_code(inductor(products), *operands)
+    _, [stock] = run_and_get_code(torch.compile(products), *operands)
+    assert "prechecked" in ours and "prechecked" not in stock
+
+
 @pytest.mark.slow
 def test_a_cpp_wrapper_calls_the_ops_themselves():
     model, x = recurrent_model(), torch.randn(5, 3, 16)
