@@ -1,7 +1,7 @@
 """Results as Markdown tables, for the terminal and for the docs."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tabulate import tabulate
@@ -9,6 +9,8 @@ from tabulate import tabulate
 from benchmarks.results import Result, verdict
 
 _START, _END = "<!-- results -->", "<!-- end of results -->"
+# They guide whoever tunes fxcast, and mean nothing to a reader of the docs.
+_TARGET_COLUMNS = ("Must, aim", "Limit", "Met")
 
 
 def _milliseconds(timing: dict[str, float]) -> str:
@@ -58,21 +60,26 @@ def _heading(machine: str, races: Sequence[Result]) -> str:
     return f"{machine}. Roofline: {flops:.0f} GFLOP/s, {traffic:.0f} GB/s."
 
 
-def _section(machine: str, results: Sequence[Result]) -> list[str]:
+def _table(rows: Iterable[dict[str, str]], hidden: Sequence[str]) -> str:
+    shown = [{column: row[column] for column in row if column not in hidden} for row in rows]
+    return tabulate(shown, "keys", "github", disable_numparse=True) if shown else ""
+
+
+def _section(machine: str, results: Sequence[Result], hidden: Sequence[str]) -> list[str]:
     races = [result for result in results if "ratio" in result]
     costs = [result for result in results if "value" in result]
-    tables = [list(map(_race_cells, races)), list(map(_cost_cells, costs))]
     return [
         _heading(machine, races),
-        *(tabulate(table, "keys", "github", disable_numparse=True) for table in tables if table),
+        _table(map(_race_cells, races), hidden),
+        _table(map(_cost_cells, costs), hidden),
         "\n".join(f"- {result['name']}: {note}" for result in results for note in result["notes"]),
     ]
 
 
-def markdown(results: Sequence[Result]) -> str:
+def markdown(results: Sequence[Result], hidden: Sequence[str] = ()) -> str:
     parts = []
     for machine in dict.fromkeys(result["machine"] for result in results):
-        parts += _section(machine, [result for result in results if result["machine"] == machine])
+        parts += _section(machine, [x for x in results if x["machine"] == machine], hidden)
     return "\n\n".join(filter(None, parts))
 
 
@@ -81,4 +88,5 @@ def update_page(page: Path, results: Sequence[Result]) -> None:
     _, end, after = rest.partition(_END)
     if not end:
         raise ValueError(f"{page} has no place for the tables. Add the lines {_START} and {_END}")
-    page.write_text(f"{before}{_START}\n\n{markdown(results)}\n\n{_END}{after}", encoding="utf-8")
+    tables = markdown(results, hidden=_TARGET_COLUMNS)
+    page.write_text(f"{before}{_START}\n\n{tables}\n\n{_END}{after}", encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -53,6 +54,16 @@ def test_partial_runs_add_up_and_a_failure_stops_no_other_row(tmp_path):
     text = page.read_text(encoding="utf-8")
     assert text.startswith("above\n") and text.endswith("\nbelow\n") and "stale" not in text
     assert len(found) == 6 and all(name in text for name in found)
+
+
+def test_the_docs_show_the_stored_results_and_only_the_console_their_targets(tmp_path, capsys):
+    docs, page = Path(__file__).parents[2] / "docs", tmp_path / "page.md"
+    published = (docs / "performance.md").read_text(encoding="utf-8")
+    page.write_text(published, encoding="utf-8")
+    main(["--load", str(docs / "performance.json"), "--docs", str(page)])
+    assert page.read_text(encoding="utf-8") == published
+    console = capsys.readouterr().out
+    assert all(x in console and x not in published for x in ("Must, aim", "| Limit", "| Met "))
 
 
 @pytest.mark.falls_back
