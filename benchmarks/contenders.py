@@ -18,8 +18,8 @@ class Setup(NamedTuple):
     compiler: str
 
 
-def fxcast(model: Any, setup: Setup) -> Forward:
-    options: dict[str, Any] = {"dtype": setup.dtype, "compiler": setup.compiler}
+def fxcast(model: Any, setup: Setup, **fields: Any) -> Forward:
+    options: dict[str, Any] = {"dtype": setup.dtype, "compiler": setup.compiler, **fields}
     return torch.compile(model, backend="fxcast", options=options)
 
 
@@ -90,4 +90,5 @@ PEERS: dict[str, Callable[[Any, Setup], Forward]] = {
     "FBGEMM": _fbgemm,
     "sru": _eager,
     "sru kernel": _sru_scan,
+    "fxcast unscaled": lambda model, setup: fxcast(model, setup, scale_gradients=False),
 }

@@ -50,7 +50,7 @@ def _races(
             peers,
             must,
             aim,
-            tolerance=_TOLERANCES.get(family, Race.tolerance),
+            tolerance=_TOLERANCES.get(f"{workload}-{mode}", Race.tolerance),
         )
         for shape in shapes
     ]
@@ -72,6 +72,7 @@ _BATCHED = [(100, 16, 256), (35, 20, 650), (128, 64, 128)]
 _ODD = [(97, 1, 250), (53, 13, 333)]
 _LONG = [(1000, 16, 256)]
 _ONNX, _EAGER, _INDUCTOR = ("ONNX Runtime", "eager"), ("eager",), ("Inductor", "eager")
+_UNSCALED = ("fxcast unscaled",)
 
 _CPU: list[Row] = [
     *_races("lstm-infer", _SINGLE, _ONNX, 1.5, 2.2),
@@ -98,6 +99,9 @@ _CPU: list[Row] = [
     *_races("minilm-train", [(8, 128)], _INDUCTOR, 0.9, 1.1),
     *_races("resnet50-infer", [(4,)], _INDUCTOR, 0.9, 1.1),
     *_races("resnet50-train", [(4,)], _INDUCTOR, 0.9, 1.1),
+    *_races("lstm-train-scale", [(100, 16, 256)], _UNSCALED, 1 / 1.05),
+    *_races("minilm-train-scale", [(8, 128)], _UNSCALED, 1 / 1.05),
+    *_races("resnet50-train-scale", [(4,)], _UNSCALED, 1 / 1.05),
     # No targets: these show whether the figures above hold away from their shapes and settings.
     *_races("lstm-infer", _ODD + _LONG, _ONNX),
     *_races("gru-train", _ODD, _EAGER),
@@ -136,6 +140,8 @@ _CUDA: list[Row] = [
     *_races("minilm-train", [(64, 256)], _AUTOCAST, 0.97, 1.05),
     *_races("resnet50-train", [(64,)], _AUTOCAST, 0.97, 1.05),
     *_races("distilgpt2-infer", [(1,)], _AUTOCAST, 1.3, 2.5),
+    *_races("lstm-train-scale", _CUDA_SHAPES[2:3], _UNSCALED, 1 / 1.05),
+    *_races("minilm-train-scale", [(64, 256)], _UNSCALED, 1 / 1.05),
     *_on_route("on_chip", _races("gru-infer", _CUDA_SHAPES[1:2], _CUDNN)),
     *_on_route("on_chip", _races("gru-train", _CUDA_SHAPES[1:2], _CUDNN)),
     *_on_route("on_chip", _races("lstm-train", _CUDA_SHAPES[1:2], _CUDNN)),

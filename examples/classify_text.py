@@ -82,14 +82,13 @@ def main(argv=None):
         Classifier().to(device), backend="fxcast", options=options, fullgraph=True
     )
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
-    scaler, sampler = torch.amp.GradScaler(device), random.Random(0)
+    sampler = random.Random(0)
     for _ in (progress := tqdm(range(args.steps))):
         letters, lengths, labels = collate(sampler.sample(training, BATCH), device)
         optimizer.zero_grad()
         loss = F.cross_entropy(model(letters, lengths), labels)
-        scaler.scale(loss).backward()
-        scaler.step(optimizer)
-        scaler.update()
+        loss.backward()
+        optimizer.step()
         progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
     print(fxcast.report())
 

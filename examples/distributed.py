@@ -38,8 +38,7 @@ def main():
     torch.manual_seed(0)
     model = RunningSum().to(device)
     model = fully_shard(model) if args.fsdp else DistributedDataParallel(model)
-    # bfloat16 has float32's range, so it needs no GradScaler.
-    options = {"dtype": "bfloat16", "compiler": args.compiler}
+    options = {"compiler": args.compiler}
     compiled = torch.compile(model, backend="fxcast", options=options)
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
 

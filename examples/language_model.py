@@ -60,11 +60,10 @@ class LanguageModel(nn.Module):
         return F.cross_entropy(self.decoder(hidden).flatten(0, 1), window[1:].flatten())
 
 
-def train(model, text, steps, label, scale_loss):
+def train(model, text, steps, label):
     """Return the mean loss of the last tenth of the steps, and the median seconds a step."""
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.05, steps)
-    scaler = torch.amp.GradScaler(text.device.type, enabled=scale_loss)
     generator = torch.Generator().manual_seed(0)
     losses, seconds = [], []
     for _ in (progress := tqdm(range(steps), desc=label)):
@@ -73,11 +72,9 @@ def train(model, text, steps, label, scale_loss):
         start = time.perf_counter()
         optimizer.zero_grad()
         loss = model(window)
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
-        scaler.update()
+        optimizer.step()
         schedule.step()
         losses.append(loss.item())
         seconds.append(time.perf_counter() - start)
@@ -121,8 +118,8 @@ def main(argv=None):
 
     print(f"Training {args.model} on {len(text):,} characters ({device}). The first step compiles.")
     results = {
-        f"fxcast {args.dtype}": train(mixed, text, steps, "fxcast", scale_loss=True),
-        "eager float32": train(baseline, text, steps, "float32", scale_loss=False),
+        f"fxcast {args.dtype}": train(mixed, text, steps, "fxcast"),
+        "eager float32": train(baseline, text, steps, "float32"),
     }
     print(fxcast.report())
     print(f"\n{'':16}{'loss':>8}{'ms a step':>12}")

@@ -34,6 +34,7 @@ from fxcast.passes.out_of_place import out_of_place
 from fxcast.passes.plan import plan
 from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
+from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
 from fxcast.policy import Policy, lists, resolve
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
@@ -61,6 +62,7 @@ REWRITING: list[Pass] = [
     chain_gradients,
     choose_formats,
     hoist_weights,
+    scale_gradients,
     open_steps,
 ]
 
@@ -126,6 +128,7 @@ def rewrite(
     exact = any(nodes.value(node) is not None for node in module.graph.nodes)
     context = Context(module, policy, target, scopes, exact, tensors={})
     context.examples = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
+    context.trains = target is Target.MODULE or _records_gradients(module.graph)
     if region:
         context.regions[None] = region
     result = _run(context)
@@ -135,6 +138,11 @@ def rewrite(
         result.unmatched_rules.append(f"that pins {pin.op} in {pin.module!r} {pin.code}".strip())
     module.meta["fxcast_record"] = result
     return module
+
+
+def _records_gradients(graph: Graph) -> bool:
+    traced = [nodes.value(node) for node in graph.nodes if nodes.is_call(node)]
+    return any(tensor.grad_fn is not None for tensor in nodes.tensors_in(traced))
 
 
 def _run(context: Context) -> GraphRecord:
@@ -213,7 +221,7 @@ def _body_contexts(outer: Context) -> list[Context]:
 def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
     module = fx_graphs.copy_graph_module(body)
     context = Context(module, outer.policy, outer.target, outer.scopes, outer.exact, tensors={})
-    region = outer.regions.get(call)
+    context.trains, region = outer.trains, outer.regions.get(call)
     if nodes.op_name(call) == "wrap_with_autocast":
         region = Region(str(call.args[0]), bool(call.args[2]))
     if region:

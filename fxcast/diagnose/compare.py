@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fxcast.diagnose.comparison import ComparedOp, Comparison, Problem
-from fxcast.diagnose.gradients import compare_gradients
+from fxcast.diagnose.gradients import compare_gradients, find_problem
 from fxcast.diagnose.outputs import Subject
 from fxcast.diagnose.probes import Op, Probes, Reading, Readings
 from fxcast.diagnose.statistics import relative
@@ -44,15 +44,16 @@ def compare(
         subject, probes = Subject(tracer, needs_grad=gradients), Probes(chosen)
         expected = subject.expected(call, probes.runner(wide, half=False))
         error, failure = subject.attempt(call, probes.runner(narrow, half=True), expected)
-        checked = None
+        checked = problem = None
         if gradients and not failure:
             checked = compare_gradients(tracer, call, chosen, noticeable)
+            if max(checked.error, checked.underflow_share) > noticeable:
+                problem = find_problem(tracer, call, chosen)
     walk = _Walk(chosen.dtype, noticeable, has_failed=bool(failure))
     for key, reading in wide.items():
         walk.visit(reading, narrow.get(key))
-    return Comparison(
-        chosen.dtype, error, failure, walk.first_problem(), list(walk.rows.values()), checked
-    )
+    rows = list(walk.rows.values())
+    return Comparison(chosen.dtype, error, failure, walk.first_problem(), rows, checked, problem)
 
 
 class _Walk:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fxcast.diagnose.backward import GradientProblem
 from fxcast.diagnose.gradients import Gradients
 from fxcast.policy import names
 from fxcast.reporting.tables import fit_columns
@@ -58,6 +59,8 @@ class Comparison:
     first_problem: Problem | None
     rows: list[ComparedOp]
     gradients: Gradients | None
+    gradient_problem: GradientProblem | None = None
+    """Where backward first goes wrong."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `json.dumps` accepts."""
@@ -112,9 +115,16 @@ class Comparison:
             f"underflow to zero. With the loss scaled by 2**{math.log2(scale):.0f} the error is "
             f"{scaled_error:.2e}."
         ]
+        if self.gradient_problem:
+            kind, module, op, source, code = self.gradient_problem
+            lines.append(f"In backward, {op} in {module or 'the model itself'} {kind} first.")
+            lines += [f"  {source}", f"  {code}"]
         if needs_scaler:
             trouble = "underflow" if math.isfinite(error) else "overflow"
-            lines.append(f"Gradients {trouble}: train with torch.amp.GradScaler.")
+            lines.append(
+                f"Gradients {trouble} where the graph does not scale them. "
+                "Leave scale_gradients on, or train with torch.amp.GradScaler."
+            )
         return lines
 
     def __str__(self) -> str:

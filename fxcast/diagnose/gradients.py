@@ -1,5 +1,6 @@
 """Whether gradients survive half precision, with and without a loss scale."""
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fxcast.diagnose import outputs
+from fxcast.diagnose.backward import GradientProbes, GradientProblem
+from fxcast.diagnose.probes import Readings
 from fxcast.diagnose.statistics import relative
 from fxcast.diagnose.tracing import Call, Tracer
 from fxcast.policy import Policy
@@ -19,7 +22,7 @@ _MOST_SCALES = 8
 
 class Gradients(NamedTuple):
     error: float
-    """Relative, over all gradients together, with no loss scale."""
+    """Relative, over all gradients together, as the policy gives them with no loss scale."""
     underflow_share: float
     """Of the elements that are not zero in float32, the part that is zero in half."""
     scale: float
@@ -81,6 +84,12 @@ def _error(actual: dict[Tensor, Tensor], expected: dict[Tensor, Tensor]) -> floa
     return relative(math.hypot(*distances.values()), math.hypot(*norms))
 
 
+def _lost_share(actual: dict[Tensor, Tensor], expected: dict[Tensor, Tensor]) -> float:
+    pairs = [(actual[leaf], x) for leaf, x in expected.items() if leaf in actual]
+    lost = sum(int(((got == 0) & (want != 0)).sum()) for got, want in pairs)
+    return lost / max(sum(int(want.count_nonzero()) for _, want in pairs), 1)
+
+
 def _best_scale(loss: Tensor, expected: dict[Tensor, Tensor], enough: float) -> tuple[float, float]:
     """A scale such as GradScaler would settle on, and the error under it."""
     scale, errors = _FIRST_SCALE, dict[float, float]()
@@ -107,12 +116,28 @@ def compare_gradients(tracer: Tracer, call: Call, policy: Policy, noticeable: fl
             loss = _loss(output)
             actual = _gradients(loss)
             scale, scaled_error = _best_scale(loss, expected, noticeable)
+            scaled_lost_share = _lost_share(_gradients(loss, scale), expected)
     distances, error = _distances(actual, expected), _error(actual, expected)
-    lost = sum(int(((actual[x] == 0) & (expected[x] != 0)).sum()) for x in distances)
-    lost_share = lost / max(sum(int(expected[x].count_nonzero()) for x in distances), 1)
+    lost_share = _lost_share(actual, expected)
     # A small gradient can vanish whole beside a large one, and hardly move the joint error.
     is_helped = (error > noticeable and scaled_error < error / 2) or (
-        lost_share > noticeable and math.isfinite(scaled_error) and policy.dtype == torch.float16
+        lost_share > noticeable
+        and math.isfinite(scaled_error)
+        and policy.dtype == torch.float16
+        and (scaled_lost_share < lost_share or not policy.scale_gradients)
     )
     worst = _name(max(distances, key=distances.__getitem__, default=None), tracer.model)
     return Gradients(error, lost_share, scale, scaled_error, is_helped, worst)
+
+
+def find_problem(tracer: Tracer, call: Call, policy: Policy) -> GradientProblem | None:
+    probes, wide, narrow = GradientProbes(policy), Readings(), Readings()
+    for readings, half in ((wide, False), (narrow, True)):
+        runner = probes.runner(readings, half)
+        with (
+            torch.enable_grad(),
+            contextlib.closing(probes),
+            tracer.running(call, runner) as output,
+        ):
+            _gradients(_loss(output))
+    return probes.first_problem(wide, narrow)

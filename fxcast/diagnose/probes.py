@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule, Node
 
 from fxcast.analysis import nodes, operands
+from fxcast.analysis.half_regions import result_of
 from fxcast.analysis.operands import Role
 from fxcast.diagnose import statistics
 from fxcast.diagnose.statistics import Statistics
 from fxcast.diagnose.tracing import Runner, Traced, running_module_name
 from fxcast.policy import Policy, lists
 from fxcast.reporting import Row
-from fxcast.runtime.half import rounded_like
 from fxcast.torch_internals import dispatcher, fx_graphs
 
 
@@ -68,12 +68,6 @@ def _producers(node: Node, ops: dict[Node, Op]) -> list[Op]:
     return found
 
 
-def _final_result(node: Node) -> Node:
-    """An emulated product is rounded by the node after it."""
-    rounding = (x for x in node.users if x.target is rounded_like and x.args[0] is node)
-    return next(rounding, node)
-
-
 class Probes:
     def __init__(self, policy: Policy) -> None:
         self._policy = dataclasses.replace(policy, weight_cache="off")
@@ -107,10 +101,19 @@ class Probes:
             summary, operand_peak = statistics.summarize(result), statistics.peak(rounded)
         if summary is not None:
             op = self._ops[index]
-            running = (name for name in op.modules if f"{name}.".startswith(f"{self._caller}."))
-            module = next(running, op.modules[0])
-            self._readings[op, self._calls[op]] = Reading(op, module, summary, operand_peak)
+            self._readings[op, self._calls[op]] = Reading(
+                op, self._module(op), summary, operand_peak
+            )
             self._calls[op] += 1
+
+    def _module(self, op: Op) -> str:
+        running = (name for name in op.modules if f"{name}.".startswith(f"{self._caller}."))
+        return next(running, op.modules[0])
+
+    def _points(self, wide: Node, narrow: Node) -> tuple[Node, Node | None] | None:
+        """Where to read a node in each version of its graph, if at all."""
+        is_weight = wide.op == "placeholder" and "_parameters" in fx_graphs.dynamo_source(wide)
+        return None if is_weight else (wide, result_of(narrow))
 
     def _instrument(self, graph: Traced, inputs: Sequence[Any]) -> tuple[GraphModule, GraphModule]:
         wide, narrow = (graph.rewrite(inputs, self._policy, half) for half in (False, True))
@@ -120,16 +123,18 @@ class Probes:
             self._read(index, result, rounded)
 
         for key, node in _nodes(wide):
-            if key not in twins or not _is_measured(node):
+            points = key in twins and _is_measured(node) and self._points(node, twins[key])
+            if not points:
                 continue
             row = twins[key].meta.get("fxcast_row")
             is_half = bool(row and row.planned_half and not node.meta["fxcast_row"].planned_half)
             modules = node.meta.get("fxcast_modules", ("",))
             ops[node] = Op(row, modules, nodes.source(node)[1], is_half, _producers(node, ops))
             rounded = operands.with_role(node, Role.HALF, Role.ROUNDED, Role.EITHER) * is_half
-            for result, extra in ((node, rounded), (_final_result(twins[key]), [])):
-                with result.graph.inserting_before(_next_call(result)):
-                    result.graph.call_function(probe, (len(self._ops), result, extra))
+            for result, extra in zip(points, (rounded, []), strict=True):
+                if result is not None:
+                    with result.graph.inserting_before(_next_call(result)):
+                        result.graph.call_function(probe, (len(self._ops), result, extra))
             self._ops.append(ops[node])
         for module in (*wide.modules(), *narrow.modules()):
             if isinstance(module, GraphModule):
@@ -139,8 +144,7 @@ class Probes:
 
 def _is_measured(node: Node) -> bool:
     if node.op == "placeholder":
-        is_weight = "_parameters" in fx_graphs.dynamo_source(node)
-        return nodes.may_be_floating(node) and not is_weight
+        return nodes.may_be_floating(node)
     return "fxcast_row" in node.meta and nodes.op_name(node) not in lists.VIEWS
 
 

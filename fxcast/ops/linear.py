@@ -34,7 +34,7 @@ def _allocate(left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dty
     return left.new_empty((*left.shape[:-1], right.shape[1]), dtype=dtype)
 
 
-def _rows(tensor: Tensor) -> Tensor:
+def rows(tensor: Tensor) -> Tensor:
     if tensor.dim() == 2:
         return tensor
     # Vectorized Jacobians have no rule for `flatten`.
@@ -46,7 +46,7 @@ def _matmul(
     device: str, left: Tensor, right: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     result = _allocate(left, right, bias, dtype)
-    dispatch.run("linear", "matmul", device, dtype, _rows(left), right, bias, _rows(result))
+    dispatch.run("linear", "matmul", device, dtype, rows(left), right, bias, rows(result))
     return result
 
 
@@ -60,7 +60,7 @@ matmul = library.primitive(
 
 def _matmul_into(left: Tensor, right: Tensor, bias: Tensor | None = None, *, out: Tensor) -> None:
     if not dispatcher.needs_dispatcher():
-        dispatch.run("linear", "matmul", "cpu", out.dtype, _rows(left), right, bias, _rows(out))
+        dispatch.run("linear", "matmul", "cpu", out.dtype, rows(left), right, bias, rows(out))
     elif is_plain(right):
         out.copy_(matmul(left, right, bias, out.dtype))
     else:
@@ -82,7 +82,7 @@ def _run(
     device: str, input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor
 ) -> Tensor:
     result, right = _fake(input, weight, bias, rounded), transposed(rounded)
-    dispatch.run("linear", "matmul", device, input.dtype, _rows(input), right, bias, _rows(result))
+    dispatch.run("linear", "matmul", device, input.dtype, rows(input), right, bias, rows(result))
     return result
 
 
@@ -102,38 +102,47 @@ linear = library.primitive(
 )
 
 
+def save_operands(ctx: Any, input: Tensor, weight: Tensor, rounded: Tensor) -> None:
+    """For `gradients`, in a function whose first two arguments take an input's and a weight's."""
+    needs_input, needs_weight = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(
+        input if needs_weight else None, *((weight, rounded) if needs_input else (None, None))
+    )
+    ctx.weight_dtype = weight.dtype
+    ctx.is_transposed = weight.stride(0) == 1 and weight.stride(1) != 1
+
+
+def gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Of the input, in the dtype of `grad`, and of the weight."""
+    input, weight, rounded = ctx.saved_tensors
+    grad_input = None if weight is None else linear(grad, weight.t(), None, transposed(rounded))
+    if input is None:
+        return grad_input, None
+    if torch.is_grad_enabled():
+        return grad_input, F.linear(widen(rows(grad)).t(), widen(rows(input)).t())
+    if ctx.is_transposed:
+        # In the weight's own layout, the gradient is accumulated without a copy.
+        return grad_input, matmul(rows(input).t(), rows(grad), None, ctx.weight_dtype).t()
+    return grad_input, matmul(rows(grad).t(), rows(input), None, ctx.weight_dtype)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor
     ) -> Tensor:
-        needs_input, needs_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(
-            input if needs_weight else None,
-            *((weight, rounded) if needs_input else (None, None)),
-        )
-        ctx.weight_dtype = weight.dtype
-        ctx.is_transposed = weight.stride(0) == 1 and weight.stride(1) != 1
+        ctx.set_materialize_grads(False)
+        save_operands(ctx, input, weight, rounded)
         with dispatcher.below_autograd():
             return linear(input, weight, bias, rounded)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, rounded = ctx.saved_tensors
-        needs_input, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grad_input = grad_weight = grad_bias = None
-        if needs_input:
-            grad_input = linear(grad, weight.t(), None, transposed(rounded))
-        if needs_weight and torch.is_grad_enabled():
-            grad_weight = F.linear(widen(_rows(grad)).t(), widen(_rows(input)).t())
-        elif needs_weight and ctx.is_transposed:
-            # In the weight's own layout, the gradient is accumulated without a copy.
-            grad_weight = matmul(_rows(input).t(), _rows(grad), None, ctx.weight_dtype).t()
-        elif needs_weight:
-            grad_weight = matmul(_rows(grad).t(), _rows(input), None, ctx.weight_dtype)
-        if needs_bias:
-            grad_bias = _rows(grad).sum(0, dtype=wide_dtype(grad))
-        return grad_input, grad_weight, grad_bias, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None, None
+        needs_bias = ctx.needs_input_grad[2]
+        grad_bias = rows(grad).sum(0, dtype=wide_dtype(grad)) if needs_bias else None
+        return *gradients(ctx, grad), grad_bias, None
 
 
 library.differentiate(linear, _Linear.apply, _reference)

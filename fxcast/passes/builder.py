@@ -32,6 +32,15 @@ def call(origin: Node, function: Callable[..., Any], *args: Any, traced: Any = N
     return node
 
 
+def repeat(origin: Node, operands: dict[Node, Node], traced: Any) -> Node:
+    """The call of `origin` once more, with other operands in the place of some."""
+    args, kwargs = map_arg((origin.args, origin.kwargs), lambda x: operands.get(x, x))
+    node = origin.graph.create_node(origin.op, origin.target, args, kwargs)  # type: ignore[arg-type]
+    node.meta.update({key: origin.meta[key] for key in _ORIGIN if key in origin.meta})
+    set_value(node, traced, origin)
+    return node
+
+
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
@@ -40,15 +49,15 @@ def replace(old: Node, new: Node) -> None:
 class Retyper:
     """Fake values in another dtype. Each takes about 100 us to make, so equal ones are shared."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype, source: torch.dtype = torch.float32) -> None:
+        self.dtype, self._source = dtype, source
         self._made: dict[str, Tensor] = {}
 
     def __call__(self, traced: Any, format: Key | None = None) -> Any:
         return map_aggregate(traced, lambda x: self._retype(x, format))
 
     def _retype(self, x: Any, format: Key | None) -> Any:
-        if not isinstance(x, Tensor) or x.dtype != torch.float32 or not fakes.fake_mode_of(x):
+        if not isinstance(x, Tensor) or x.dtype != self._source or not fakes.fake_mode_of(x):
             return x
         key = f"{x.shape}{x.stride()}{x.device}{x.requires_grad}{format}"
         if key not in self._made:

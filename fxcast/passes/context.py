@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -29,4 +30,16 @@ class Context(Facts):
     """Their casts, each with its part of its weight."""
     cached: dict[Node, Tensor] = dataclasses.field(default_factory=dict)
     """The casts that the weight cache has taken over, each with its parameter."""
+    trains: bool = False
+    """Whether a backward may run through the graph."""
     notes: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def rounds_gradients(self) -> bool:
+        """To float16, whose range needs a scale."""
+        is_half = any(decision.half for decision in self.plan.values())
+        return self.trains and is_half and self.policy.dtype == torch.float16
+
+    @property
+    def scales_gradients(self) -> bool:
+        return self.rounds_gradients and self.policy.scale_gradients

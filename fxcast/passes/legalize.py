@@ -28,13 +28,13 @@ def _use_matrix_kernel(node: Node, context: Context) -> None:
     product, old = matrix_product(node), node.all_input_nodes
     assert product is not None
     input, weight, bias = product
-    if context.target is Target.INDUCTOR:
-        # The kernel adds a float32 bias for free, and only Inductor need not keep each rounding.
-        bias, _ = _source_and_copy(bias)
+    wide_bias, _ = _source_and_copy(bias)
+    # The kernel adds a float32 bias for free, and only Inductor need not keep each rounding.
+    bias = wide_bias if context.target is Target.INDUCTOR else bias
     weight, rounded = _source_and_copy(weight)
     node.target = half.linear if op_name(node) == "linear" else half.matmul
     node.op = "call_function"
-    node.args, node.kwargs = (input, weight, bias, rounded), {}
+    node.args, node.kwargs = (input, weight, bias, rounded, wide_bias), {}
     for operand in old:
         if operand.target in (casts.narrow, casts.reuse) and not operand.users:
             copy = operand.args[1]

@@ -46,4 +46,5 @@ def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
         + len(context.cached),
         cached={id(x): x.numel() * context.policy.dtype.itemsize for x in context.cached.values()},
         notes=context.notes,
+        scales_gradients=context.scales_gradients if context.rounds_gradients else None,
     )

@@ -41,6 +41,7 @@ class Policy:
         weight_cache: "auto", "frozen" or "off".
         kernels: False inserts casts only, and no fxcast ops.
         pins: single ops kept in float32, as `calibrate` finds them.
+        scale_gradients: False leaves the range of float16 gradients to a `GradScaler`.
     """
 
     dtype: Any = torch.float16
@@ -51,6 +52,7 @@ class Policy:
     weight_cache: str = "auto"
     kernels: bool = True
     pins: Iterable[Pin] = ()
+    scale_gradients: bool = True
 
     def __post_init__(self) -> None:
         checked = {
@@ -67,8 +69,9 @@ class Policy:
             raise ValueError(f"{sorted(both)} cannot be in both whitelist and blacklist; keep one")
         if self.weight_cache not in _CACHE_MODES:
             raise unknown("weight_cache", self.weight_cache, _CACHE_MODES)
-        if not isinstance(self.kernels, bool):
-            raise TypeError(f"kernels must be True or False, got {self.kernels!r}")
+        for field in ("kernels", "scale_gradients"):
+            if not isinstance(getattr(self, field), bool):
+                raise TypeError(f"{field} must be True or False, got {getattr(self, field)!r}")
 
     def _plain(self) -> dict[str, Any]:
         """The fields as a file holds them. A class is the same rule as its qualified name."""

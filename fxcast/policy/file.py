@@ -10,19 +10,21 @@ from typing import Any
 
 from fxcast.errors import unknown
 
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2**20
 
 _PIN = dict.fromkeys(("module", "op", "code", "reason"), str)
 _LISTS = {key: [str] for key in ("whitelist", "blacklist", "half_modules", "float_modules")}
-_SHAPE = {"dtype": str, "weight_cache": str, "kernels": bool, "pins": [_PIN], **_LISTS}
+_SWITCHES = dict.fromkeys(("kernels", "scale_gradients"), bool)
+_SHAPE = {"dtype": str, "weight_cache": str, "pins": [_PIN], **_LISTS, **_SWITCHES}
 _TYPE_NAMES = {str: "a string", list: "a list", bool: "true or false", dict: "an object"}
 
 
 def _format(fields: dict[str, Any]) -> str:
     """One line for each field and for each pin, so that a diff shows what changed."""
-    lines = []
-    for key, value in {"version": VERSION, **fields}.items():
+    # The oldest version that has every field, so that older releases read what they can.
+    lines, version = [], 2 if "scale_gradients" in fields else 1
+    for key, value in {"version": version, **fields}.items():
         text = json.dumps(value, ensure_ascii=False)
         if key == "pins":
             pins = ",\n".join(f"    {json.dumps(pin, ensure_ascii=False)}" for pin in value)
@@ -91,7 +93,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     # Before the keys, because a newer version explains an unknown one.
     version: Any = fields.pop("version", None) if isinstance(fields, dict) else None
     if type(version) not in (int, float) or version % 1 or version < 1:
-        raise ValueError(f'it must be an object with a format version: {{"version": {VERSION}}}')
+        raise ValueError('it must be an object with a format version: {"version": 1}')
     if version > VERSION:
         raise ValueError(f"it has format version {version}, which is newer. Upgrade fxcast")
     _check("the file", fields, _SHAPE | {"version": int})

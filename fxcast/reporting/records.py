@@ -43,6 +43,8 @@ class GraphRecord:
     unmatched_rules: list[str] = dataclasses.field(default_factory=list)
     cached: dict[int, int] = dataclasses.field(default_factory=dict)
     """The bytes of each copy that the graph takes from the weight cache, by its parameter's id."""
+    scales_gradients: bool | None = None
+    """None if no gradient is rounded to float16."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A loaded module may be the first in its process to call the ops.
@@ -54,6 +56,8 @@ class GraphRecord:
         self.casts_inserted += body.casts_inserted
         self.notes += body.notes
         self.cached |= body.cached
+        if self.scales_gradients is None:
+            self.scales_gradients = body.scales_gradients
 
 
 compiled_graphs: list[GraphRecord] = []

@@ -20,6 +20,11 @@ from fxcast.runtime import cache
 
 _HEADERS = ("module", "op", "n", "dtype", "reason", "kernel")
 _MOST_LINES = 40
+_GRADIENTS = {
+    True: [("gradients", "scaled in the graph")],
+    False: [("gradients", "not scaled; they can underflow without a loss scale")],
+    None: [],
+}
 
 
 def _as_it_runs_now(row: Row, graph: int, detours: dict[tuple[str, str, str], str]) -> Row:
@@ -57,6 +62,8 @@ class Report:
         self.cached_weights, self.cached_bytes = len(cached), sum(cached.values())
         self.cache_hits, self.cache_misses, _, self.cache_bytes_held = cache.statistics(weights)
         self.lowered_ops = dict(collections.Counter(row.op for row in self.rows if row.family))
+        scaled = [x.scales_gradients for x in records if x.scales_gradients is not None]
+        self.gradients_scaled = all(scaled) if scaled else None
         self.notes = list(dict.fromkeys(self._notes(records)))
 
     def _notes(self, records: list[GraphRecord]) -> Iterable[str]:
@@ -97,6 +104,7 @@ class Report:
             ("casts", f"{self.casts_inserted} inserted, {self.casts_shared} more shared"),
             ("weight cache", self._cache_summary() if self.cached_weights else "unused"),
             ("lowered", lowered or "nothing"),
+            *_GRADIENTS[self.gradients_scaled],
         ]
 
     def _cache_summary(self) -> str:

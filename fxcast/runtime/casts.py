@@ -56,6 +56,17 @@ def is_narrowed(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and tensor.dtype == torch.float32 and not in_autocast(tensor)
 
 
+def records_gradient(tensor: Any) -> bool:
+    """Whether a backward of ours will be run. Export keeps none, and `torch.func` calls none."""
+    return (
+        isinstance(tensor, Tensor)
+        and tensor.requires_grad
+        and torch.is_grad_enabled()
+        and not (dispatcher.in_function_transform() or in_autocast(tensor))
+        and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
+    )
+
+
 @traceable
 def narrow(value: Any, dtype: torch.dtype) -> Any:
     """Round float32 tensors to `dtype`, and leave everything else."""
@@ -63,8 +74,13 @@ def narrow(value: Any, dtype: torch.dtype) -> Any:
 
 
 @traceable
-def widen(value: Any, traced: torch.dtype | None) -> Any:
-    """Give half tensors the dtype that they had in the original program."""
+def widen(value: Any, traced: torch.dtype | None, may_be_wide: bool = False) -> Any:
+    """Give half tensors the dtype that they had in the original program.
+
+    One that `may_be_wide` has passed the exit of its region, even if that dtype is half too.
+    """
+    if may_be_wide and traced in HALF_DTYPES:
+        return narrow(value, traced)
     return _each_tensor(
         value,
         lambda x: x.to(traced) if traced and x.dtype in HALF_DTYPES and not in_autocast(x) else x,
@@ -83,11 +99,13 @@ def traced_dtype(*operands: Any) -> torch.dtype | None:
 class _Reuse(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, source: Tensor, copy: Tensor) -> Tensor:
+        if not torch.compiler.is_dynamo_compiling():
+            ctx.set_materialize_grads(False)
         return copy.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.float(), None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else grad.float(), None
 
 
 @traceable

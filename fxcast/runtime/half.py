@@ -9,7 +9,8 @@ from torch import Tensor
 from fxcast import ops
 from fxcast.formats import transposed, unpack
 from fxcast.kernels.cpu import has_half_arithmetic
-from fxcast.runtime.casts import HALF_DTYPES, in_autocast, reuse, traceable
+from fxcast.kernels.reference import rounded_value
+from fxcast.runtime.casts import HALF_DTYPES, in_autocast, records_gradient, reuse, traceable
 from fxcast.torch_internals.regions import at_trace_time
 
 
@@ -18,14 +19,24 @@ def _lacks_arithmetic(dtype: torch.dtype) -> bool:
     return not has_half_arithmetic(dtype)
 
 
+def is_emulated(like: Tensor, dtype: torch.dtype) -> bool:
+    return like.is_cpu and _lacks_arithmetic(dtype)
+
+
 def _is_slow(value: Any) -> bool:
     return (
         isinstance(value, Tensor)
         and value.dtype in HALF_DTYPES
-        and value.is_cpu
-        and _lacks_arithmetic(value.dtype)
+        and is_emulated(value, value.dtype)
         and not in_autocast(value)
     )
+
+
+def _bias(rounded: Tensor | None, source: Tensor | None) -> Tensor | None:
+    """The kernel adds up a bias's gradient in float32, and it should stay there."""
+    if rounded is None or source is None or not records_gradient(source):
+        return rounded
+    return rounded_value(source, rounded)
 
 
 def _fits_kernel(
@@ -63,17 +74,21 @@ def rounded_like(result: Any, operand: Any) -> Any:
 
 
 @traceable
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
+def linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor, wide_bias: Any = None
+) -> Tensor:
     if _fits_kernel(input, weight, bias, rounded, outputs=0):
-        return ops.linear.linear(input, weight, bias, rounded)
+        return ops.linear.linear(input, weight, _bias(bias, wide_bias), rounded)
     return rounded_like(F.linear(*emulated([input, _operand(weight, rounded), bias])), input)
 
 
 @traceable
-def matmul(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> Tensor:
+def matmul(
+    input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor, wide_bias: Any = None
+) -> Tensor:
     """`input @ weight`, or with a bias `torch.addmm`."""
     if isinstance(rounded, Tensor) and _fits_kernel(input, weight, bias, rounded, outputs=1):
-        return ops.linear.linear(input, weight.t(), bias, transposed(rounded))
+        return ops.linear.linear(input, weight.t(), _bias(bias, wide_bias), transposed(rounded))
     left, right, bias = emulated([input, _operand(weight, rounded), bias])
     return rounded_like(left @ right if bias is None else torch.addmm(bias, left, right), input)
 

@@ -80,3 +80,13 @@ def stock_sequence(*args: Any) -> Any:
         state = call.cell.zero_state(call.weights[1], call.layers * call.directions, batch)
     stack = Layer(call.op, input, sizes, state, call.weights, call.biases, call.layers)
     return stock.call(stack, call.bidirectional, call.dropout, call.train, call.batch_first)
+
+
+@traceable
+def call_with(
+    input: Tensor, module: torch.nn.Module, names: list[str], parameters: list[Tensor]
+) -> Any:
+    """`module(input)`, with `parameters` standing in for its own."""
+    if all(isinstance(parameter, torch.nn.Parameter) for parameter in parameters):
+        return module(input)
+    return torch.func.functional_call(module, dict(zip(names, parameters, strict=True)), input)

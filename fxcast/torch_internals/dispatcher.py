@@ -56,9 +56,7 @@ def recording_gradients() -> Iterator[None]:
 
 def in_function_transform() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work."""
-    return (
-        torch._C._functorch.peek_interpreter_stack() is not None or forward_ad._current_level >= 0  # type: ignore[attr-defined]
-    )
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_recording_ops() -> bool:

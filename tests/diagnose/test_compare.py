@@ -153,22 +153,71 @@ def test_a_model_may_take_a_gradient_in_its_forward():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "weight", "needs_scaler"),
-    [("float16", 1e-7, True), ("float16", 1.0, False), ("bfloat16", 1e-7, False)],
+    ("fields", "weight", "needs_scaler"),
+    [
+        ({}, 1e-7, False),
+        ({"scale_gradients": False}, 1e-7, True),
+        ({"scale_gradients": False}, 1.0, False),
+        ({"scale_gradients": False, "dtype": "bfloat16"}, 1e-7, False),
+    ],
 )
-def test_gradient_underflow_asks_for_a_scaler(dtype, weight, needs_scaler):
+def test_gradient_underflow_asks_for_a_scaler(fields, weight, needs_scaler):
     model = nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16))
     comparison = fxcast.compare(
         lambda x: model(x).square().mean() * weight,
         torch.randn(8, 16),
-        policy=fxcast.Policy(dtype=dtype),
+        policy=fxcast.Policy(**fields),
         gradients=True,
     )
     assert comparison.gradients.needs_scaler == needs_scaler
     assert ("GradScaler" in str(comparison)) == needs_scaler
     assert (comparison.gradients.underflow_share > 0.5) == needs_scaler
+    assert (comparison.gradients.error > 2e-2) == needs_scaler
+    assert (comparison.gradient_problem is not None) == needs_scaler
     assert comparison.gradients.scaled_error < 2e-2
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight, self.trunk = weight, nn.Linear(16, 16)
+        self.plain, self.odd = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        hidden = self.trunk(x).tanh()
+        return self.odd(hidden).square().sum() * self.weight + self.plain(hidden).square().sum()
+
+
+@pytest.mark.parametrize(("weight", "kind"), [(1e-10, "underflows"), (1e10, "overflows")])
+def test_the_op_whose_backward_goes_wrong_is_named(weight, kind):
+    model, x = TwoHeads(weight), torch.randn(8, 16)
+    policy = fxcast.Policy(scale_gradients=False)
+    comparison = fxcast.compare(model, x, policy=policy, gradients=True)
+    assert comparison.gradient_problem[:3] == (kind, "odd", "linear")
+    assert f"In backward, linear in odd {kind} first." in str(comparison)
+    assert comparison.to_dict()["gradient_problem"]["module"] == "odd"
+    assert not any(parameter._backward_hooks for parameter in model.parameters())
+    assert fxcast.compare(model, x, gradients=True).gradient_problem is None
+
+
+def test_an_op_is_named_whose_weight_gradient_alone_overflows():
+    model = nn.Sequential(nn.Conv1d(1, 1, 1), nn.Flatten())
+    options = {"policy": fxcast.Policy(scale_gradients=False), "gradients": True}
+    comparison = fxcast.compare(lambda x: model(x).sum(), torch.full((1, 1, 999), 99.0), **options)
+    assert comparison.gradient_problem.kind == "overflows"
+    assert comparison.gradient_problem.op == "conv1d"
+
+
+def test_an_op_is_named_whose_backward_no_scale_can_mend():
+    first, second = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def model(x):
+        return (second(first(x).tanh()) * 1e4).sin().sum()
+
+    comparison = fxcast.compare(model, torch.randn(8, 16), gradients=True)
+    assert comparison.gradient_problem.op == "sin"
+    assert not comparison.gradients.needs_scaler
 
 
 def test_gradients_of_a_frozen_model_are_an_error():

@@ -117,17 +117,12 @@ def test_fine_tuning_follows_the_float32_loss():
     target = torch.randn(2, 384)
 
     def losses(model, wrap):
-        optimizer, scaler = (
-            torch.optim.AdamW(model.parameters(), 2e-5),
-            torch.amp.GradScaler("cpu", 256),
-        )
-        wrapped = wrap(model)
+        wrapped, optimizer = wrap(model), torch.optim.AdamW(model.parameters(), 2e-5)
         for _ in range(10):
             loss = (wrapped(**inputs)[0][:, 0] - target).square().mean()
             optimizer.zero_grad()
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
+            loss.backward()
+            optimizer.step()
             yield loss.item()
 
     expected = list(losses(copy.deepcopy(model), lambda model: model))

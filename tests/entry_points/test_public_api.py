@@ -8,7 +8,7 @@ import fxcast
 
 PINNED = {
     "Policy": "(dtype=torch.float16, whitelist=(), blacklist=(), half_modules=(), "
-    "float_modules=(), weight_cache='auto', kernels=True, pins=())",
+    "float_modules=(), weight_cache='auto', kernels=True, pins=(), scale_gradients=True)",
     "calibrate": "(model, batches, *, policy=None, headroom=2.0, tolerance=0.01)",
     "clear_cache": "()",
     "compare": "(model, args, kwargs=None, *, policy=None, gradients=False)",

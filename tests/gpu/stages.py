@@ -51,6 +51,7 @@ def stages(folder, is_rehearsal):
             "kernels", "cells.log", kernels, matching=f"not cudnn and {_NOT_TRITON}", workers=many
         ),
         _tests("faults", "faults.log", f"{programs}::TestFaults", "test_tuning.py", workers=many),
+        _tests("gradient scale", "faults.log", "check_gradients.py", workers=many),
         _tests("language model", "language_model.log", programs, matching="language_model"),
         _tests("self-check", "triton.log", programs, matching="self_check"),
         *(

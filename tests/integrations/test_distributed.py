@@ -19,6 +19,8 @@ import fxcast
 from tests.programs import compiled, error
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+LOSS_WEIGHT = 1e-9
+"""Too small for float16 without a scale."""
 
 
 class Block(nn.Module):
@@ -61,11 +63,11 @@ def train_beside_one_process(rank, parallelize, **options):
     single = Model()
     initial, model = copy.deepcopy(single), copy.deepcopy(single)
     parallel = compiled(parallelize(model), **options)
-    optimizers = [torch.optim.SGD(m.parameters(), lr=0.5) for m in (single, model)]
+    optimizers = [torch.optim.SGD(m.parameters(), lr=0.5 / LOSS_WEIGHT) for m in (single, model)]
     for _ in range(4):
         x = torch.randn(5, 2, 3, 512)
-        (single(x.flatten(1, 2)) - 1).square().mean().backward()
-        (parallel(x[:, rank]) - 1).square().mean().backward()
+        (single(x.flatten(1, 2)) - 1).square().mean().mul(LOSS_WEIGHT).backward()
+        (parallel(x[:, rank]) - 1).square().mean().mul(LOSS_WEIGHT).backward()
         for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
             assert error(whole(ours.grad), theirs.grad) < 1e-2
         for optimizer in optimizers:

@@ -21,9 +21,11 @@ def recurrent():
     return net(forward, rnn=nn.GRU(16, 16), sru=fxcast.nn.SRU(16, 16, 1))
 
 
-def test_grad_scaler_skips_the_step_that_overflows():
+@pytest.mark.parametrize("scales", [False, True])
+def test_grad_scaler_skips_a_step_only_if_it_overflows(scales):
     model, x = recurrent(), torch.randn(3, 2, 16)
-    wrapped, optimizer = compiled(model), torch.optim.SGD(model.parameters(), lr=0.1)
+    wrapped = compiled(model, scale_gradients=scales)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0**30, backoff_factor=2.0**-22)
     changed = []
     for _ in range(2):
@@ -33,7 +35,7 @@ def test_grad_scaler_skips_the_step_that_overflows():
         scaler.step(optimizer)
         scaler.update()
         changed.append(not torch.equal(model.fc.weight, before))
-    assert changed == [False, True]
+    assert changed == [scales, True]
 
 
 def test_gradient_clipping_sees_the_float32_norm():

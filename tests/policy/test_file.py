@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 from pathlib import Path
@@ -28,6 +29,18 @@ POLICY = Policy(
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "policy.json"
+
+
+def test_only_a_policy_that_turns_the_scale_off_needs_version_2(path):
+    policy = Policy(scale_gradients=False)
+    policy.save(path)
+    assert json.loads(path.read_text()) == {
+        "version": 2,
+        "dtype": "float16",
+        "scale_gradients": False,
+    }
+    assert Policy.load(path) == policy != Policy()
+    assert Policy.load(STORED).scale_gradients
 
 
 def test_a_stored_version_1_file_loads_and_is_what_save_writes(path):
@@ -86,7 +99,7 @@ def test_other_spellings_load_the_same(path, data):
         (b"[]", "must be an object"),
         (b"{}", "with a format version"),
         (b'{"version": true}', "with a format version"),
-        (b'{"version": 2, "future": 0}', "version 2, which is newer"),
+        (b'{"version": 3, "future": 0}', "version 3, which is newer"),
         (
             b'{"version": 1, "dtpye": "half"}',
             "unknown key in the file 'dtpye'. Did you mean 'dtype'",
@@ -94,6 +107,7 @@ def test_other_spellings_load_the_same(path, data):
         (b'{"version": 1, "pins": [], "pins": []}', "'pins' is given twice"),
         (b'{"version": 1, "dtype": "float32"}', "unknown half dtype"),
         (b'{"version": 1, "kernels": "no"}', "must be true or false"),
+        (b'{"version": 2, "scale_gradients": 0}', "must be true or false"),
         (b'{"version": 1, "blacklist": ["sofmax"]}', "Did you mean 'softmax'"),
         (b'{"version": 1, "float_modules": [3]}', 'item 1 of "float_modules" .* must be a string'),
         (b'{"version": 1, "pins": [{"op": "mm"}]}', 'item 1 .* needs a "module"'),

@@ -104,6 +104,7 @@ def device_kernels(step):
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("layers", [1, 3])
 def test_cudnn_launches_no_more_than_under_autocast(device, layers, train):
+    """Neither side scales its gradients."""
     lstm, head = torch.nn.LSTM(64, 64, layers).to(device), torch.nn.Linear(64, 8).to(device)
     input = torch.randn(20, 8, 64, device=device)
 
@@ -119,7 +120,7 @@ def test_cudnn_launches_no_more_than_under_autocast(device, layers, train):
         with torch.set_grad_enabled(train):
             return device_kernels(step)
 
-    ours = launches(torch.compile(loss, backend="fxcast"))
+    ours = launches(torch.compile(loss, backend="fxcast", options={"scale_gradients": False}))
     assert 0 < len(ours) <= len(launches(torch.autocast(device)(loss))), ours
 
 

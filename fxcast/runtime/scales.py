@@ -1,0 +1,203 @@
+"""Scale gradients on their way into float16, and unscale them on their way out.
+
+Forward goes into a half region at `enter` and out of it at `leave`. So backward meets `leave`
+first, which measures the gradient, picks a power of two, and sends its inverse to each `enter` as
+the gradient of an empty token. The scale is an ordinary value of the backward graph: it is kept
+nowhere, and nothing waits for the device.
+
+Where no gradient is recorded, each function returns the half value that it was given.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.node import map_aggregate
+
+from fxcast import formats
+from fxcast.kernels.cuda.layer import product
+from fxcast.ops import linear
+from fxcast.runtime.casts import records_gradient, traceable
+from fxcast.runtime.half import is_emulated
+from fxcast.torch_internals import regions
+
+# Float16 ends just below 2**16. The spare bit is for rounding, and for a value that is used twice.
+_TOP_EXPONENT = 15
+_MOST_EXPONENT = 126
+
+
+def peak(tensor: Tensor) -> Tensor:
+    """The largest magnitude, as a float32 scalar. That of an empty tensor is 0."""
+    magnitudes = tensor.abs()
+    if not guard_or_false(tensor.numel() > 0):
+        magnitudes = torch.cat([magnitudes.reshape(-1), magnitudes.new_zeros(1)])
+    return magnitudes.amax().float()
+
+
+def _scale_for(grads: Sequence[Tensor], gain: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The largest scale under which `gain` times any gradient fits float16, and its inverse.
+
+    It comes from exponents alone, so a loss scale that is a power of two changes no bit.
+    """
+    exponent = torch.frexp(torch.stack([peak(grad) for grad in grads]).amax()).exponent
+    if gain is not None:
+        exponent = exponent + torch.frexp(gain).exponent
+    power = (_TOP_EXPONENT - exponent).clamp(-_MOST_EXPONENT, _MOST_EXPONENT).float()
+    return power.exp2(), power.neg().exp2()
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, copies: Sequence[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        token = torch.zeros((), dtype=torch.float32, device=sources[0].device)
+        return token, *(copy.detach() for copy in copies)
+
+    @staticmethod
+    def backward(ctx: Any, inverse: Tensor | None, *grads: Tensor | None) -> tuple[Any, ...]:
+        def unscale(grad: Tensor | None) -> Tensor | None:
+            if grad is None or inverse is None:
+                return grad
+            return grad.to(torch.promote_types(grad.dtype, torch.float32)) * inverse
+
+        return None, *map(unscale, grads)
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gain: Tensor, count: int, *values_and_tokens: Tensor) -> Any:
+        values = values_and_tokens[:count]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(gain)
+        ctx.tokens, ctx.is_differentiated = len(values_and_tokens) - count, False
+        return tuple(value.detach().float() for value in values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        # A second derivative comes into the region through the tensors that its ops have saved,
+        # with no scale, and is added to whatever comes through here in the same backward.
+        ctx.is_differentiated |= torch.is_grad_enabled()
+        present = [grad for grad in grads if grad is not None]
+        if ctx.is_differentiated or not present:
+            return None, None, *grads, *[None] * ctx.tokens
+        scale, inverse = _scale_for(present, *ctx.saved_tensors)
+        scaled = (None if grad is None else grad * scale for grad in grads)
+        return None, None, *scaled, *[inverse] * ctx.tokens
+
+
+class _LeaveLinear(torch.autograd.Function):
+    """Stands in for a linear layer's own backward, with float32 on both sides and in every sum."""
+
+    @staticmethod
+    def forward(ctx: Any, *operands: Any) -> Tensor:
+        _, weight, bias, rounded, input, result = operands
+        ctx.set_materialize_grads(False)
+        linear.save_operands(ctx, input.to_dense(), weight, rounded)
+        ctx.bias_shape = None if bias is None else bias.shape
+        return result.float()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None or torch.is_grad_enabled():  # The layer's own has second derivatives.
+            return *[None] * 5, grad
+        multiply = linear.gradients if is_emulated(grad, torch.float16) else _scaled_gradients
+        grad_bias = grad.sum_to_size(ctx.bias_shape) if ctx.needs_input_grad[2] else None
+        return *multiply(ctx, grad), grad_bias, None, None, None
+
+
+def _scaled_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """`linear.gradients` for a device that multiplies in half, and can give float32 sums."""
+    input, weight, rounded = ctx.saved_tensors
+    scale, inverse = _scale_for([grad])
+    rows, grad_input, grad_weight = linear.rows(grad * scale).half(), None, None
+    if rounded is not None:
+        grad_input = product(rows, formats.unpack(rounded, weight.shape)) * inverse
+        grad_input = grad_input.view(*grad.shape[:-1], weight.shape[1])
+    if input is not None:
+        grad_weight = product(rows.t(), linear.rows(input)) * inverse
+    return grad_input, grad_weight
+
+
+def _enter(*args: Any) -> Any:
+    return _Enter.apply(*args)
+
+
+def _leave(*args: Any) -> Any:
+    return _Leave.apply(*args)
+
+
+def _leave_linear(*args: Any) -> Any:
+    return _LeaveLinear.apply(*args)
+
+
+@regions.at_trace_time
+def _hide_from_dynamo() -> None:
+    """It would trace each backward once, for the case with no second derivative."""
+    torch.compiler.allow_in_graph([_enter, _leave, _leave_linear])
+
+
+def _leaves(nested: Any) -> list[Any]:
+    found: list[Any] = []
+    map_aggregate(nested, found.append)
+    return found
+
+
+def _replaced(nested: Any, chosen: Sequence[bool], new: Sequence[Tensor]) -> Any:
+    choices, replacements = iter(chosen), iter(new)
+    return map_aggregate(nested, lambda old: next(replacements) if next(choices) else old)
+
+
+def _select(values: Sequence[Any], test: Callable[[Any], bool]) -> list[bool]:
+    chosen = [test(value) for value in values]
+    if torch.compiler.is_dynamo_compiling():
+        _hide_from_dynamo()
+    return chosen
+
+
+def is_scaled(value: Any) -> bool:
+    """Whether `leave` takes charge of a result's gradient."""
+    return (
+        records_gradient(value)
+        and value.dtype in (torch.float16, torch.float32)
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+@traceable
+def enter(sources: Sequence[Any], copies: Sequence[Any]) -> tuple[Any, ...]:
+    """A token, and then `copies`. Their gradients go unscaled to `sources`."""
+    chosen = _select(leaves := _leaves(sources), records_gradient)
+    if not any(chosen):
+        return None, *copies
+    pairs = [pair for *pair, wanted in zip(leaves, _leaves(copies), chosen, strict=True) if wanted]
+    token, *values = _enter([copy for _, copy in pairs], *(source for source, _ in pairs))
+    return token, *_replaced(copies, chosen, values)
+
+
+@traceable
+def leave(result: Any, tokens: Sequence[Tensor | None], gain: Tensor | float | None) -> Any:
+    """`result` in float32. Backward in its region multiplies a gradient by `gain` at most."""
+    chosen = _select(leaves := _leaves(result), is_scaled)
+    if gain is None or not any(chosen):
+        return result
+    values = [value for value, wanted in zip(leaves, chosen, strict=True) if wanted]
+    if not isinstance(gain, Tensor):
+        gain = values[0].new_full((), gain, dtype=torch.float32)
+    present = [token for token in tokens if token is not None]
+    return _replaced(result, chosen, _leave(gain, len(values), *values, *present))
+
+
+@traceable
+def leave_linear(
+    result: Any, sources: Sequence[Any], input: Tensor, rounded: Tensor, is_transposed: bool
+) -> Any:
+    """`result` in float32. Its gradients go to `sources`: the input, the weight and the bias."""
+    if not all(_select([result], is_scaled)) or result.dtype != torch.float16:
+        return result
+    source, weight, bias = sources
+    if not is_transposed:
+        weight, rounded = weight.t(), formats.transposed(rounded)
+    return _leave_linear(source, weight, bias, rounded.detach(), input.detach(), result)

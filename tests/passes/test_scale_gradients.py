@@ -1,0 +1,416 @@
+"""float16 gradients against float32's, whatever the size of the loss."""
+
+import copy
+import io
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxcast
+from fxcast import amp
+from fxcast.runtime import scales
+from tests.programs import compiled, error, exported, functionalized, inductor, net, rows, traced
+
+SIZES = (1e-15, 1.0, 1e9)
+
+
+def stock_kernels(model, args=(), **options):
+    """Every product and every sum of its backward is torch's own, in half."""
+    return compiled(model, kernels=False, **options)
+
+
+def gradients(function, model, args, size=1.0):
+    model.zero_grad()
+    args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
+    torch.manual_seed(1)
+    outputs = function(*args)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    generator = torch.Generator().manual_seed(2)
+    loss = sum((x * torch.randn(x.shape, generator=generator).to(x)).sum() for x in outputs)
+    (loss * size).backward()
+    leaves = [*model.named_parameters(), *enumerate(args)]
+    return {name: x.grad / size for name, x in leaves if x.grad is not None and x.grad.any()}
+
+
+def worst_error(model, args, wrap, sizes=SIZES, **options):
+    expected, wrapped = gradients(model, model, args), wrap(model, args, **options)
+    errors = []
+    for size in sizes:
+        actual = gradients(wrapped, model, args, size)
+        errors += [error(actual.get(key, x * 0), x) for key, x in expected.items()]
+    return max(errors)
+
+
+def layers(count):
+    return nn.Sequential(*(x for _ in range(count) for x in (nn.Linear(16, 16), nn.GELU())))
+
+
+def growing():
+    stack = nn.Sequential(*(nn.Linear(16, 16) for _ in range(5)))
+    for layer in stack:
+        layer.weight.data *= 8
+    return stack
+
+
+def residual(self, x):
+    x = self.fc(x)
+    for _ in range(3):
+        x = x + self.other(F.gelu(x))
+    return self.fc(x)
+
+
+def two_heads(self, x):
+    trunk = torch.tanh(self.fc(x))
+    return self.large(trunk), self.small(trunk) * 1e-6
+
+
+def split_heads(self, x):
+    large, small = self.fc(x).chunk(2, 0)
+    return self.large(F.gelu(large)), self.small(F.gelu(small)) * 1e-6
+
+
+def attention(self, x):
+    query, key, value = self.qkv(x).view(1, 4, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind()
+    mixed = F.scaled_dot_product_attention(query, key, value, self.mask)
+    return self.fc(mixed.transpose(1, 2).reshape(4, 16))
+
+
+def handwritten_attention(self, x):
+    query, key = self.fc(x).view(2, 2, 16), self.other(x).view(2, 2, 16)
+    return torch.einsum("bij,bjk->bik", (query @ key.mT).softmax(-1), key)
+
+
+def convolutions(self, x):
+    x = self.norm(self.conv(x.view(4, 4, 4)))
+    return self.fc(self.up(F.avg_pool1d(F.silu(x), 2)).flatten(1))
+
+
+def recurrent(self, x):
+    return self.other(self.rnn(self.fc(x).view(2, 2, 16))[0])
+
+
+def cell_loop(self, x):
+    hidden = x
+    for _ in range(3):
+        hidden = torch.tanh(self.cell(self.fc(hidden), hidden))
+    return hidden
+
+
+def written(self, x):
+    hidden = self.rnn(self.fc(x))[0] * 1
+    hidden[0] = self.fc(x)[1]
+    return self.fc(self.fc(hidden).mul_(2))
+
+
+def other():
+    return {"other": nn.Linear(16, 16)}
+
+
+def heads():
+    return {"large": nn.Linear(16, 16), "small": nn.Linear(16, 16)}
+
+
+PROGRAMS = {
+    "deep": lambda: layers(24),
+    "growing": growing,
+    "loss inside": lambda: net(lambda self, x: self.fc(self.fc(x)).square().mean() * 1e-9),
+    "residual": lambda: net(residual, **other()),
+    "two heads": lambda: net(two_heads, **heads()),
+    "split heads": lambda: net(split_heads, **heads()),
+    "tied": lambda: net(lambda self, x: F.gelu(self.fc(x)) @ self.fc.weight + self.fc(x)),
+    "broadcast": lambda: net(lambda self, x: self.fc(self.fc(x) + self.fc(x[:1]))),
+    "joined": lambda: net(lambda self, x: self.fc(torch.cat([self.fc(x), self.fc(x).tanh()]))),
+    "attention": lambda: net(
+        attention, qkv=nn.Linear(16, 48, bias=False), mask=nn.Parameter(torch.randn(4, 4))
+    ),
+    "handwritten attention": lambda: net(handwritten_attention, **other()),
+    "convolutions": lambda: net(
+        convolutions,
+        conv=nn.Conv1d(4, 4, 3, padding=1, bias=False),
+        norm=nn.BatchNorm1d(4),
+        up=nn.ConvTranspose1d(4, 4, 2, 2),
+    ),
+    "lstm": lambda: net(recurrent, rnn=nn.LSTM(16, 16, 2), **other()),
+    "cell loop": lambda: net(cell_loop, cell=nn.GRUCell(16, 16)),
+}
+
+
+SWEPT = [pytest.param(wrap, marks=pytest.mark.slow) for wrap in (functionalized, exported)]
+
+
+@pytest.mark.parametrize("wrap", [compiled, stock_kernels, traced, *SWEPT])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_size_of_the_loss_does_not_matter(name, wrap):
+    assert worst_error(PROGRAMS[name](), [rows()], wrap) < 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("kernels", [True, False])
+def test_nor_does_it_under_inductor(name, kernels, monkeypatch):
+    # Or Inductor would be given convolutions and attention in float32.
+    monkeypatch.setattr("fxcast.passes.plan.lacks_kernel", lambda *args: False)
+    assert worst_error(PROGRAMS[name](), [rows()], inductor, kernels=kernels) < 1e-2
+
+
+@pytest.mark.parametrize("name", ["growing", "residual", "tied", "split heads"])
+def test_a_device_with_half_products_scales_each_linear_layer(name, monkeypatch):
+    monkeypatch.setattr("fxcast.analysis.kernel_choice.has_half_arithmetic", lambda dtype: False)
+    monkeypatch.setattr("fxcast.runtime.scales.is_emulated", lambda *args: False)
+    with mock.patch.object(scales, "product", wraps=scales.product) as product:
+        assert worst_error(PROGRAMS[name](), [rows()], compiled) < 1e-2
+    assert {x.dtype for call in product.call_args_list for x in call.args} == {torch.float16}
+
+
+@pytest.mark.parametrize("name", ["residual", "convolutions", "attention", "lstm"])
+def test_without_the_scale_small_gradients_are_lost(name):
+    options = {"sizes": [1e-15], "scale_gradients": False}
+    assert worst_error(PROGRAMS[name](), [rows()], compiled, **options) == 1
+
+
+@pytest.mark.parametrize("name", ["residual", "convolutions", "attention", "lstm"])
+def test_forward_is_the_same_with_and_without_the_scale(name):
+    model, x = PROGRAMS[name](), rows()
+    assert torch.equal(compiled(model)(x), compiled(model, scale_gradients=False)(x))
+
+
+def checkpointed(self, x):
+    return self.fc(checkpoint(self.inner, self.fc(x), use_reentrant=False))
+
+
+def broken(self, x):
+    hidden = self.fc(x)
+    torch._dynamo.graph_break()
+    return self.inner(hidden)
+
+
+def branching(self, x):
+    return torch.cond(x.sum() > -1e9, self.inner, self.fc, [self.fc(x)])
+
+
+@pytest.mark.parametrize("wrap", [compiled, functionalized])
+@pytest.mark.parametrize("forward", [checkpointed, broken, branching, written])
+def test_subgraphs_breaks_and_writes(forward, wrap):
+    model = net(forward, inner=layers(2), rnn=nn.GRU(16, 16))
+    assert worst_error(model, [rows()], wrap) < 1e-2
+
+
+@pytest.mark.parametrize("wrap", [compiled, functionalized, traced])
+def test_an_sru(wrap):
+    model = net(recurrent, rnn=fxcast.nn.SRU(16, 16, 2), **other())
+    assert worst_error(model, [rows()], wrap) < 1e-2
+
+
+def test_ops_that_the_user_puts_in_half():
+    def forward(self, x):
+        return self.fc((self.norm(self.fc(x)) * self.fc.bias).exp().softmax(-1)).mean(0)
+
+    model = net(forward, norm=nn.LayerNorm(16))
+    assert worst_error(model, [rows()], compiled, half_modules="*") < 1e-2
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_a_transformed_module_can_be_stored_and_compiled(compiler):
+    model, x, file = PROGRAMS["convolutions"](), rows(), io.BytesIO()
+    torch.save(traced(model), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    expected = gradients(model, model, [x])
+    actual = gradients(torch.compile(loaded, backend=compiler, fullgraph=True), loaded, [x], 1e-15)
+    assert max(error(actual[key], expected[key]) for key in expected) < 1e-2
+
+
+def test_a_transformed_module_that_is_made_half_stays_half():
+    module = traced(PROGRAMS["residual"]()).half()
+    result = module(rows().half())
+    result.sum().backward()
+    assert result.dtype == module.fc.weight.grad.dtype == torch.float16
+
+
+MANY = 300_000
+SUMS = {
+    "convolution": (lambda self, x: self.conv(x.t()[None]), 200.0),
+    "linear": (lambda self, x: self.narrow(x), 200.0),
+    "batched product": (lambda self, x: x.view(4, -1, 2) @ self.narrow.weight[None], 200.0),
+    "broadcast": (lambda self, x: self.narrow(self.narrow(x) + self.narrow(x[:1])), 1.0),
+    "expanded": (lambda self, x: self.narrow(self.narrow(x[:1]).expand(MANY, 2)), 1.0),
+    "repeated": (lambda self, x: self.narrow(self.narrow(x[:1]).repeat(MANY, 1)), 1.0),
+    "prelu": (lambda self, x: self.prelu(-x), 200.0),
+    "attention": (
+        lambda self, x: F.scaled_dot_product_attention(x[None], x[None, :2], self.conv.weight.T),
+        1.0,
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The use of `x.T`")
+@pytest.mark.parametrize("wrap", [compiled, stock_kernels])
+@pytest.mark.parametrize("name", SUMS)
+def test_a_sum_over_many_rows_of_one_sign_does_not_overflow(name, wrap):
+    forward, size = SUMS[name]
+    model = net(forward, conv=nn.Conv1d(2, 2, 1), narrow=nn.Linear(2, 2), prelu=nn.PReLU())
+    reference, x = copy.deepcopy(model).double(), size * (1 + torch.rand(MANY, 2))
+    reference(x.double()).sum().backward()
+    wrap(model)(x).sum().backward()
+    pairs = zip(model.parameters(), reference.parameters(), strict=True)
+    assert max(error(x.grad, y.grad) for x, y in pairs if y.grad is not None) < 1e-2
+
+
+@pytest.mark.parametrize("wrap", [compiled, functionalized, traced])
+def test_a_bias_gradient_stays_in_float32_without_the_scale_too(wrap, monkeypatch):
+    monkeypatch.setattr("fxcast.analysis.kernel_choice.has_half_arithmetic", lambda dtype: False)
+    monkeypatch.setattr("fxcast.runtime.half.has_half_arithmetic", lambda dtype: False)
+    model = nn.Sequential(nn.Linear(2, 2))
+    wrap(model, scale_gradients=False)(torch.ones(70_001, 2)).sum().backward()
+    assert model[0].bias.grad.eq(70_001).all()
+
+
+@pytest.mark.parametrize("wrap", [compiled, stock_kernels, functionalized])
+@pytest.mark.parametrize("name", ["residual", "convolutions", "attention", "lstm"])
+def test_zeros_stay_zeros_and_a_bad_batch_shows(name, wrap):
+    model, x = PROGRAMS[name](), rows()
+    wrapped = wrap(model)
+    for value in (0.0, torch.inf, torch.nan):
+        result = wrapped(x)
+        grad = torch.zeros_like(result)
+        grad.view(-1)[0] = value
+        found = torch.autograd.grad(result, list(model.parameters()), grad)
+        assert not any(x.isfinite().all() if value else x.any() for x in found)
+
+
+@pytest.mark.parametrize("wrap", [compiled, stock_kernels, functionalized, traced])
+def test_an_empty_batch(wrap):
+    model = net(lambda self, x: self.conv(self.fc(x).relu()[..., None]), conv=nn.Conv1d(16, 2, 1))
+    wrap(model)(rows(0)).sum().backward()
+    assert all(x.grad.eq(0).all() for x in model.parameters())
+
+
+def test_a_batch_that_the_data_empties():
+    model = net(lambda self, x: self.fc(self.fc(x[x[:, 0] > 0]).relu()))
+    options = {"compiler": "aot_eager"}
+    function = torch.compile(model, backend="fxcast", options=options, fullgraph=True)
+    for x in (rows().abs(), -rows().abs()):
+        found = [torch.autograd.grad(f(x).sum(), model.fc.bias)[0] for f in (function, model)]
+        assert error(*found) < 1e-2
+
+
+@pytest.mark.parametrize("wrap", [compiled, stock_kernels])
+def test_hooks_retained_gradients_and_custom_backwards_see_true_values(wrap):
+    seen = []
+
+    class Watch(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.clamp(-1e-12, 1e-12)
+
+    def forward(self, x):
+        hooked = self.fc(x)
+        hooked.register_hook(seen.append)
+        return self.fc(Watch.apply(self.fc(hooked.relu())).relu()), hooked
+
+    model, x, kept = net(forward), rows(), []
+    for function in (model, wrap(model)):
+        result, hooked = function(x)
+        hooked.retain_grad()
+        (result.sum() * 1e-11).backward()
+        kept.append(hooked.grad)
+    assert error(seen[1], seen[0]) < 1e-2 and error(kept[1], kept[0]) < 1e-2
+
+
+def test_a_half_kernel_gets_true_gradients_and_the_report_says_so():
+    class Clip(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad.clamp(-0.1, 0.1)
+
+    clip = amp.half_function(lambda x: Clip.apply(x))
+    model = net(lambda self, x: self.fc(clip(self.fc(x).tanh()).tanh()))
+    assert worst_error(model, [rows()], compiled, sizes=[1.0]) < 1e-2
+    assert "unscaled float16" in fxcast.report().notes[0]
+
+
+def test_a_detached_value_does_not_reach_into_an_earlier_graph():
+    def forward(self, x, earlier):
+        with torch.no_grad():
+            frozen = self.fc(earlier).relu()
+        return self.fc((self.fc(x) + self.fc(earlier).relu().detach() + frozen).relu())
+
+    earlier = rows(requires_grad=True).exp()
+    earlier.sum().backward()
+    model = net(forward)
+    compiled(model)(rows(), earlier).sum().backward()
+    assert model.fc.weight.grad.any()
+
+
+@pytest.mark.parametrize("wrap", [compiled, stock_kernels, traced])
+@pytest.mark.parametrize("wanted", ["input", "weight"])
+@pytest.mark.parametrize("name", ["residual", "convolutions"])
+def test_a_penalty_on_a_gradient_is_added_to_the_loss(name, wanted, wrap):
+    model, x = PROGRAMS[name](), rows(requires_grad=True)
+
+    def gradient(function):
+        loss = function(x).square().sum()
+        leaf = x if wanted == "input" else model.fc.weight
+        (first,) = torch.autograd.grad(loss, leaf, create_graph=True)
+        return torch.autograd.grad(loss + first.square().mean(), x)[0]
+
+    assert error(gradient(wrap(model)), gradient(model)) < 1e-2
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_each_of_a_batch_of_gradients_gets_its_own_scale():
+    model, x = PROGRAMS["residual"](), rows(requires_grad=True)
+    grads = torch.randn(3, 4, 16) * torch.tensor(SIZES)[:, None, None]
+    actual, expected = (
+        torch.autograd.grad(function(x), x, grads, is_grads_batched=True)[0]
+        for function in (traced(model), model)
+    )
+    assert max(map(error, actual, expected)) < 1e-2
+
+
+@pytest.mark.parametrize("wrap", [compiled, stock_kernels])
+@pytest.mark.parametrize("name", ["convolutions", "attention", "lstm"])
+def test_a_grad_scaler_changes_no_bit_of_the_weights(name, wrap):
+    first, x = PROGRAMS[name](), rows()
+    second = copy.deepcopy(first)
+    for model in (first, second):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=1, enabled=model is first)
+        function, optimizer = wrap(model), torch.optim.SGD(model.parameters(), 0.1)
+        for _ in range(4):
+            optimizer.zero_grad()
+            scaler.scale(function(x).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert all(map(torch.equal, first.parameters(), second.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "trains", "is_scaled"),
+    [("float16", True, True), ("float16", False, False), ("bfloat16", True, False)],
+)
+def test_only_float16_training_gets_more_nodes(dtype, trains, is_scaled):
+    counts, model = [], PROGRAMS["convolutions"]()
+
+    def count(gm, examples):
+        counts.append(len(gm.graph.nodes))
+        return gm
+
+    for is_on in (False, True):
+        torch.compiler.reset()
+        with torch.set_grad_enabled(trains):
+            compiled(model, compiler=count, dtype=dtype, scale_gradients=is_on)(rows())
+        report = fxcast.report()
+        assert report.gradients_scaled is (is_on if is_scaled else None)
+        assert ("scaled in the graph" in str(report)) == (is_on and is_scaled)
+    assert (counts[1] > counts[0]) == is_scaled
