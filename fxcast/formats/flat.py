@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fxcast.cells import CELLS
 from fxcast.cells.layer import Layer
 from fxcast.formats.plain import WeightFormat
-from fxcast.torch_internals import aten
+from fxcast.torch_internals import aten, memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +141,7 @@ def _claim(stack: Layer, layout: _Layout) -> bool:
     if shared is None or shared.layout != layout or not _lie_at(layout.weights, stack.weights):
         return False
     # A bias that is computed can have another value at the same address in the next call.
-    if not all(isinstance(bias, nn.Parameter) for bias in stack.biases):
+    if not all(map(memory.is_parameter_or_view, stack.biases)):
         return False
     addresses = [bias.data_ptr() for bias in stack.biases]
     shared.biases = addresses if shared.biases is None else shared.biases

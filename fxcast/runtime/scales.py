@@ -15,17 +15,20 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.fx.node import map_aggregate
+from torch.nn import Parameter
 
 from fxcast import formats
 from fxcast.kernels.cuda.layer import product
 from fxcast.ops import linear
 from fxcast.runtime.casts import records_gradient, traceable
 from fxcast.runtime.half import is_emulated
-from fxcast.torch_internals import regions
+from fxcast.torch_internals import aten, regions
 
 # Float16 ends just below 2**16. The spare bit is for rounding, and for a value that is used twice.
 _TOP_EXPONENT = 15
 _MOST_EXPONENT = 126
+# More than an input, a weight and a bias is a recurrent stack, which would pay a launch for each.
+_MOST_FUSED_GRADIENTS = 3
 
 
 def peak(tensor: Tensor) -> Tensor:
@@ -53,16 +56,20 @@ class _Enter(torch.autograd.Function):
     def forward(ctx: Any, copies: Sequence[Tensor], *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         token = torch.zeros((), dtype=torch.float32, device=sources[0].device)
-        return token, *(copy.detach() for copy in copies)
+        # A kernel can still tell that a view belongs to a parameter.
+        return token, *(x.view_as(x) if isinstance(x, Parameter) else x.detach() for x in copies)
 
     @staticmethod
     def backward(ctx: Any, inverse: Tensor | None, *grads: Tensor | None) -> tuple[Any, ...]:
-        def unscale(grad: Tensor | None) -> Tensor | None:
-            if grad is None or inverse is None:
-                return grad
-            return grad.to(torch.promote_types(grad.dtype, torch.float32)) * inverse
-
-        return None, *map(unscale, grads)
+        present = [grad for grad in grads if grad is not None]
+        if inverse is None or not present:
+            return None, *grads
+        present = [grad.to(torch.promote_types(grad.dtype, torch.float32)) for grad in present]
+        if len(present) > _MOST_FUSED_GRADIENTS:
+            unscaled = iter(aten.multiply_all(present, inverse))
+        else:
+            unscaled = (grad * inverse for grad in present)
+        return None, *(None if grad is None else next(unscaled) for grad in grads)
 
 
 class _Leave(torch.autograd.Function):

@@ -53,3 +53,8 @@ def copy_all(destinations: Sequence[torch.Tensor], sources: Sequence[torch.Tenso
     """On CUDA this is one launch, if the tensors are dense and each list has one dtype."""
     if destinations:
         torch._foreach_copy_(list(destinations), list(sources))
+
+
+def multiply_all(tensors: Sequence[torch.Tensor], factor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """On CUDA this is one launch, also under Inductor, where it fuses with nothing else."""
+    return torch._foreach_mul(list(tensors), factor)

@@ -19,3 +19,7 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     """Equal for tensors that share memory, real or fake."""
     has_memory = not torch.nn.parameter.is_lazy(tensor) and torch._C._has_storage(tensor)
     return tensor.untyped_storage()._cdata if has_memory else None
+
+
+def is_parameter_or_view(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)

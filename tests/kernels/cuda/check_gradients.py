@@ -18,7 +18,7 @@ needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a 
 
 def stacked(self, x):
     output, state = self.rnn(self.fc(x))
-    return output, (state[1] if isinstance(state, tuple) else state) * 1e-2
+    return output, state[-1] * 1e-2
 
 
 @pytest.mark.parametrize("wrap", [compiled, traced, inductor])

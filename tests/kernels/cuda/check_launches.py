@@ -64,7 +64,8 @@ def test_inductor_copies_no_activation_that_autocast_would_not(graphs, batch_fir
     with torch.device("cuda"):
         model = net(tagger, lstm=nn.LSTM(16, 16, 3, batch_first=batch_first))
     model.fc.bias = None
-    torch.compile(model, backend="fxcast")(random(5, 3, 16))[0].sum().backward()
+    unscaled = torch.compile(model, backend="fxcast", options={"scale_gradients": False})
+    unscaled(random(5, 3, 16))[0].sum().backward()
     forward, backward = (graph.launches for graph in graphs)
     # Before: the input's cast, and zeros. After: the widening of what is returned.
     transposing = ["triton"] * batch_first  # A product copies a transposed operand.
@@ -72,6 +73,15 @@ def test_inductor_copies_no_activation_that_autocast_would_not(graphs, batch_fir
     # The gradient's cast, a widening and zeros for the last state. cuDNN transposes as we do.
     pointwise = ["triton"] * 4 + transposing * 2
     assert sorted(backward) == sorted(["mm", "mm", "rnn_stack_backward", *pointwise])
+
+
+def test_scaling_a_stacks_gradients_takes_no_launch_for_each_layer(graphs):
+    for layers in (2, 4):
+        with torch.device("cuda"):
+            model = net(tagger, lstm=nn.LSTM(16, 16, layers))
+        torch.compile(model, backend="fxcast", dynamic=False)(random(5, 3, 16))[0].sum().backward()
+    shallow, deep = (graph.launches for graph in graphs[1::2])
+    assert "rnn_stack_backward" in deep and len(deep) == len(shallow)
 
 
 def test_inductor_assumes_no_alignment_of_a_weight_in_the_flat_buffer(graphs):

@@ -157,6 +157,7 @@ def saved_bytes(model, input):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         output = model(input)
     output.sum().backward()
+    storages -= {parameter.untyped_storage() for parameter in model.parameters()}
     return sum(storage.nbytes() for storage in storages)
 
 
