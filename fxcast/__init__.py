@@ -7,6 +7,7 @@ from fxcast import _old_names, amp, nn
 from fxcast.diagnose.calibrate import calibrate
 from fxcast.diagnose.compare import compare
 from fxcast.diagnose.explain import explain
+from fxcast.enabled import disable, enable
 from fxcast.integrations import accelerate
 from fxcast.pipeline import transform
 from fxcast.policy import Policy
@@ -19,6 +20,8 @@ __all__ = [
     "calibrate",
     "clear_cache",
     "compare",
+    "disable",
+    "enable",
     "explain",
     "nn",
     "report",

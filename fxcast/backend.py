@@ -14,12 +14,13 @@ from torch.fx import GraphModule
 from fxcast import capture, formats, pipeline, reporting
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
+from fxcast.errors import warn
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.ops import library, linear
 from fxcast.ops.routes import tuning
 from fxcast.passes.lift_copies import lift_copies
 from fxcast.policy.options import Options, parse
-from fxcast.reporting.records import compiled_graphs
+from fxcast.reporting import coverage, records
 from fxcast.runtime.casts import HALF_DTYPES
 from fxcast.torch_internals import backends, fx_graphs, inductor, lowering, patches
 from fxcast.torch_internals.frames import running_modules
@@ -33,30 +34,46 @@ def fxcast(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="fxcast")` calls for each graph."""
-    chosen = parse(options, mode)
+    return compile_graph(gm, example_inputs, parse(options, mode), Scopes(*running_modules()))
+
+
+def compile_graph(
+    gm: GraphModule, example_inputs: Sequence[Any], chosen: Options, scopes: Scopes
+) -> Callable[..., Any]:
     policy, notes, is_inductor = chosen.policy, [], chosen.compiler == "inductor"
-    compile_graph = _compiler(chosen)
+    compiler = _compiler(chosen)
     uses_cuda_graphs = chosen.compiler == "cudagraphs" or _is_set("triton.cudagraphs", chosen)
     if policy.weight_cache != "off" and uses_cuda_graphs:
         policy = dataclasses.replace(policy, weight_cache="off")
         notes.append("No weight is cached: a CUDA graph would copy it on every replay.")
     target = Target.INDUCTOR if is_inductor else Target.COMPILER
-    scopes = Scopes(*running_modules())
     module = pipeline.rewrite(
         gm, example_inputs, policy, target, scopes, pipeline.callers_autocast()
     )
     # Taken out, because the module's attributes are part of Inductor's cache key.
     record = module.meta.pop("fxcast_record")
     record.notes += notes
-    compiled = lift_copies(compile_graph, module, example_inputs)
+    compiled = lift_copies(compiler, module, example_inputs)
     if _is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
     fx_graphs.forget_arguments(module)
-    compiled_graphs.append(record)
-    patches.install(_RESETS)
     if chosen.verbose:
         print(reporting.Report([record]), end="\n\n")
+    record.model = coverage.note_graph(gm, example_inputs, scopes)
+    records.compiled_graphs.append(record)
+    hear_of_resets()
     return compiled
+
+
+def hear_of_resets() -> None:
+    patches.install(_RESETS)
+
+
+def _gave_up(give_up: records.GiveUp) -> None:
+    hear_of_resets()
+    records.give_ups[give_up] = None
+    if coverage.is_first_give_up(running_modules()[0]):
+        warn(f"{give_up} fxcast.report() lists any others.")
 
 
 def _is_set(name: str, options: Options) -> bool:
@@ -121,7 +138,8 @@ def _inductor(
 
 
 def _reset() -> None:
-    compiled_graphs.clear()
+    records.forget()
+    coverage.forget()
     _RESETS.remove()
 
 
@@ -133,4 +151,5 @@ _DIRECT_CALLS = patches.Patch(
     lowering.RELIES_ON,
 )
 fxcast.reset = _reset  # type: ignore[attr-defined]
+fxcast.gave_up = _gave_up  # type: ignore[attr-defined]
 capture.install(fxcast)

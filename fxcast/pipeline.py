@@ -36,7 +36,7 @@ from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
-from fxcast.policy import Policy, lists, resolve
+from fxcast.policy import Policy, PolicyOrPath, lists, resolve
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
 from fxcast.torch_internals import fx_graphs
 
@@ -77,7 +77,7 @@ def transform(
     gm: GraphModule,
     example_inputs: Sequence[Any] | None = None,
     *,
-    policy: Policy | None = None,
+    policy: PolicyOrPath | None = None,
     **fields: Any,
 ) -> GraphModule:
     """A mixed-precision version of `gm` that shares its parameters. `gm` is left as it is.
@@ -128,7 +128,7 @@ def rewrite(
     exact = any(nodes.value(node) is not None for node in module.graph.nodes)
     context = Context(module, policy, target, scopes, exact, tensors={})
     context.examples = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
-    context.trains = target is Target.MODULE or _records_gradients(module.graph)
+    context.trains = target is Target.MODULE or not exact or _records_gradients(module.graph)
     if region:
         context.regions[None] = region
     result = _run(context)

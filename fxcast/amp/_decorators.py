@@ -11,7 +11,6 @@ import inspect
 import itertools
 import os
 import sys
-import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -122,7 +121,8 @@ def under_rule(
             "register_float_module, or the options half_modules and float_modules"
         )
     name = getattr(function, "__qualname__", None) or repr(function)
-    compilable, is_kernel = _with_own_frame(function), autograd_functions.is_apply(function)
+    compilable = function if regions.has_a_frame(function) else regions.with_own_frame(function)
+    is_kernel = autograd_functions.is_apply(function)
 
     @regions.never_a_frame
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -187,15 +187,3 @@ def _called_by_compiler() -> bool:
         or "torchinductor" in caller
         or regions.is_compiling_frame()
     )
-
-
-def _with_own_frame(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that Dynamo will compile, which it does not do for an op or for torch's code."""
-    if inspect.isfunction(function) and not errors.is_library_file(function.__code__.co_filename):
-        return function
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
-
-    # Dynamo keeps graphs, and counts recompiles, per code object.
-    return types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,24 +12,24 @@ from fxcast.runtime import cache, casts
 from fxcast.runtime.casts import HALF_DTYPES
 from fxcast.torch_internals import memory, regions
 
+if TYPE_CHECKING:
+    from fxcast.amp._apex import Training
+
 _CASTABLE = (torch.float32, *HALF_DTYPES)
 
 
 @dataclass(frozen=True, eq=False)
-class Handle:
-    """The settings that `init()` was given."""
+class Settings:
+    """What `init()` was given."""
 
     enable_caching: bool
     verbose: bool
 
-    def is_active(self) -> bool:
-        """As in apex.amp: true until `reset()`, or the next `init()`."""
-        return session.handle is self
-
 
 class _Session:
     def __init__(self) -> None:
-        self.handle: Handle | None = None
+        self.handle: Settings | None = None
+        self.training: Training | None = None
 
 
 session = _Session()

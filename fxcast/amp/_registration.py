@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fxcast import errors
 from fxcast.amp._decorators import under_rule
-from fxcast.amp._eager import Handle, session
+from fxcast.amp._eager import Settings, session
 from fxcast.policy import names, rules
 from fxcast.runtime import cache
 from fxcast.runtime.casts import HALF_DTYPES
@@ -59,16 +59,10 @@ def register_float_module(module_class: type[nn.Module], cast_args: bool = False
     _patch(module_class, nn_modules.CONVERTER, _keeping_float32)
 
 
-def init(enable_caching: bool = True, verbose: bool = False) -> Handle:
-    """Make the rules cast their arguments in eager code too. Half is float16.
-
-    With `enable_caching`, parameters are cast through the weight cache. With `verbose`, each cast
-    is printed.
-    """
-    session.handle = Handle(enable_caching, verbose)
+def start_casting(settings: Settings) -> None:
+    session.handle = settings
     for (owner, name), rule in _op_rules.items():
         _patch_op(owner, name, rule)
-    return session.handle
 
 
 def reset() -> None:
@@ -77,7 +71,7 @@ def reset() -> None:
         _restore(owner, name)
     _op_rules.clear()
     rules.registry.clear()
-    session.handle = None
+    session.handle = session.training = None
     cache.shut_down()
 
 

@@ -67,9 +67,12 @@ class Facts:
         weights = [self.tensors[x] for x in node.all_input_nodes if x in self.tensors]
         return weights[0].dtype if weights else torch.float32
 
-    def scopes_of(self, node: Node) -> list[Scope]:
+    def parameters_of(self, node: Node) -> list[Tensor]:
         examples = (self.tensors.get(operand) for operand in node.all_input_nodes)
-        return self.scopes.of(node, [x for x in examples if isinstance(x, nn.Parameter)])
+        return [x for x in examples if isinstance(x, nn.Parameter)]
+
+    def scopes_of(self, node: Node) -> list[Scope]:
+        return self.scopes.of(node, self.parameters_of(node))
 
     def walk(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """The nodes as they are now, whatever the pass then inserts."""

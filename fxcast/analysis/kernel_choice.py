@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast.analysis import nodes, recurrences
 from fxcast.analysis.decision import Kernel, Rewrite
-from fxcast.analysis.facts import Facts, Target
+from fxcast.analysis.facts import Facts, Region, Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import Call
 from fxcast.cells.layer import Layer
@@ -23,13 +23,14 @@ from fxcast.kernels.reference import linear, rnn, sru
 from fxcast.ops import dispatch
 from fxcast.ops.routes import cuda
 from fxcast.policy import lists
+from fxcast.runtime.casts import HALF_DTYPES
 from fxcast.torch_internals import fakes
 
 _STOCK_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
 
 
-def _is_slow_in_half(node: Node, facts: Facts) -> bool:
-    return facts.device_of(node).type == "cpu" and not has_half_arithmetic(facts.policy.dtype)
+def _is_slow_in_half(node: Node, dtype: torch.dtype, facts: Facts) -> bool:
+    return facts.device_of(node).type == "cpu" and not has_half_arithmetic(dtype)
 
 
 def matrix_product(node: Node) -> tuple[Any, Any, Any] | None:
@@ -49,7 +50,7 @@ def matrix_product(node: Node) -> tuple[Any, Any, Any] | None:
 
 
 def lacks_kernel(node: Node, facts: Facts) -> bool:
-    is_slow = op_name(node) in _STOCK_PRODUCTS and _is_slow_in_half(node, facts)
+    is_slow = op_name(node) in _STOCK_PRODUCTS and _is_slow_in_half(node, facts.policy.dtype, facts)
     return is_slow and not (facts.policy.kernels and matrix_product(node))
 
 
@@ -72,9 +73,9 @@ def _ours(op: str, layer: str, device: torch.device, dtype: torch.dtype) -> Kern
     return Kernel(f"fxcast {dispatch.describe(op, device.type, dtype)}", (op, device.type, layer))
 
 
-def _for_product(node: Node, facts: Facts) -> Kernel:
+def _for_product(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
     """A module from `transform` is rewritten on every device, because it may move."""
-    is_slow, dtype = _is_slow_in_half(node, facts), facts.policy.dtype
+    is_slow = _is_slow_in_half(node, dtype, facts)
     if not is_slow and facts.target is not Target.MODULE:
         return Kernel()
     if (product := matrix_product(node)) is None:
@@ -126,12 +127,35 @@ def _for_recurrence(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
     return kernel._replace(name=f"fxcast {cuda.describe(_traced_stack(node, dtype))}")
 
 
+def _for_stored_half(node: Node, facts: Facts) -> Kernel:
+    """For a product whose operands the program itself holds in half."""
+    given = [facts.tensors.get(x, value(x)) for x in node.all_input_nodes]
+    tensors = [x for x in nodes.tensors_in(given) if x.is_floating_point()]
+    dtype = tensors[0].dtype if tensors else torch.float32
+    if (
+        dtype not in HALF_DTYPES
+        or not _is_slow_in_half(node, dtype, facts)
+        or any(x.layout != torch.strided or x.is_nested for x in tensors)
+        or (len({x.dtype for x in tensors}) > 1 and op_name(node) not in lists.ATTENTION)
+        or node.op == "call_module"
+        or facts.effects.written_by(node)
+        or any(isinstance(x, torch.dtype) for x in nodes.arguments(node).values())
+        or facts.regions.get(node, Region("", enabled=False)).enabled
+    ):
+        return Kernel()
+    return _for_product(node, dtype, facts)._replace(formats=())
+
+
 def choose_kernel(node: Node, is_half: bool, facts: Facts) -> Kernel:
     name = op_name(node)
     if not facts.policy.kernels:
         return Kernel()
     if name in _STOCK_PRODUCTS:
-        return _for_product(node, facts) if is_half else Kernel()
+        return (
+            _for_product(node, facts.policy.dtype, facts)
+            if is_half
+            else _for_stored_half(node, facts)
+        )
     if not nodes.is_fxcast_op(node) or keeps_torchs_rnn(node, facts):
         return Kernel()
     dtype = facts.policy.dtype if is_half else facts.dtype_of(node) or torch.float32

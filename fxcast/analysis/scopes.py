@@ -6,7 +6,7 @@ instance of that class. So a node can have several names.
 
 import collections
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -59,8 +59,14 @@ def _dotted(path: str) -> str:
 
 
 class Scopes:
-    def __init__(self, root: nn.Module | None, frame: nn.Module | None = None) -> None:
-        """`root` is the model that the user compiled; `frame`, the module that Dynamo is in."""
+    def __init__(
+        self, root: nn.Module | None, frame: nn.Module | None = None, is_exact: bool = False
+    ) -> None:
+        """`root` is the model that the user compiled; `frame`, the module that Dynamo is in.
+
+        With `is_exact`, the graph serves that one module, and nothing outside `root` is to be cast.
+        """
+        self.root, self._frame, self.is_exact = root, frame, is_exact
         self._modules = dict(root.named_modules(remove_duplicate=False)) if root is not None else {}
         self._names = collections.defaultdict(list)
         for name, module in self._modules.items():
@@ -68,7 +74,7 @@ class Scopes:
                 self._names[id(owned)].append(name)
         self._frame_names = self._names.get(id(frame)) or [""]
         twins = [name for name, module in self._modules.items() if type(module) is type(frame)]
-        self._twins = twins if frame is not root and twins else [""]
+        self._twins = [] if is_exact else twins if frame is not root and twins else [""]
         self._frame_class: tuple[type | str, ...] = () if frame is None else (type(frame),)
         if isinstance(root, GraphModule):
             # All that `symbolic_trace` keeps of the model's class is its name.
@@ -89,6 +95,14 @@ class Scopes:
             ]
         return self._found[key]
 
+    def is_foreign(self, node: Node, parameters: Sequence[Tensor]) -> bool:
+        """Whether a node is another model's, which an enabled one only calls."""
+        if not self.is_exact or self.root is None:
+            return False
+        keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack") or {})
+        callers = [id(self._frame), *(int(key) for key in keys if key.isdigit())]
+        return self._names.keys().isdisjoint(list(map(id, parameters)) or callers[-1:])
+
     def _classes_around(self, name: str) -> list[type]:
         return [type(self._modules[outer]) for outer in _lineage(name) if outer in self._modules]
 
@@ -104,6 +118,9 @@ class Scopes:
         inner = [o for o in owners if any(name in _lineage(o) for name in names)]
         if len(set(inner)) == 1:
             names = inner[:1] if inner[0] not in names else names
+        return self._with_twins(names)
+
+    def _with_twins(self, names: list[str]) -> list[str]:
         elsewhere = (
             f"{twin}.{name[len(own) :].lstrip('.')}".strip(".")
             for name in names
@@ -112,6 +129,10 @@ class Scopes:
             for twin in self._twins
         )
         return list(dict.fromkeys([*names, *elsewhere]))
+
+    def readers_of(self, parameter: Tensor) -> list[str]:
+        """The modules whose parameter a graph may be given in the place of this one."""
+        return self._with_twins(self._names.get(id(parameter), []))
 
     def matching(
         self, scopes: list[Scope], rules: Iterable[Selector], every: bool

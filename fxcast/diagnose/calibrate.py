@@ -15,9 +15,9 @@ from fxcast.diagnose.outputs import Subject, plain_runner
 from fxcast.diagnose.probes import Probes, Reading, Readings
 from fxcast.diagnose.search import Group, Search
 from fxcast.diagnose.snapshot import keeping_random_state
-from fxcast.diagnose.tracing import Call, Runner, as_call, tracing
+from fxcast.diagnose.tracing import Call, Runner, as_call, policy_for, tracing
 from fxcast.errors import warn
-from fxcast.policy import Pin, Policy, lists, names, resolve
+from fxcast.policy import Pin, Policy, PolicyOrPath, lists, names
 from fxcast.torch_internals import fx_graphs
 
 _FOLLOWERS = lists.FOLLOW | lists.PROMOTE
@@ -27,7 +27,7 @@ def calibrate(
     model: Callable[..., Any],
     batches: Iterable[Any],
     *,
-    policy: Policy | None = None,
+    policy: PolicyOrPath | None = None,
     headroom: float = 2.0,
     tolerance: float = 1e-2,
 ) -> Policy:
@@ -48,7 +48,7 @@ def calibrate(
     """
     from tqdm.auto import tqdm
 
-    start = resolve(policy, {})
+    start = policy_for(model, policy)
     if not (isinstance(headroom, numbers.Real) and 1 <= headroom < math.inf):
         raise ValueError(f"headroom must be a factor of 1 or more, got {headroom!r}")
     if not (isinstance(tolerance, numbers.Real) and tolerance > 0):

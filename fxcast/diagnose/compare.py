@@ -10,8 +10,8 @@ from fxcast.diagnose.gradients import compare_gradients, find_problem
 from fxcast.diagnose.outputs import Subject
 from fxcast.diagnose.probes import Op, Probes, Reading, Readings
 from fxcast.diagnose.statistics import relative
-from fxcast.diagnose.tracing import as_call, tracing
-from fxcast.policy import Policy, resolve
+from fxcast.diagnose.tracing import as_call, policy_for, tracing
+from fxcast.policy import PolicyOrPath
 
 # In units of the half dtype's epsilon. Ordinary rounding adds up to a few.
 _NOTICEABLE_ERROR = 10
@@ -22,7 +22,7 @@ def compare(
     args: Any,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    policy: Policy | None = None,
+    policy: PolicyOrPath | None = None,
     gradients: bool = False,
 ) -> Comparison:
     """Run `model(*args, **kwargs)` in float32 and under a policy, and find where they part.
@@ -33,10 +33,10 @@ def compare(
     Args:
         model: a module or a function.
         args, kwargs: its arguments. A single tensor, or a dict of keywords, will do for `args`.
-        policy: by default, `Policy()`.
+        policy: by default, that of an enabled model, or `Policy()`.
         gradients: also compare the gradients of the first scalar output, which should be the loss.
     """
-    chosen, call = resolve(policy, {}), as_call(args, kwargs)
+    chosen, call = policy_for(model, policy), as_call(args, kwargs)
     noticeable = _NOTICEABLE_ERROR * torch.finfo(chosen.dtype).eps
     wide: Readings = {}
     narrow: Readings = {}

@@ -1,10 +1,15 @@
-"""The report of a model that has not been compiled."""
+"""The report of one call of a model, with the code that Dynamo does not compile."""
 
+import collections
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fxcast.diagnose.tracing import Traced, as_call, tracing
-from fxcast.policy import Policy, resolve
+from torch.utils.flop_counter import FlopCounterMode
+
+from fxcast.diagnose.tracing import Traced, as_call, policy_for, tracing
+from fxcast.enabled.products import as_uncompiled
+from fxcast.policy import Policy, PolicyOrPath
 from fxcast.reporting import GraphRecord, Report
 
 
@@ -13,25 +18,44 @@ def explain(
     args: Any,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    policy: Policy | None = None,
+    policy: PolicyOrPath | None = None,
 ) -> Report:
     """What the backend would do to `model(*args, **kwargs)`, in the current grad mode.
 
-    The model runs once, in float32, so that the graphs after a break are found. Its state, the
-    arguments, the random generators and what Dynamo has compiled are left as they were.
+    The model runs once, in float32, so the share of FLOPs counts each product as often as it ran,
+    in a graph or not. Its state, the arguments, the random generators and what Dynamo has compiled
+    are left as they were.
 
     Args:
         model: a module or a function.
         args, kwargs: its arguments. A single tensor, or a dict of keywords, will do for `args`.
-        policy: by default, `Policy()`.
+        policy: by default, that of an enabled model, or `Policy()`.
     """
-    chosen, call = resolve(policy, {}), as_call(args, kwargs)
+    chosen, call = policy_for(model, policy), as_call(args, kwargs)
     records: dict[Traced, GraphRecord] = {}
+    flops = collections.defaultdict[Traced, list[int]](list)
 
     def plan_and_run(graph: Traced, inputs: Sequence[Any]) -> Any:
         if graph not in records:
-            records[graph] = graph.rewrite(inputs, chosen).meta["fxcast_record"]
-        return graph.original(*inputs)
+            records[graph] = _plan(graph, inputs, chosen)
+        with FlopCounterMode(display=False) as counter:
+            outputs = graph.original(*inputs)
+        flops[graph].append(counter.get_total_flops())
+        return outputs
 
-    with tracing(model) as tracer, tracer.running(call, plan_and_run):
-        return Report(records.values())
+    with tracing(model) as tracer, tracer.running(call, plan_and_run, sees_all=True):
+        # A graph's rows have the sizes of its first call, and later ones may have others.
+        runs = [
+            sum(each) / each[0] if each[0] else len(each)
+            for each in map(flops.get, records)
+            if each
+        ]
+        return Report(records.values(), give_ups=tracer.give_ups, runs=runs)
+
+
+def _plan(graph: Traced, inputs: Sequence[Any], policy: Policy) -> GraphRecord:
+    if graph.is_compiled or graph.is_enabled:
+        record = graph.rewrite(inputs, policy).meta["fxcast_record"]
+        return record if graph.is_compiled else as_uncompiled(record)
+    untouched = graph.rewrite(inputs, dataclasses.replace(policy, kernels=False), half=False)
+    return as_uncompiled(untouched.meta["fxcast_record"], reason="not compiled")

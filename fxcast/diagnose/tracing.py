@@ -15,8 +15,14 @@ from fxcast import pipeline
 from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.diagnose.snapshot import Snapshot
+from fxcast.enabled import leftovers
+from fxcast.enabled.entries import session_of
+from fxcast.enabled.products import Product
+from fxcast.enabled.session import scopes_of_frame
+from fxcast.enabled.state import current
 from fxcast.passes.mark_rules import mark_module
-from fxcast.policy import Policy
+from fxcast.policy import Policy, PolicyOrPath, resolve
+from fxcast.reporting.records import GiveUp
 from fxcast.torch_internals import fx_graphs, nn_modules
 
 # Enough for a cache that holds caches that hold layers.
@@ -41,10 +47,19 @@ def as_call(args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
     return Call(tuple(args) if is_many else () if args is None else (args,), dict(kwargs or {}))
 
 
-class Traced:
-    """One graph, as the backend would have got it."""
+def policy_for(model: object, given: PolicyOrPath | None) -> Policy:
+    """The given policy, or else that of an enabled model, or else the default."""
+    session = session_of(model)
+    return session.options.policy if session and given is None else resolve(given, {})
 
-    def __init__(self, gm: GraphModule, scopes: Scopes, region: Region | None) -> None:
+
+class Traced:
+    """One graph, as the backend would have got it, or one product in uncompiled code."""
+
+    def __init__(
+        self, gm: GraphModule, scopes: Scopes, region: Region | None, is_compiled: bool = True
+    ) -> None:
+        self.is_compiled, self.is_enabled = is_compiled, current.running is not None
         self.original = fx_graphs.copy_graph_module(gm)
         # The rule of a caller across a graph break is known only while Dynamo compiles.
         mark_module(self.original)
@@ -78,7 +93,9 @@ class Tracer:
         self.snapshot = Snapshot()
         self.snapshot.add(model, depth=1)
         self._graphs: list[Traced] = []
+        self._products: dict[object, Traced] = {}
         self._current = threading.local()
+        self.give_ups: list[GiveUp] = []
 
     def close(self) -> None:
         """Let go of the model and the copy of its weights: Dynamo keeps every backend it meets."""
@@ -87,9 +104,7 @@ class Tracer:
             graph.forget_model()
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
-        from fxcast.torch_internals.frames import running_modules
-
-        traced = Traced(gm, Scopes(*running_modules()), pipeline.callers_autocast())
+        traced = Traced(gm, scopes_of_frame(), pipeline.callers_autocast())
         self._graphs.append(traced)
         for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
             source = fx_graphs.dynamo_source(node)
@@ -100,17 +115,36 @@ class Tracer:
             runner = getattr(self._current, "runner", None)
             return runner(traced, inputs) if runner else traced.original(*inputs)
 
-        return run
+        return leftovers.unwatched(run)
+
+    def gave_up(self, give_up: GiveUp) -> None:
+        self.give_ups.append(give_up._replace(is_covered=current.running is not None))
+
+    def _run_product(self, product: Product, operands: Sequence[Any]) -> Any:
+        key = product.place, product.call, tuple(getattr(x, "shape", None) for x in operands)
+        if key not in self._products:
+            graph = product.graph()
+            self._products[key] = Traced(graph, product.scopes(), product.call.region, False)
+            self._graphs.append(self._products[key])
+        return self._current.runner(self._products[key], operands)
 
     @contextlib.contextmanager
-    def running(self, call: Call, runner: Runner) -> Iterator[Any]:
-        """Call the model and give its output. Every change is undone when the block ends."""
+    def running(self, call: Call, runner: Runner, sees_all: bool = False) -> Iterator[Any]:
+        """Call the model and give its output. Every change is undone when the block ends.
+
+        `runner` gets the uncompiled products of an enabled model, and with `sees_all`, of any.
+        """
         _check_arguments(self.model, call)
         arguments = Snapshot()
         arguments.add(call, _ARGUMENT_DEPTH)
         self._current.runner = runner
         try:
-            yield torch.compile(self.model, backend=self)(*call.args, **call.kwargs)
+            compiled = (
+                self.model if session_of(self.model) else torch.compile(self.model, backend=self)
+            )
+            with leftovers.watched_by(self._run_product, everywhere=sees_all):
+                output = compiled(*call.args, **call.kwargs)
+            yield output
         finally:
             self._current.runner = None
             arguments.restore()
@@ -121,9 +155,10 @@ def running_module_name() -> str:
     """The name of the innermost module whose call is running, in the model that was compiled."""
     from fxcast.torch_internals.frames import running_modules
 
-    root, current = running_modules()
+    running = current.running
+    root, called = (running.session.model, running.module) if running else running_modules()
     named = root.named_modules() if root is not None else ()
-    return next((name for name, module in named if module is current), "")
+    return next((name for name, module in named if module is called), "")
 
 
 def _check_arguments(model: Callable[..., Any], call: Call) -> None:

@@ -42,7 +42,8 @@ def infer_values(graph: Graph, context: Context) -> None:
         # The user's own functions and hooks may have side effects, so they are not run. What
         # follows them, or needs real data, stays unknown, as it is with no example at all.
         if nodes.is_call(node) and (not effects.is_opaque(node) or _is_stock_module(node)):
-            with contextlib.suppress(Exception), mode:
+            # With gradients on, a checkpoint around this call would count what the fakes save.
+            with contextlib.suppress(Exception), mode, torch.no_grad():
                 values[node] = _evaluate(node, values, fake)
         if isinstance(values.get(node), Tensor | tuple | list | int):
             node.meta["val"] = values[node]

@@ -62,6 +62,8 @@ class _Planner:
             return Decision(False, "left to autocast" if region.enabled else "autocast is disabled")
         if mark in ("float", "off"):
             return Decision(False, "amp: float" if mark == "float" else "amp: casts disabled")
+        if name in lists.WHITELIST and context.scopes.is_foreign(node, context.parameters_of(node)):
+            return Decision(False, "part of another model")
         if any(op in policy.blacklist for op in nodes.stands_for(node)):
             return Decision(False, "policy blacklist")
         if policy.float_modules or policy.half_modules or policy.pins:
@@ -114,6 +116,8 @@ class _Planner:
 
     def product(self, node: Node) -> Decision:
         name, data = op_name(node), operands.with_role(node, Role.HALF)
+        if node.meta.get("fxcast_needs_context"):
+            return Decision(False, "only a graph could show that half is safe")
         if node in self.context.fixed:
             return Decision(False, "depends on no parameter or float input")
         if not self.out_of_range.isdisjoint(data):

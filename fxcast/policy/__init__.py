@@ -108,14 +108,17 @@ class Policy:
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Policy))
+PolicyOrPath = Policy | str | os.PathLike[str]
 
 
-def resolve(policy: Policy | None, fields: dict[str, Any]) -> Policy:
+def resolve(policy: PolicyOrPath | None, fields: dict[str, Any]) -> Policy:
     """`policy`, or the default one, with `fields` overriding it."""
+    if isinstance(policy, str | os.PathLike):
+        policy = Policy.load(policy)
     if policy is not None and not isinstance(policy, Policy):
         raise TypeError(
-            f"policy must be an fxcast.Policy, got {type(policy).__name__}. "
-            "Read a saved one with fxcast.Policy.load(path)"
+            "policy must be an fxcast.Policy or the path of a saved one, got "
+            f"{type(policy).__name__}"
         )
     for field in fields:
         if field not in FIELDS:

@@ -21,6 +21,8 @@ CONVOLUTIONS = ops("""
 ATTENTION = ops("scaled_dot_product_attention _scaled_dot_product_flash_attention")
 RECURRENT = frozenset({*CELL_OF, "sru"})
 PRODUCTS = MATMULS | CONVOLUTIONS | ATTENTION | RECURRENT
+WITH_PRODUCTS = PRODUCTS | ops("multi_head_attention_forward")
+"""Also the op that the passes open into products."""
 
 WHITELIST = PRODUCTS | ops("prelu")
 """Run in half."""

@@ -32,6 +32,32 @@ class Row(NamedTuple):
     layer: str = ""
 
 
+@dataclasses.dataclass(eq=False)
+class ModelRecord:
+    """Of a model under `torch.compile`: the layers that have a product."""
+
+    layers: int
+    in_no_graph: list[str]
+
+
+class GiveUp(NamedTuple):
+    """A frame that Dynamo runs as plain Python."""
+
+    function: str
+    source: str
+    reason: str
+    way_out: str
+    is_covered: bool = False
+    """Whether it belongs to an enabled model, whose layers run in half without it."""
+
+    def __str__(self) -> str:
+        return (
+            f"Dynamo gave up on {self.function} ({self.source}): {self.reason}. What it does not "
+            f"compile stays float32. Call fxcast.enable(model) in place of torch.compile, or "
+            f"{self.way_out}."
+        )
+
+
 @dataclasses.dataclass
 class GraphRecord:
     """What the passes did to one graph and its subgraphs."""
@@ -45,6 +71,9 @@ class GraphRecord:
     """The bytes of each copy that the graph takes from the weight cache, by its parameter's id."""
     scales_gradients: bool | None = None
     """None if no gradient is rounded to float16."""
+    model: ModelRecord | None = None
+    is_graph: bool = True
+    """False for a product in code that was not compiled."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A loaded module may be the first in its process to call the ops.
@@ -61,6 +90,14 @@ class GraphRecord:
 
 
 compiled_graphs: list[GraphRecord] = []
+uncompiled_products: dict[object, GraphRecord] = {}
+"""Of enabled models: the latest from each module and line."""
+give_ups: dict[GiveUp, None] = {}
+
+
+def forget() -> None:
+    for recorded in (compiled_graphs, uncompiled_products, give_ups):
+        recorded.clear()
 
 
 def attach_record(module: GraphModule, record: GraphRecord) -> None:

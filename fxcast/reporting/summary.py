@@ -2,10 +2,9 @@
 
 import collections
 import html
-import re
 import shutil
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tabulate import tabulate
@@ -13,13 +12,27 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fxcast.ops import fallback
-from fxcast.policy import lists
-from fxcast.reporting.records import GraphRecord, Row, compiled_graphs, record_of
+from fxcast.reporting import lines
+from fxcast.reporting.lines import Line
+from fxcast.reporting.records import (
+    GiveUp,
+    GraphRecord,
+    Row,
+    compiled_graphs,
+    give_ups,
+    record_of,
+    uncompiled_products,
+)
 from fxcast.reporting.tables import fit_columns
 from fxcast.runtime import cache
 
-_HEADERS = ("module", "op", "n", "dtype", "reason", "kernel")
-_MOST_LINES = 40
+_NO_GRAPH = (
+    "fxcast has compiled no graph yet. Call the compiled model first. If you have, the usual "
+    "causes are: a method other than forward was called, such as generate; the original model was "
+    "called, and not what torch.compile returned; or Dynamo is off (TORCHDYNAMO_DISABLE, "
+    "torch.compiler.disable or set_stance) or gave up. fxcast.enable(model) covers each of these."
+)
+_MOST_UNFOLDED = 6
 _GRADIENTS = {
     True: [("gradients", "scaled in the graph")],
     False: [("gradients", "not scaled; they can underflow without a loss scale")],
@@ -32,39 +45,81 @@ def _as_it_runs_now(row: Row, graph: int, detours: dict[tuple[str, str, str], st
     return row._replace(graph=graph, kernel=f"fxcast {route}" if route else row.kernel)
 
 
-def _share(rows: list[Row], selected: Iterable[Row]) -> float:
+def _share(rows: list[Row], selected: Iterable[Row], runs: Sequence[float] = ()) -> float:
     """The part of the products' FLOPs that is in `selected`; without shapes, of their number."""
     is_counted = any(row.flops is None for row in rows)
 
-    def weight(row: Row) -> int:
-        return row.flops != 0 if is_counted else row.flops or 0
+    def weight(row: Row) -> float:
+        once = row.flops != 0 if is_counted else row.flops or 0
+        return once * runs[row.graph] if runs else once
 
     return sum(map(weight, selected)) / (sum(map(weight, rows)) or 1)
+
+
+def _once_each(rows: list[Row], records: list[GraphRecord]) -> list[Row]:
+    """Without the rows by which one graph repeats another, as a recompiled one does."""
+    seen: set[object] = set()
+    counts = collections.Counter[object]()
+    kept = []
+    for row in rows:
+        node = (records[row.graph].model, row.module, row.source, row.op, row.dtype, row.reason)
+        counts[row.graph, node] += 1
+        if (occurrence := (node, counts[row.graph, node])) not in seen:
+            seen.add(occurrence)
+            kept.append(row)
+    return kept
 
 
 class Report:
     """`print` it, read `rows`, or take `to_dict()`."""
 
     def __init__(
-        self, records: Iterable[GraphRecord], weights: Iterable[Tensor] | None = ()
+        self,
+        records: Iterable[GraphRecord],
+        weights: Iterable[Tensor] | None = (),
+        give_ups: Collection[GiveUp] = (),
+        runs: Sequence[float] = (),
     ) -> None:
-        """The cache's counts are those of `weights`, or with None those of the whole process."""
+        """The cache's counts are those of `weights`, or with None those of the whole process.
+
+        `runs` says how often each record ran, where one call of the model was watched.
+        """
         records = list(records)
-        self.graphs = len(records)
+        self.graphs = sum(record.is_graph for record in records)
         detours = fallback.detours_by_layer()
         self.rows = [
             _as_it_runs_now(row, i, detours) for i, r in enumerate(records) for row in r.rows
         ]
-        self.half_flops_share = _share(self.rows, (row for row in self.rows if row.planned_half))
+        self.half_flops_share = _share(self.rows, (x for x in self.rows if x.planned_half), runs)
+        self._has_run, self._distinct = bool(runs), _once_each(self.rows, records)
+        self._models = list(dict.fromkeys(record.model for record in records if record.model))
         self.casts_inserted = sum(record.casts_inserted for record in records)
         self.casts_shared = sum(row.shared for row in self.rows)
         cached = {key: size for record in records for key, size in record.cached.items()}
         self.cached_weights, self.cached_bytes = len(cached), sum(cached.values())
         self.cache_hits, self.cache_misses, _, self.cache_bytes_held = cache.statistics(weights)
-        self.lowered_ops = dict(collections.Counter(row.op for row in self.rows if row.family))
+        self.lowered_ops = dict(collections.Counter(x.op for x in self._distinct if x.family))
         scaled = [x.scales_gradients for x in records if x.scales_gradients is not None]
         self.gradients_scaled = all(scaled) if scaled else None
-        self.notes = list(dict.fromkeys(self._notes(records)))
+        self.notes = list(dict.fromkeys([*self._gaps(give_ups), *self._notes(records)]))
+
+    def _gaps(self, give_ups: Collection[GiveUp]) -> Iterable[str]:
+        if not self.graphs and not self.rows:
+            yield _NO_GRAPH
+        for names in (model.in_no_graph for model in self._models if model.in_no_graph):
+            shown = names if len(names) <= _MOST_UNFOLDED else map(lines.folded, names)
+            yield (
+                f"These layers are in no graph, so they stay float32 if they run: "
+                f"{lines.listed(name or '(model)' for name in shown)}. "
+                "fxcast.enable(model) covers code that is not compiled."
+            )
+        covered = [give_up for give_up in give_ups if give_up.is_covered]
+        yield from (str(give_up) for give_up in give_ups if not give_up.is_covered)
+        if covered:
+            yield (
+                f"Dynamo gave up on {lines.listed(x.function for x in covered)}: "
+                f"{covered[-1].reason}. The layers there still run in half."
+            )
 
     def _notes(self, records: list[GraphRecord]) -> Iterable[str]:
         if kept := [row for row in self.rows if row.planned_half and row.dtype == "float32"]:
@@ -93,14 +148,22 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `json.dumps` accepts."""
-        return {**vars(self), "rows": [row._asdict() for row in self.rows]}
+        public = {name: field for name, field in vars(self).items() if name[0] != "_"}
+        return {**public, "rows": [row._asdict() for row in self.rows]}
 
     def _summary(self) -> list[tuple[str, str]]:
         unit = "products" if any(row.flops is None for row in self.rows) else "matmul FLOPs"
         lowered = ", ".join(f"{count} {op}" for op, count in self.lowered_ops.items())
+        missed = sum(len(model.in_no_graph) for model in self._models)
+        layers = f"{missed} of {sum(model.layers for model in self._models)} layers"
+        scope = " in graphs" if missed else ""
         return [
             ("graphs", str(self.graphs)),
-            ("planned in half", f"{self.half_flops_share:.1%} of {unit}"),
+            *[("in no graph", layers)] * bool(missed),
+            (
+                "run in half" if self._has_run else "planned in half",
+                f"{self.half_flops_share:.1%} of {unit}{scope}",
+            ),
             ("casts", f"{self.casts_inserted} inserted, {self.casts_shared} more shared"),
             ("weight cache", self._cache_summary() if self.cached_weights else "unused"),
             ("lowered", lowered or "nothing"),
@@ -113,30 +176,26 @@ class Report:
             f"{self.cache_misses} misses, {_size(self.cache_bytes_held)} held"
         )
 
-    def _table(self) -> tuple[list[list[Any]], list[str]]:
-        """Alike rows merged, with numbered modules as `layers.*`; and the notes to go below."""
-        shown = [row for row in self.rows if row.op not in lists.VIEWS]
-        groups = _grouped(shown, lambda module: module)
-        if len(groups) > _MOST_LINES:
-            groups = _grouped(shown, lambda module: re.sub(r"\b\d+\b", "*", module))
-        if len(groups) <= _MOST_LINES:
-            return groups, self.notes
-        by_interest = sorted(groups, key=lambda group: -_interest(group))[:_MOST_LINES]
-        hidden = f"{len(groups) - _MOST_LINES} more lines are left out; `rows` has every node."
-        return [group for group in groups if group in by_interest], [*self.notes, hidden]
+    def _table(self) -> tuple[list[Line], list[str]]:
+        table, left_out = lines.table_of(self._distinct)
+        return table, [*self.notes, *left_out]
 
     def __str__(self) -> str:
-        if not self.graphs:
-            return "fxcast has compiled no graph yet. Call the compiled model first."
         width = max(shutil.get_terminal_size().columns, 80)
         table, notes = self._table()
+        text = "\n".join(
+            textwrap.fill(note, width, break_long_words=False, break_on_hyphens=False)
+            for note in notes
+        )
+        if not self.graphs and not self.rows:
+            return text
         summary = tabulate(
             self._summary(), tablefmt="plain", disable_numparse=True, maxcolwidths=[20, width - 20]
         )
         parts = [
             summary,
-            fit_columns(table, _HEADERS, width),
-            "\n".join(textwrap.fill(n, width) for n in notes),
+            fit_columns(table, Line._fields, width),
+            text,
         ]
         return "\n\n".join(filter(None, parts))
 
@@ -147,7 +206,9 @@ class Report:
         return "".join(
             [
                 tabulate(self._summary(), tablefmt="html", disable_numparse=True),
-                tabulate(table, _HEADERS, tablefmt="html", disable_numparse=True) if table else "",
+                tabulate(table, Line._fields, tablefmt="html", disable_numparse=True)
+                if table
+                else "",
                 *(f"<p>{html.escape(note)}</p>" for note in notes),
             ]
         )
@@ -157,33 +218,13 @@ def _size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
-def _grouped(rows: list[Row], label: Any) -> list[list[Any]]:
-    by_module: dict[str, collections.Counter[tuple[str, ...]]] = {}
-    for row in rows:
-        reason = f"{row.reason}; shares a cast" if row.shared else row.reason
-        counts = by_module.setdefault(label(row.module) or "(model)", collections.Counter())
-        counts[row.op, row.dtype, reason, row.kernel] += 1
-    return [
-        [module, op, count, *rest]
-        for module, counts in by_module.items()
-        for (op, *rest), count in counts.items()
-    ]
-
-
-def _interest(group: list[Any]) -> int:
-    _, op, _, dtype, reason, _ = group
-    is_rule = reason.startswith(("pinned", "policy", "amp", "float module", "half module"))
-    is_product = op in lists.PRODUCTS
-    return 4 * (is_product and dtype == "float32") + 2 * is_product + is_rule + (op in lists.LISTED)
-
-
 def report(gm: GraphModule | None = None) -> Report:
     """The report of a module from `transform`; with no argument, of every graph compiled so far.
 
     `torch.compiler.reset()` forgets the compiled graphs.
     """
     if gm is None:
-        return Report(compiled_graphs, weights=None)
+        return Report([*compiled_graphs, *uncompiled_products.copy().values()], None, [*give_ups])
     record = record_of(gm) if isinstance(gm, GraphModule) else None
     if record is None:
         raise ValueError(

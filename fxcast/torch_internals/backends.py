@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fxcast.torch_internals.patches import Patch
+from fxcast.torch_internals.patches import Patch, wrapping
 
 _WRAPPED = ("_torchdynamo_orig_backend", "compiler_fn", "backend_compile_fn", "__wrapped__")
 
@@ -50,3 +50,26 @@ def resetting(backend: Callable[..., Any]) -> Patch:
         lambda undo: torch._dynamo.eval_frame.cached_backends.update({id(backend): backend}),
         ["torch._dynamo.eval_frame:cached_backends"],
     )
+
+
+def raising_recompile_limit(kind: type, factor: int) -> Patch:
+    """For frames that are compiled by a backend of the class `kind`."""
+
+    def convert(original: Callable[..., Any], converter: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(layer, kind) for layer in _layers(converter)):
+            return original(converter, *args, **kwargs)
+        with torch._dynamo.config.patch(
+            recompile_limit=factor * torch._dynamo.config.recompile_limit
+        ):
+            return original(converter, *args, **kwargs)
+
+    path = "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__"
+    without = "an enabled model compiles fewer kinds of call"
+    relies_on = ["torch._dynamo.config:recompile_limit"]
+    return wrapping("Dynamo: raise the recompile limit", without, path, convert, relies_on)
+
+
+def listener_of(compiler: Any, name: str) -> Callable[..., Any] | None:
+    """The outermost method of that name on a backend that wraps ours, or is ours."""
+    found = (getattr(layer, name, None) for layer in _layers(compiler))
+    return next(filter(None, found), None) if is_ours(compiler) else None

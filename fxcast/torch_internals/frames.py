@@ -1,24 +1,36 @@
 """Which of the user's modules are running while Dynamo compiles a frame."""
 
 import inspect
+from typing import Any
 
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.symbolic_convert import tls
 
+from fxcast.torch_internals import nn_modules
+
+
+def _variables() -> dict[str, Any]:
+    translator = getattr(tls, "current_tx", None)
+    return translator.f_locals if translator else {}
+
+
+def frame_module() -> nn.Module | None:
+    """The `self` of the frame being compiled, if that is a module."""
+    own = _variables().get("self")
+    return own if isinstance(own, nn.Module) else None
+
 
 def running_modules() -> tuple[nn.Module | None, nn.Module | None]:
     """The model that the user compiled, and the module that the frame belongs to."""
-    translator = getattr(tls, "current_tx", None)
-    variables = translator.f_locals if translator else {}
-    own = variables["self"] if isinstance(variables.get("self"), nn.Module) else None
+    own = frame_module()
     if callers := _callers():
         root = next(filter(_is_compiled, reversed(callers)), callers[-1])
         return unwrapped(root), unwrapped(callers[0]) if own is None else own
     if own is not None:
         return own, own
     # A compiled function has a model only if it can see just one.
-    seen = {value for value in variables.values() if isinstance(value, nn.Module)}
+    seen = {value for value in _variables().values() if isinstance(value, nn.Module)}
     return seen.pop() if len(seen) == 1 else None, None
 
 
@@ -26,9 +38,8 @@ def _callers() -> list[nn.Module]:
     """The modules whose calls are on the stack, innermost first."""
     callers, frame = [], inspect.currentframe()
     while frame := frame.f_back if frame else None:
-        if frame.f_code.co_name in ("_wrapped_call_impl", "_call_impl"):
-            callers.append(frame.f_locals.get("self"))
-    return [module for module in callers if isinstance(module, nn.Module)]
+        callers.append(nn_modules.called_in(frame))
+    return [module for module in callers if module is not None]
 
 
 def _is_compiled(module: nn.Module) -> bool:

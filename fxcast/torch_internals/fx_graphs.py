@@ -8,9 +8,17 @@ from typing import Any
 import torch
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
+from fxcast.torch_internals import backends, patches
+
+Cast = Callable[[torch.fx.Proxy, torch.dtype], torch.fx.Proxy]
+
 
 def is_symbolic_tracing() -> bool:
     return torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def is_tracing_without_dynamo() -> bool:
+    return is_symbolic_tracing() or torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def graph_being_traced() -> torch.fx.Graph | None:
@@ -67,3 +75,22 @@ def forget_arguments(module: torch.fx.GraphModule) -> None:
 
 def map_tensors(function: Callable[[torch.Tensor], Any], nested: Any) -> Any:
     return torch.utils._pytree.tree_map_only(torch.Tensor, function, nested)
+
+
+def casting_arguments(without: str, choose: Callable[[Any, Any, Any, Cast], Any]) -> patches.Patch:
+    """Dynamo records a call for fxcast with the arguments `choose(target, args, kwargs, cast)`."""
+
+    def record(create: Callable[..., Any], output: Any, *node: Any, **options: Any) -> Any:
+        from torch._dynamo.variables.builder import wrap_fx_proxy
+
+        def cast(proxy: torch.fx.Proxy, dtype: torch.dtype) -> torch.fx.Proxy:
+            result = create(output, "call_method", "to", (proxy, dtype), {})
+            return wrap_fx_proxy(output.current_tx, result).as_proxy()
+
+        if len(node) == 4 and node[0].startswith("call") and backends.is_ours(output.compiler_fn):
+            node = (*node[:2], *choose(*node[1:], cast))
+        return create(output, *node, **options)
+
+    path = "torch._dynamo.output_graph:OutputGraph.create_proxy"
+    relies_on = ["torch._dynamo.variables.builder:wrap_fx_proxy"]
+    return patches.wrapping("Dynamo: cast mixed operands", without, path, record, relies_on)

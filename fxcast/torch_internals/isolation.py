@@ -33,6 +33,7 @@ def _retire(guards: Any) -> None:
 def isolated(backend: Callable[..., Any]) -> Iterator[None]:
     """Inside, all compiled code uses `backend`, even code that was compiled for another."""
     earlier = {id(guards): guards for _, entries in _guards_by_code() for guards in entries}
+    seen = {id(code): code for code, _ in _guards_by_code()}
     shapes, pgo._CODE_STATE = pgo._CODE_STATE, None
     config = torch._dynamo.config
     try:
@@ -45,7 +46,8 @@ def isolated(backend: Callable[..., Any]) -> Iterator[None]:
         pgo._CODE_STATE = shapes
         for code, entries in _guards_by_code():
             added = [guards for guards in entries if id(guards) not in earlier]
-            if added and len(added) == len(entries):
+            # A frame that was given up on has no entry, and would never be tried again.
+            if (added and len(added) == len(entries)) or not (entries or id(code) in seen):
                 reset_code(code)
             else:
                 for guards in added:

@@ -2,12 +2,22 @@
 
 import copy
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
 
 CONVERTER = "_apply"
 """The method of `nn.Module` through which `half()` and `to()` convert each tensor."""
+REPLICATOR = "_replicate_for_data_parallel"
+"""The one through which `DataParallel` copies a module."""
+
+
+def called_in(frame: FrameType) -> torch.nn.Module | None:
+    """The module, if `frame` is that of `nn.Module.__call__`."""
+    is_call = frame.f_code.co_name in ("_wrapped_call_impl", "_call_impl")
+    module = frame.f_locals.get("self") if is_call else None
+    return module if isinstance(module, torch.nn.Module) else None
 
 
 def has_hooks(module: torch.nn.Module, ignoring: type | tuple[()] = ()) -> bool:

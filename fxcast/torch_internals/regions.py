@@ -5,13 +5,15 @@ Nothing here imports Dynamo before it is at work, because decorators run when a 
 
 import contextlib
 import functools
+import inspect
 import sys
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
 
+from fxcast.errors import is_library_file
 from fxcast.torch_internals.backends import is_ours
 from fxcast.torch_internals.patches import Patch
 
@@ -42,6 +44,29 @@ def at_trace_time(function: Function) -> Function:
     """Have Dynamo call `function` while tracing, and take its result as a constant."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def has_a_frame(function: Callable[..., Any]) -> bool:
+    """Whether Dynamo starts a graph in it, which it does not for an op or for a library's code."""
+    return inspect.isfunction(function) and not is_library_file(function.__code__.co_filename)
+
+
+def with_own_frame(function: Callable[..., Any], name: str = "call") -> Callable[..., Any]:
+    """`function` with a new code object, for which Dynamo keeps graphs and counts recompiles."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    source: Any = function if has_a_frame(function) else call
+    # What Dynamo learns about changing sizes, it keeps under the code's name.
+    code = source.__code__.replace(co_name=name) if source is call else source.__code__.replace()
+    copy = FunctionType(code, source.__globals__, None, source.__defaults__, source.__closure__)
+    copy.__kwdefaults__ = source.__kwdefaults__
+    return copy
 
 
 def _translator() -> Any:

@@ -26,6 +26,7 @@ LAYERS = [
     "passes",
     "pipeline",
     "backend",
+    "enabled",
     "diagnose",
     "amp",
     "nn",

@@ -1,0 +1,142 @@
+"""The attributes by which an enabled module shadows its class's methods."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxcast.analysis.methods import body_of
+from fxcast.enabled import mixed_dtypes
+from fxcast.enabled.session import Session, inlines
+from fxcast.errors import is_library_file, warn
+from fxcast.torch_internals import nn_modules, regions
+
+Function = Callable[..., Any]
+
+_MARK = "fxcast_shadow"
+
+
+class _Shadow:
+    """Kept on a function that shadows an attribute. `functools.wraps` copies it to others."""
+
+    def __init__(self, function: Function, session: Session, replaced: Any) -> None:
+        self.function, self.session, self.replaced = function, session, replaced
+
+
+def _shadow_of(attribute: Any) -> _Shadow | None:
+    function = attribute.__func__ if isinstance(attribute, types.MethodType) else attribute
+    shadow = vars(function).get(_MARK) if inspect.isfunction(function) else None
+    return shadow if shadow and shadow.function is function else None
+
+
+def _restore(attributes: dict[str, Any]) -> None:
+    for name, attribute in list(attributes.items()):
+        if (shadow := _shadow_of(attribute)) and shadow.replaced is None:
+            del attributes[name]
+        elif shadow:
+            attributes[name] = shadow.replaced
+
+
+def _method_names(module: nn.Module) -> list[str]:
+    """`forward`, and the methods that the user's classes add to those of `nn.Module`."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return []
+    members = {name: x for cls in reversed(type(module).__mro__) for name, x in vars(cls).items()}
+    added = [
+        name
+        for name, member in members.items()
+        if inspect.isfunction(member) and not name.startswith("__") and not hasattr(nn.Module, name)
+        if not is_library_file(inspect.unwrap(member).__code__.co_filename)
+        if callable(vars(module).get(name, member))
+    ]
+    return ["forward", *added]
+
+
+def _entry(session: Session, name: str, method: Function, own: Function | None) -> Function:
+    """`own` is the instance's function. The class's is looked up at each call: it may change."""
+    token, is_driver = session.token, name != "forward" and body_of(method).has_loop
+
+    @regions.never_a_frame
+    def entry(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(type(self), name) if own is None else own
+        if isinstance(self, nn.RNNBase) and name == "forward":
+            args, kwargs = mixed_dtypes.for_recurrent(self, args, kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            return session.enter(self, name, function, regions.frame_callback(), args, kwargs)
+        if not inlines(token, is_driver):
+            regions.graph_break("a model under fxcast.enable compiles itself")
+        return function(self, *args, **kwargs)
+
+    return functools.wraps(method, updated=())(entry)
+
+
+def _as_function(attribute: Function, module: nn.Module) -> Function:
+    """A callable that is stored on a module, as a function that takes the module first."""
+    if isinstance(attribute, types.MethodType) and attribute.__self__ is module:
+        return attribute.__func__
+
+    @regions.never_a_frame
+    def function(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return attribute(*args, **kwargs)
+
+    signature = inspect.signature(attribute)
+    first = inspect.Parameter("_module", inspect.Parameter.POSITIONAL_ONLY)
+    vars(function)["__signature__"] = signature.replace(
+        parameters=[first, *signature.parameters.values()]
+    )
+    return function
+
+
+def _plain_copies() -> dict[str, Function]:
+    """Shadows of the methods that copy a module's attributes, which would lead to the original."""
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        def plain(part: Any) -> Any:
+            if type(part) is dict:
+                _restore(part := dict(part))
+            return part
+
+        reduced: Any = type(self).__reduce_ex__(self, protocol)
+        rebuild, args, *rest = reduced
+        return rebuild, tuple(map(plain, args)), *map(plain, rest)
+
+    def replicate(self: nn.Module) -> nn.Module:
+        warn("DataParallel's replicas are not enabled. Use DistributedDataParallel.")
+        replica = getattr(type(self), nn_modules.REPLICATOR)(self)
+        _restore(vars(replica))
+        return replica
+
+    return {"__reduce_ex__": reduce, nn_modules.REPLICATOR: replicate}
+
+
+def install(session: Session) -> None:
+    copiers = _plain_copies()
+    for module in session.modules:
+        attributes, shadows = vars(module), dict(copiers)
+        for name in _method_names(module):
+            own = _as_function(attributes[name], module) if name in attributes else None
+            shadows[name] = _entry(session, name, own or getattr(type(module), name), own)
+        for name, function in shadows.items():
+            vars(function)[_MARK] = _Shadow(function, session, attributes.get(name))
+            # Bound, so that a class's own `__deepcopy__` binds it to the copy.
+            attributes[name] = types.MethodType(function, module)
+
+
+def session_of(model: object) -> Session | None:
+    """Of a module, or of one of its methods."""
+    module = model.__self__ if isinstance(model, types.MethodType) else model
+    shadow = _shadow_of(getattr(module, "__dict__", {}).get("__reduce_ex__"))
+    return shadow.session if shadow and module in shadow.session.modules else None
+
+
+def remove(module: nn.Module) -> None:
+    """For a root, also from the modules that have been taken out of it since."""
+    if session := session_of(module):
+        for member in list(session.modules) if module is session.model else [module]:
+            if session_of(member) is session:
+                _restore(vars(member))
+                del session.modules[member]

@@ -1,0 +1,143 @@
+"""The torch function mode that finds the products in code which Dynamo does not compile."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fxcast.analysis.facts import Region
+from fxcast.enabled import mixed_dtypes
+from fxcast.enabled.products import Call, Product, describe
+from fxcast.enabled.state import Running, Watcher, current
+from fxcast.errors import is_library_file
+from fxcast.pipeline import callers_autocast
+from fxcast.policy import lists, names, rules
+from fxcast.torch_internals import aten, modes, nn_modules, patches, regions
+
+Function = Callable[..., Any]
+
+_PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
+# A number that changes from call to call, such as `alpha`, makes another product each time.
+_MOST_PRODUCTS_A_MODULE = 256
+_is_library_file = functools.cache(is_library_file)
+
+
+@functools.lru_cache(maxsize=4096)
+def _op_name(function: Function) -> str:
+    """Empty for an op that the mode leaves alone. fxcast's own have been planned already."""
+    name = names.canonical(names.spelling(function))
+    is_planned = (aten.operator_name(function) or "").startswith("fxcast::") and name != "sru"
+    return name if name in lists.WITH_PRODUCTS | mixed_dtypes.NORMS and not is_planned else ""
+
+
+def _caller() -> tuple[nn.Module | None, str, int]:
+    """The innermost module that was called since the last entry, and the user's innermost line."""
+    frame, module, file, line = inspect.currentframe(), None, "", 0
+    while frame and (module is None or not file):
+        if not file and not _is_library_file(frame.f_code.co_filename):
+            file, line = frame.f_code.co_filename, frame.f_lineno
+        if module is None and frame.f_code is call_in.__code__:
+            module = frame.f_locals["running"].module
+        elif module is None:
+            module = nn_modules.called_in(frame)
+        frame = frame.f_back
+    return module, file, line
+
+
+def _product(call: Call, module: nn.Module | None, running: Running | None) -> Product:
+    if running is None:
+        from fxcast.torch_internals.frames import running_modules
+
+        return Product(call, running_modules()[0], module)
+    assert module is not None
+    known = running.session.products.setdefault(module, {})
+    if (product := known.get(call)) is None:
+        if len(known) == _MOST_PRODUCTS_A_MODULE:
+            known.clear()
+        product = known[call] = Product(call, running.session.model, module)
+    return product
+
+
+@regions.untraced
+def _intercept(function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    running, watcher, name = current.running, current.watcher, _op_name(function)
+    if not name or current.is_in_graph or not _PLAIN_TYPES.issuperset(types):
+        return function(*args, **kwargs)
+    if running is not None:
+        args, kwargs = mixed_dtypes.reconcile(name, args, kwargs)
+    if name in mixed_dtypes.NORMS:
+        return function(*args, **kwargs)
+    region = Region("cpu", False) if running and running.disables_autocast() else callers_autocast()
+    operands: list[Any] = []
+    arguments = describe((args, tuple(kwargs.items())), operands)
+    module, file, line = _caller()
+    rule, registered = rules.ambient.rule, rules.registry.signature
+    product = _product(
+        Call(function, arguments, file, line, rule, registered, region), module, running
+    )
+    if watcher is not None:
+        return watcher(product, operands)
+    assert running is not None
+    return product.run(running.session.options.policy, operands)
+
+
+class _Leftovers(TorchFunctionMode):
+    @regions.never_a_frame
+    def __torch_function__(
+        self, function: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
+        return _intercept(function, types, args, kwargs or {})
+
+
+_MODE = _Leftovers()
+PATCH = modes.hiding_from_dynamo(_MODE)
+
+
+@regions.untraced
+def call_in(running: Running, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    outer, was_in_graph, was_active = current.running, current.is_in_graph, modes.is_active(_MODE)
+    current.running, current.is_in_graph = running, False
+    if not was_active:
+        modes.push(_MODE)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if not was_active:
+            modes.pop()
+        current.running, current.is_in_graph = outer, was_in_graph
+
+
+def unwatched(graph: Function) -> Function:
+    """A graph's products have been planned, and its kernels are slower under any mode."""
+
+    def run(*inputs: Any) -> Any:
+        was_in_graph, current.is_in_graph = current.is_in_graph, True
+        if is_popped := modes.is_innermost(_MODE):
+            modes.pop()
+        try:
+            return graph(*inputs)
+        finally:
+            if is_popped:
+                modes.push(_MODE)
+            current.is_in_graph = was_in_graph
+
+    return run
+
+
+@contextlib.contextmanager
+def watched_by(watcher: Watcher, everywhere: bool) -> Iterator[None]:
+    """Hand `watcher` the uncompiled products of enabled models, or those of any code."""
+    patches.install(PATCH)
+    outer, current.watcher = current.watcher, watcher
+    try:
+        with _MODE if everywhere and not modes.is_active(_MODE) else contextlib.nullcontext():
+            yield
+    finally:
+        current.watcher = outer

@@ -1,0 +1,46 @@
+"""Which enabled model this thread is in."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from fxcast.torch_internals import modes
+
+if TYPE_CHECKING:
+    from fxcast.enabled.products import Product
+    from fxcast.enabled.session import Session
+
+Watcher = Callable[["Product", Sequence[Any]], Any]
+"""Gives the result of a product in uncompiled code, from its operands."""
+
+
+@dataclasses.dataclass(slots=True)
+class Running:
+    """One call of a method of an enabled module."""
+
+    session: "Session"
+    module: nn.Module
+    method: str
+    autocast_depth: int
+    """At the outermost call. The blocks around that one are not the model's own."""
+    may_compile: bool
+    expects_dynamo: bool
+    """If Dynamo is off in spite of this, the code asked not to be compiled."""
+
+    def disables_autocast(self) -> bool:
+        is_on = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+        return modes.autocast_depth() > self.autocast_depth and not is_on
+
+
+class _Current(threading.local):
+    running: Running | None = None
+    watcher: Watcher | None = None
+    """While a model is diagnosed."""
+    is_in_graph = False
+
+
+current = _Current()
