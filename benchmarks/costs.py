@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import fxcast
 from benchmarks import workloads
 from benchmarks.timing import Effort, seconds
 from fxcast import backend
@@ -121,6 +122,18 @@ def cache_hit(effort: Effort) -> Figure:
     with torch.no_grad():
         median = statistics.median(seconds(fetch) for _ in range(100 * effort.rounds))
     return 1e6 * median / len(weights), f"{len(weights)} weights a call"
+
+
+def enable_overhead(effort: Effort) -> Figure:
+    def build() -> nn.Module:
+        layers = (layer for _ in range(4) for layer in (nn.Linear(16, 16), nn.ReLU()))
+        return nn.Sequential(*layers).requires_grad_(False)
+
+    models = fxcast.enable(build(), compiler=effort.compiler), _compiled(build(), effort)
+    calls = [functools.partial(model, torch.randn(1, 16)) for model in models]
+    rounds = [list(map(seconds, calls)) for _ in range(1000 * effort.rounds)]
+    enabled, compiled = (1e6 * statistics.median(times) for times in zip(*rounds, strict=True))
+    return enabled - compiled, f"enabled {enabled:.0f} us, compiled {compiled:.0f} us"
 
 
 class _Reuse(nn.Module):

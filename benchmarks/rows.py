@@ -114,6 +114,7 @@ _CPU: list[Row] = [
     Cost("cost-compile-cells", costs.cell_loop_compile, "x", 1 / 3),
     Cost("cost-compile-length", costs.long_sequence_compile, "x", 1.2),
     Cost("cost-cache-hit", costs.cache_hit, "us a weight", 3),
+    Cost("cost-enable", costs.enable_overhead, "us a call", 10),
     Cost("cost-backward-memory", costs.backward_memory, "weights a use", 0.1),
     Cost("cost-half-copies", costs.half_copies, "copies", 1),
 ]

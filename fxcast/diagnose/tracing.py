@@ -97,6 +97,10 @@ class Tracer:
         self._current = threading.local()
         self.give_ups: list[GiveUp] = []
 
+    def __deepcopy__(self, memo: object) -> "Tracer":
+        """Lightning wraps `torch.compile`, and copies its arguments."""
+        return self
+
     def close(self) -> None:
         """Let go of the model and the copy of its weights: Dynamo keeps every backend it meets."""
         del self.model, self.snapshot

@@ -9,6 +9,7 @@ from fxcast.policy import lists
 from fxcast.reporting.records import Row
 
 _FEW_LINES, _MOST_LINES, _MOST_NAMED = 16, 32, 6
+_ORDINARY = 3
 _RULES = ("pinned", "policy", "amp", "float module", "half module", "autocast is disabled")
 
 
@@ -47,27 +48,26 @@ def _merge(rows: list[Row], folds: bool) -> list[Line]:
     ]
 
 
-def _rank(op: str, dtype: str, reason: str) -> int:
+def _rank(line: Line) -> int:
     """Products in float32, then those in half, then other ops under a rule, then the rest."""
-    if op in lists.PRODUCTS:
-        return int(dtype != "float32")
-    return 2 if reason.startswith(_RULES) and dtype.startswith(("float", "bfloat")) else 3
+    if line.op in lists.PRODUCTS:
+        return int(line.dtype != "float32")
+    return 2 if line.reason.startswith(_RULES) and "float" in line.dtype else _ORDINARY
 
 
 def table_of(rows: list[Row]) -> tuple[list[Line], list[str]]:
     """The lines, and notes on what they leave out."""
     rows, notes = [row for row in rows if row.op not in lists.VIEWS], []
-    if len(lines := _merge(rows, folds=False)) > _FEW_LINES:
-        lines = _merge(rows, folds=True)
-    lines.sort(key=lambda line: _rank(line.op, line.dtype, line.reason))
-    if len(lines) > _FEW_LINES:
-        ordinary = [line for line in lines if _rank(line.op, line.dtype, line.reason) == 3]
+    is_long = len(_merge(rows, folds=False)) > _FEW_LINES
+    lines = sorted(_merge(rows, folds=is_long), key=_rank)
+    if is_long:
+        ordinary = [line for line in lines if _rank(line) == _ORDINARY]
         lines = lines[: len(lines) - len(ordinary)]
         counts = collections.Counter[str]()
         for line in ordinary:
             counts[line.dtype if "float" in line.dtype else "other dtypes"] += line.n
         if others := ", ".join(f"{count} in {dtype}" for dtype, count in counts.most_common()):
-            notes.append(f"Ops that are no products: {others}. `rows` has every node.")
+            notes.append(f"Not listed, and no products: {others}. `rows` has every node.")
     if len(lines) > _MOST_LINES:
         notes.append(f"{len(lines) - _MOST_LINES} more lines are left out; `rows` has every node.")
     return lines[:_MOST_LINES], notes

@@ -29,8 +29,9 @@ from fxcast.runtime import cache
 _NO_GRAPH = (
     "fxcast has compiled no graph yet. Call the compiled model first. If you have, the usual "
     "causes are: a method other than forward was called, such as generate; the original model was "
-    "called, and not what torch.compile returned; or Dynamo is off (TORCHDYNAMO_DISABLE, "
-    "torch.compiler.disable or set_stance) or gave up. fxcast.enable(model) covers each of these."
+    "called, and not what torch.compile returned; model.compile() was used on a torch.nn class; or "
+    "Dynamo gave up, or is off (TORCHDYNAMO_DISABLE, torch.compiler.disable). "
+    "fxcast.enable(model) covers each of these."
 )
 _MOST_UNFOLDED = 6
 _GRADIENTS = {

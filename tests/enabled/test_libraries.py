@@ -105,7 +105,10 @@ def test_whisper_generates():
     config = WhisperConfig(
         **{f"{part}_{key}": size for part in ("encoder", "decoder") for key, size in sizes.items()},
         **{f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")},
-        vocab_size=64, d_model=16, num_mel_bins=8, max_source_positions=10,
+        vocab_size=64,
+        d_model=16,
+        num_mel_bins=8,
+        max_source_positions=10,
         begin_suppress_tokens=None,
     )
     model, features = enabled(WhisperForConditionalGeneration(config).eval()), torch.randn(1, 8, 20)

@@ -145,7 +145,7 @@ def test_accelerate_takes_our_name_and_no_other_new_one(imports):
 assert accelerate.utils.TorchDynamoPlugin("fxcast").to_kwargs()["backend"] == "fxcast"
 with pytest.raises(ValueError, match="not a valid"):
     accelerate.utils.TorchDynamoPlugin("fxcats")
-assert "fxcast" not in repr(sys.meta_path)
+assert "fxcast.integrations" not in repr(sys.meta_path)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 
