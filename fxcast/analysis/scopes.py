@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from fxcast.cells.call import CELL_OF
 from fxcast.policy import Pin
 from fxcast.policy.names import family, qualified
+from fxcast.torch_internals import fakes
 
 Selector = type[nn.Module] | str
 """An item of `half_modules` or `float_modules`."""
@@ -101,7 +102,9 @@ class Scopes:
             return False
         keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack") or {})
         callers = [id(self._frame), *(int(key) for key in keys if key.isdigit())]
-        return self._names.keys().isdisjoint(list(map(id, parameters)) or callers[-1:])
+        # DDP's graph splitter gives stand-ins for the parameters.
+        real = [id(x) for x in parameters if not fakes.fake_mode_of(x)]
+        return self._names.keys().isdisjoint(real or callers[-1:])
 
     def _classes_around(self, name: str) -> list[type]:
         return [type(self._modules[outer]) for outer in _lineage(name) if outer in self._modules]

@@ -5,6 +5,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from fxcast.errors import is_library_file
 from fxcast.reporting.records import GiveUp
@@ -28,6 +29,12 @@ def _describe(code: CodeType, error: Exception) -> GiveUp:
     return GiveUp(function, f"{code.co_filename}:{code.co_firstlineno}", reason, way_out)
 
 
+def _may_compute(frame: Any) -> bool:
+    """Dynamo also gives up on generator expressions, loggers and the like, which lose nothing."""
+    values = tree_leaves(list(frame.f_locals.values()))
+    return any(isinstance(value, torch.Tensor | torch.nn.Module) for value in values)
+
+
 def _convert(
     convert: Callable[..., Any], converter: Any, frame: Any, *rest: Any, **options: Any
 ) -> Any:
@@ -37,7 +44,8 @@ def _convert(
         exc, listener = torch._dynamo.exc, backends.listener_of(converter, "gave_up")
         is_soft = isinstance(error, exc.Unsupported | exc.UserError)
         is_raised = converter._one_graph or converter._box.error_on_graph_break
-        if listener and not is_raised and (is_soft or torch._dynamo.config.suppress_errors):
+        is_given_up = not is_raised and (is_soft or torch._dynamo.config.suppress_errors)
+        if listener and is_given_up and _may_compute(frame):
             listener(_describe(frame.f_code, error))
         raise
 

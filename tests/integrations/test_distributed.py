@@ -57,12 +57,17 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def train_beside_one_process(rank, parallelize, **options):
+def train_beside_one_process(rank, parallelize, enables=False, **options):
     torch._dynamo.reset()
     torch.manual_seed(0)
     single = Model()
     initial, model = copy.deepcopy(single), copy.deepcopy(single)
-    parallel = compiled(parallelize(model), **options)
+    if not enables:
+        parallel = compiled(parallelize(model), **options)
+    elif parallelize is with_ddp:
+        parallel = with_ddp(fxcast.enable(model, **options))
+    else:
+        parallel = fxcast.enable(parallelize(model), **options)
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.5 / LOSS_WEIGHT) for m in (single, model)]
     for _ in range(4):
         x = torch.randn(5, 2, 3, 512)
@@ -89,6 +94,8 @@ def run_rank(rank, store, compiler):
     train_beside_one_process(rank, with_ddp, compiler=compiler)
     for weight_cache in ("auto", "frozen"):
         train_beside_one_process(rank, with_fsdp, compiler=compiler, weight_cache=weight_cache)
+    for parallelize in (with_ddp, with_fsdp):
+        train_beside_one_process(rank, parallelize, enables=True, compiler=compiler)
     dist.destroy_process_group()
 
 

@@ -111,6 +111,15 @@ def test_a_break_in_a_loop_is_reported_with_no_graph_at_all_even_after_explain()
     assert "gave up on" not in str(fxcast.report())
 
 
+def test_a_frame_that_holds_no_tensor_is_not_reported():
+    def count(names):
+        for name in names:
+            torch._dynamo.graph_break(msg=name + torch.__name__)
+
+    compiled(net(lambda self, x: (count(["a"]), self.fc(x))))(rows())
+    assert fxcast.report().notes == []
+
+
 def test_another_backends_frames_are_not_reported():
     with warnings.catch_warnings():
         warnings.simplefilter("error", FxcastWarning)
