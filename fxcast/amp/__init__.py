@@ -4,8 +4,6 @@ In a graph that fxcast compiles, everything inside runs under the rule, and resu
 dtype. In eager code the rules do nothing until `init()`; from then on they cast their arguments.
 """
 
-from typing import NoReturn
-
 from fxcast.amp._apex import (
     init,
     initialize,
@@ -43,5 +41,5 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> NoReturn:
+def __getattr__(name: str) -> object:
     raise _missing_name(name)

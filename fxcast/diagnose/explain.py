@@ -5,8 +5,6 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch.utils.flop_counter import FlopCounterMode
-
 from fxcast.diagnose.tracing import Traced, as_call, policy_for, tracing
 from fxcast.enabled.products import as_uncompiled
 from fxcast.policy import Policy, PolicyOrPath
@@ -31,6 +29,9 @@ def explain(
         args, kwargs: its arguments. A single tensor, or a dict of keywords, will do for `args`.
         policy: by default, that of an enabled model, or `Policy()`.
     """
+    # It imports Triton, which `import fxcast` does not.
+    from torch.utils.flop_counter import FlopCounterMode
+
     chosen, call = policy_for(model, policy), as_call(args, kwargs)
     records: dict[Traced, GraphRecord] = {}
     flops = collections.defaultdict[Traced, list[int]](list)

@@ -90,3 +90,11 @@ def test_mode_and_options_reach_inductor(keywords, monkeypatch):
 def test_bad_option_names_the_way_out(options, message):
     with pytest.raises(Exception, match=message):
         torch.compile(nn.Linear(16, 4), backend="fxcast", options=options)(rows())
+
+
+@pytest.mark.parametrize("spell", [str, lambda path: path])
+def test_the_policy_may_be_a_path(tmp_path, spell):
+    fxcast.Policy(dtype="bf16").save(path := tmp_path / "policy.json")
+    options = {"compiler": "eager", "policy": spell(path)}
+    torch.compile(torch.nn.Linear(4, 4), backend="fxcast", options=options)(torch.randn(2, 4))
+    assert [row.dtype for row in fxcast.report().rows] == ["bfloat16"]

@@ -12,13 +12,25 @@ PINNED = {
     "calibrate": "(model, batches, *, policy=None, headroom=2.0, tolerance=0.01)",
     "clear_cache": "()",
     "compare": "(model, args, kwargs=None, *, policy=None, gradients=False)",
+    "disable": "(model)",
+    "enable": "(model, *, policy=None, **options)",
     "explain": "(model, args, kwargs=None, *, policy=None)",
     "report": "(gm=None)",
     "transform": "(gm, example_inputs=None, *, policy=None, **fields)",
     "amp.disable_casts": "()",
     "amp.float_function": "(function)",
     "amp.half_function": "(function)",
-    "amp.init": "(enable_caching=True, verbose=False)",
+    "amp.init": "(enable_caching=True, verbose=False, *, enabled=True, loss_scale='dynamic', "
+    "allow_banned=False)",
+    "amp.initialize": "(models, optimizers=None, enabled=True, opt_level='O1', "
+    "cast_model_type=None, patch_torch_functions=None, keep_batchnorm_fp32=None, "
+    "master_weights=None, loss_scale=None, cast_model_outputs=None, num_losses=1, verbosity=1, "
+    "min_loss_scale=None, max_loss_scale=16777216.0)",
+    "amp.load_state_dict": "(state_dict)",
+    "amp.master_params": "(optimizer)",
+    "amp.scale_loss": "(loss, optimizers, loss_id=0, model=None, delay_unscale=False, "
+    "delay_overflow_check=False)",
+    "amp.state_dict": "(destination=None)",
     "amp.promote_function": "(function)",
     "amp.register_float_function": "(module, name)",
     "amp.register_float_module": "(module_class, cast_args=False)",
