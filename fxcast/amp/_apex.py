@@ -8,6 +8,8 @@ import collections
 import contextlib
 import dataclasses
 import math
+import types
+import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -37,12 +39,18 @@ class _Scaler:
 
 @dataclasses.dataclass
 class Training:
-    scalers: list[_Scaler]
-    skips_steps: bool
-    verbose: bool
+    """What every `initialize` so far has set up."""
+
+    scalers: list[_Scaler] = dataclasses.field(default_factory=list)
+    verbose: bool = True
+    guards_others: bool = False
+    """Whether an optimizer that is not in `guards` skips a bad step."""
+    guards: MutableMapping[Optimizer, bool] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
 
 
-def check_loss_scale(loss_scale: Any) -> float:
+def _first_scale(loss_scale: Any) -> float:
     """The scale that apex would start from. Command lines give numbers as text."""
     if loss_scale is None or str(loss_scale).strip().lower() == "dynamic":
         return 2.0**16
@@ -55,9 +63,16 @@ def check_loss_scale(loss_scale: Any) -> float:
     )
 
 
-def start_training(loss_scale: Any, skips_steps: bool, losses: int, verbose: bool) -> None:
-    scalers = [_Scaler(check_loss_scale(loss_scale)) for _ in range(losses)]
-    session.training = Training(scalers, skips_steps, verbose)
+def _start_training(optimizers: Any, loss_scale: Any, guards: bool, losses: int) -> Training:
+    """A call without optimizers, as for a teacher model, takes nothing from an earlier one."""
+    scalers = [_Scaler(_first_scale(loss_scale)) for _ in range(losses)]
+    training = session.training = session.training or Training()
+    if optimizers and losses:
+        training.scalers.clear()
+    training.scalers += scalers[len(training.scalers) :]
+    training.guards_others |= guards
+    training.guards.update(dict.fromkeys(_as_list(optimizers), guards))
+    return training
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,10 +106,9 @@ def init(
     With `enable_caching`, parameters are cast through the weight cache. With `verbose`, each cast
     is printed. The rest is for apex's scripts: no op is banned, and no loss scale is needed.
     """
-    handle, earlier = Handle(enable_caching, verbose), session.training
-    check_loss_scale(loss_scale)
-    if earlier is None or not earlier.scalers:
-        start_training(loss_scale, skips_steps=enabled, losses=int(enabled), verbose=True)
+    handle = Handle(enable_caching, verbose)
+    _first_scale(loss_scale)
+    _start_training(None, loss_scale, guards=enabled, losses=int(enabled))
     if enabled:
         start_casting(handle)
     else:
@@ -143,7 +157,7 @@ def initialize(
     """
     given = models if optimizers is None else (models, optimizers)
     if not enabled:
-        start_training(None, skips_steps=False, losses=0, verbose=False)
+        _start_training(optimizers, None, guards=False, losses=0)
         return given
     if not all(isinstance(model, nn.Module) for model in _as_list(models) or [models]):
         raise TypeError(f"models must be a module or a list of modules, got {models!r:.60}")
@@ -157,12 +171,14 @@ def initialize(
     if str(keep_batchnorm_fp32) not in ("None", "True", "False"):
         raise unknown("keep_batchnorm_fp32", keep_batchnorm_fp32, ("True", "False"))
     is_dynamic = str(loss_scale).strip().lower() == "dynamic"
-    start_training(loss_scale, dtype is not None or is_dynamic, num_losses, verbosity > 0)
+    training = _start_training(optimizers, loss_scale, bool(dtype) or is_dynamic, num_losses)
+    training.verbose = verbosity > 0
     for model in _as_list(models):
         if dtype is None:
             disable(model)
         elif (earlier := session_of(model)) is None:
-            enable(model, dtype=dtype)
+            # These scripts may differentiate twice or keep a graph, which Inductor refuses.
+            enable(model, dtype=dtype, compiler="eager")
         elif cast_model_type:
             enable(model, **earlier.options._asdict(), dtype=dtype)
     if patch_torch_functions and session.handle is None:
@@ -199,19 +215,26 @@ def _are_finite(optimizers: list[Optimizer]) -> bool:
     return bool(largest.isfinite())
 
 
-class _SkippedStep:
-    """Takes the place of an optimizer's `step` for one call."""
+_skipping = weakref.WeakSet[Optimizer]()
 
-    def __init__(self, optimizer: Optimizer, verbose: bool) -> None:
-        self.optimizer, self.verbose, self.own = optimizer, verbose, vars(optimizer).get("step")
-        vars(optimizer)["step"] = self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        if self.verbose:
+def _skip_next_step(optimizer: Optimizer, verbose: bool) -> None:
+    original, attributes = optimizer.step, vars(optimizer)
+    is_own = "step" in attributes
+
+    def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self not in _skipping:  # A scheduler has wrapped this function meanwhile.
+            return original(*args, **kwargs)
+        _skipping.remove(self)
+        if verbose:
             print("Gradient overflow. Skipping step.")
-        del vars(self.optimizer)["step"]
-        if self.own is not None:
-            vars(self.optimizer)["step"] = self.own
+        if attributes["step"] is skip:
+            del attributes["step"]
+            attributes.update({"step": original} if is_own else {})
+        return None
+
+    _skipping.add(optimizer)
+    attributes["step"] = skip = types.MethodType(step, optimizer)
 
 
 @contextlib.contextmanager
@@ -231,13 +254,14 @@ def scale_loss(
     if training.scalers and not 0 <= loss_id < len(training.scalers):
         raise ValueError(f"loss_id={loss_id} needs amp.initialize(..., num_losses={loss_id + 1})")
     yield loss
-    if not training.skips_steps or delay_unscale or delay_overflow_check:
+    guarded = [x for x in optimizers if training.guards.get(x, training.guards_others)]
+    if not guarded or delay_unscale or delay_overflow_check:
         return
-    scaler, are_finite = training.scalers[loss_id], _are_finite(optimizers)
+    scaler, are_finite = training.scalers[loss_id], _are_finite(guarded)
     scaler.unskipped = scaler.unskipped + 1 if are_finite else 0
-    for optimizer in () if are_finite else optimizers:
-        if not isinstance(optimizer.step, _SkippedStep):
-            _SkippedStep(optimizer, training.verbose)
+    for optimizer in guarded:
+        if not are_finite and optimizer not in _skipping:
+            _skip_next_step(optimizer, training.verbose)
 
 
 def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:

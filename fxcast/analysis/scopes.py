@@ -134,8 +134,10 @@ class Scopes:
         return list(dict.fromkeys([*names, *elsewhere]))
 
     def readers_of(self, parameter: Tensor) -> list[str]:
-        """The modules whose parameter a graph may be given in the place of this one."""
-        return self._with_twins(self._names.get(id(parameter), []))
+        """The modules whose parameter a graph may be given in the place of this one, if untied."""
+        owners = self._names.get(id(parameter), [])
+        is_tied = len({id(self._modules[name]) for name in owners}) > 1
+        return [] if is_tied else self._with_twins(owners)
 
     def matching(
         self, scopes: list[Scope], rules: Iterable[Selector], every: bool

@@ -38,7 +38,7 @@ def explain(
 
     def plan_and_run(graph: Traced, inputs: Sequence[Any]) -> Any:
         if graph not in records:
-            records[graph] = _plan(graph, inputs, chosen)
+            records[graph] = _plan(graph, inputs, (not policy and graph.enabled_with) or chosen)
         with FlopCounterMode(display=False) as counter:
             outputs = graph.original(*inputs)
         flops[graph].append(counter.get_total_flops())
@@ -55,7 +55,7 @@ def explain(
 
 
 def _plan(graph: Traced, inputs: Sequence[Any], policy: Policy) -> GraphRecord:
-    if graph.is_compiled or graph.is_enabled:
+    if graph.is_compiled or graph.enabled_with:
         record = graph.rewrite(inputs, policy).meta["fxcast_record"]
         return record if graph.is_compiled else as_uncompiled(record)
     untouched = graph.rewrite(inputs, dataclasses.replace(policy, kernels=False), half=False)

@@ -59,7 +59,8 @@ class Traced:
     def __init__(
         self, gm: GraphModule, scopes: Scopes, region: Region | None, is_compiled: bool = True
     ) -> None:
-        self.is_compiled, self.is_enabled = is_compiled, current.running is not None
+        self.is_compiled = is_compiled
+        self.enabled_with = current.running.session.options.policy if current.running else None
         self.original = fx_graphs.copy_graph_module(gm)
         # The rule of a caller across a graph break is known only while Dynamo compiles.
         mark_module(self.original)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,11 +20,14 @@ Function = Callable[..., Any]
 _MARK = "fxcast_shadow"
 
 
-class _Shadow:
+class _Shadow(NamedTuple):
     """Kept on a function that shadows an attribute. `functools.wraps` copies it to others."""
 
-    def __init__(self, function: Function, session: Session, replaced: Any) -> None:
-        self.function, self.session, self.replaced = function, session, replaced
+    function: Function
+    session: Session
+    name: str
+    replaced: Any
+    """The instance's own attribute, if it had one."""
 
 
 def _shadow_of(attribute: Any) -> _Shadow | None:
@@ -35,10 +38,19 @@ def _shadow_of(attribute: Any) -> _Shadow | None:
 
 def _restore(attributes: dict[str, Any]) -> None:
     for name, attribute in list(attributes.items()):
-        if (shadow := _shadow_of(attribute)) and shadow.replaced is None:
-            del attributes[name]
-        elif shadow:
+        if (shadow := _shadow_of(attribute)) is None:
+            continue
+        if shadow.replaced is not None:
             attributes[name] = shadow.replaced
+        elif name == shadow.name:
+            del attributes[name]
+        else:  # Somebody has kept the method under another name, to wrap it.
+            module = attribute.__self__
+            attributes[name] = types.MethodType(getattr(type(module), shadow.name), module)
+
+
+def _is_method_of(module: nn.Module, attribute: object) -> bool:
+    return isinstance(attribute, types.MethodType) and attribute.__self__ is module
 
 
 def _method_names(module: nn.Module) -> list[str]:
@@ -53,7 +65,8 @@ def _method_names(module: nn.Module) -> list[str]:
         if not is_library_file(inspect.unwrap(member).__code__.co_filename)
         if callable(vars(module).get(name, member))
     ]
-    return ["forward", *added]
+    aliases = [name for name, x in vars(module).items() if _is_method_of(module, x)]
+    return list(dict.fromkeys(["forward", *added, *aliases]))
 
 
 def _entry(session: Session, name: str, method: Function, own: Function | None) -> Function:
@@ -76,8 +89,8 @@ def _entry(session: Session, name: str, method: Function, own: Function | None) 
 
 def _as_function(attribute: Function, module: nn.Module) -> Function:
     """A callable that is stored on a module, as a function that takes the module first."""
-    if isinstance(attribute, types.MethodType) and attribute.__self__ is module:
-        return attribute.__func__
+    if _is_method_of(module, attribute):
+        return attribute.__func__  # type: ignore[attr-defined]
 
     @regions.never_a_frame
     def function(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -110,18 +123,24 @@ def _plain_copies() -> dict[str, Function]:
         _restore(vars(replica))
         return replica
 
-    return {"__reduce_ex__": reduce, nn_modules.REPLICATOR: replicate}
+    def script(self: nn.Module) -> nn.Module:
+        raise RuntimeError("TorchScript needs the plain model. Call fxcast.disable(model) first")
+
+    return {
+        "__reduce_ex__": reduce,
+        nn_modules.REPLICATOR: replicate,
+        "__prepare_scriptable__": script,
+    }
 
 
 def install(session: Session) -> None:
-    copiers = _plain_copies()
     for module in session.modules:
-        attributes, shadows = vars(module), dict(copiers)
+        attributes, shadows = vars(module), _plain_copies()
         for name in _method_names(module):
             own = _as_function(attributes[name], module) if name in attributes else None
             shadows[name] = _entry(session, name, own or getattr(type(module), name), own)
         for name, function in shadows.items():
-            vars(function)[_MARK] = _Shadow(function, session, attributes.get(name))
+            vars(function)[_MARK] = _Shadow(function, session, name, attributes.get(name))
             # Bound, so that a class's own `__deepcopy__` binds it to the copy.
             attributes[name] = types.MethodType(function, module)
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -30,9 +30,16 @@ _is_library_file = functools.cache(is_library_file)
 @functools.lru_cache(maxsize=4096)
 def _op_name(function: Function) -> str:
     """Empty for an op that the mode leaves alone. fxcast's own have been planned already."""
-    name = names.canonical(names.spelling(function))
-    is_planned = (aten.operator_name(function) or "").startswith("fxcast::") and name != "sru"
-    return name if name in lists.WITH_PRODUCTS | mixed_dtypes.NORMS and not is_planned else ""
+    name, operator = names.canonical(names.spelling(function)), aten.operator_name(function)
+    if operator and operator.startswith("fxcast::") and name != "sru":
+        return ""
+    return name if name in mixed_dtypes.RECONCILED or name == "sru" or "::" in name else ""
+
+
+def _is_planned(function: Function, name: str) -> bool:
+    """A custom op can be half only by a rule."""
+    rule = rules.ambient.rule or rules.registry.targets.get(function)
+    return rule == "half" if "::" in name else name in lists.WITH_PRODUCTS
 
 
 def _caller() -> tuple[nn.Module | None, str, int]:
@@ -68,9 +75,9 @@ def _intercept(function: Function, types: Any, args: Any, kwargs: dict[str, Any]
     running, watcher, name = current.running, current.watcher, _op_name(function)
     if not name or current.is_in_graph or not _PLAIN_TYPES.issuperset(types):
         return function(*args, **kwargs)
-    if running is not None:
+    if running is not None and name in mixed_dtypes.RECONCILED:
         args, kwargs = mixed_dtypes.reconcile(name, args, kwargs)
-    if name in mixed_dtypes.NORMS:
+    if not _is_planned(function, name):
         return function(*args, **kwargs)
     region = Region("cpu", False) if running and running.disables_autocast() else callers_autocast()
     operands: list[Any] = []
@@ -112,6 +119,22 @@ def call_in(running: Running, function: Function, args: Any, kwargs: dict[str, A
         if not was_active:
             modes.pop()
         current.running, current.is_in_graph = outer, was_in_graph
+
+
+@regions.untraced
+def resumed_in(running: Running, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    """A generator's body runs after its method has returned, and its consumer in between."""
+    resume: Function = generator.send
+    given: Any = None
+    while True:
+        try:
+            item = call_in(running, resume, (given,), {})
+        except StopIteration as end:
+            return end.value
+        try:
+            resume, given = generator.send, (yield item)
+        except BaseException as error:
+            resume, given = generator.throw, error
 
 
 def unwatched(graph: Function) -> Function:

@@ -1,6 +1,7 @@
 """Let a half part of a model feed a float32 part, and the reverse, as autocast does.
 
-Where torch would refuse an op's operands for their dtypes, they take the dtype of its weight.
+Where torch would refuse an op's operands for their dtypes, they take the dtype of its weight,
+or else float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,11 @@ from fxcast.policy import lists, names
 from fxcast.runtime.casts import HALF_DTYPES, in_autocast
 from fxcast.torch_internals import fx_graphs, memory, nn_modules
 
-NORMS = lists.ops("group_norm layer_norm")
+_NORMS = lists.ops("group_norm layer_norm")
+_WIDENED = lists.ops("bilinear cdist cross dot grid_sample kl_div prelu tensordot vdot") | {
+    name for name in lists.BLACKLIST if "loss" in name or "entropy" in name
+}
+RECONCILED = (lists.WITH_PRODUCTS - {"sru"}) | _NORMS | _WIDENED
 
 _CASTABLE = frozenset({torch.float32, *HALF_DTYPES})
 
@@ -29,7 +34,9 @@ def _common_dtype(name: str, operands: Sequence[Any]) -> torch.dtype | None:
     tensors = tensors[:3] if name in lists.ATTENTION else tensors
     if len({x.dtype for x in tensors}) < 2 or in_autocast(tensors[0]):
         return None
-    if name in NORMS:
+    if name in _WIDENED:
+        return torch.float32
+    if name in _NORMS:
         is_supported = tensors[0].is_cpu and tensors[1].dtype == torch.float32
         return None if is_supported else torch.float32
     weights = (x for x in tensors if x.dim() > 1 and memory.is_parameter_or_view(x))
@@ -47,14 +54,14 @@ def _is_changed(tensor: Any, dtype: torch.dtype) -> bool:
 def reconcile(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """The arguments of a call in uncompiled code."""
     operands = list(nodes.tensors_in((args, list(kwargs.values()))))
-    if "out" in kwargs or name == "sru" or (dtype := _common_dtype(name, operands)) is None:
+    if "out" in kwargs or (dtype := _common_dtype(name, operands)) is None:
         return args, kwargs
     return _map((args, kwargs), lambda x: x.to(dtype) if _is_changed(x, dtype) else x)
 
 
 def _reconcile_traced(target: Any, args: Any, kwargs: Any, cast: fx_graphs.Cast) -> Any:
     name = names.canonical(names.spelling(target)) if current.running else ""
-    if name not in (lists.WITH_PRODUCTS | NORMS) - lists.RECURRENT or "out" in kwargs:
+    if name not in RECONCILED or "out" in kwargs:
         return args, kwargs
 
     def traced(item: Any) -> Any:

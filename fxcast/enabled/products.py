@@ -4,6 +4,7 @@ Through the passes it gets the policy, kernels, weight cache and gradient scale 
 and gives the dtype that it had.
 """
 
+import contextlib
 import dataclasses
 import linecache
 import weakref
@@ -76,7 +77,7 @@ def _needs_context(name: str, operands: list[_Operand], module: nn.Module | None
 
 def _graph_of(call: Call, module: nn.Module | None) -> GraphModule:
     graph, operands = Graph(), list[_Operand]()
-    transposes: list[tuple[Node, Node]] = []
+    transposes: list[Node] = []
 
     def argument(item: Any) -> Any:
         if isinstance(item, _Items):
@@ -84,14 +85,14 @@ def _graph_of(call: Call, module: nn.Module | None) -> GraphModule:
         if not isinstance(item, _Operand):
             return item
         operands.append(item)
-        given = graph.placeholder(f"operand_{len(operands)}")
-        if item.is_transposed:
-            transposes.append((given, graph.call_method("t", (given,))))
-        return transposes[-1][1] if item.is_transposed else given
+        with graph.inserting_before(transposes[0]) if transposes else contextlib.nullcontext():
+            given = graph.placeholder(f"operand_{len(operands)}")
+        if not item.is_transposed:
+            return given
+        transposes.append(graph.call_method("t", (given,)))
+        return transposes[-1]
 
     args, kwargs = argument(call.arguments)
-    for _, transpose in transposes:
-        next(reversed(graph.nodes)).append(transpose)
     spelling = names.spelling(call.function)
     if getattr(Tensor, spelling, None) is call.function:
         node = graph.call_method(spelling, args, dict(kwargs))

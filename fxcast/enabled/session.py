@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -71,7 +72,7 @@ def inlines(token: str, is_driver: bool) -> bool:
     """Whether Dynamo may trace into an entry. A driver, such as `generate`, would be unrolled."""
     running = current.running
     if running is None or running.session.token != token or not regions.compiling_for_fxcast():
-        return torch.compiler.is_exporting() or current.watcher is not None
+        return torch.compiler.is_exporting()
     return running.method == "forward" or not is_driver
 
 
@@ -133,7 +134,11 @@ class Session:
                     self._compiled[key] = self._compile(module, name, function)
                 compiled = self._compiled[key]
         running = Running(self, module, name, depth, may_compile, compiled is not None)
-        return leftovers.call_in(running, compiled or function, (module, *args), kwargs)
+        result = leftovers.call_in(running, compiled or function, (module, *args), kwargs)
+        if type(result) is GeneratorType:
+            running.expects_dynamo = False
+            return leftovers.resumed_in(running, result)
+        return result
 
 
 @contextlib.contextmanager
@@ -162,5 +167,5 @@ def _carry(function: Function) -> Iterator[Function]:
 
 _PATCHES = (
     *checkpoints.carrying(_carry),
-    backends.raising_recompile_limit(_Backend, _RECOMPILE_FACTOR),
+    backends.following_eager_code(_Backend, _RECOMPILE_FACTOR),
 )

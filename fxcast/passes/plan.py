@@ -22,6 +22,7 @@ from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
 from fxcast.passes.context import Context
 from fxcast.policy import lists, rules
+from fxcast.torch_internals import memory
 
 # Autograd adds a half value's gradients in half, which is exact enough for a few terms only.
 _MOST_HALF_CONSUMERS = 8
@@ -254,6 +255,20 @@ def _settle_followers(plan: dict[Node, Decision]) -> None:
     settle()
 
 
+def _note_unlisted_layers(context: Context) -> None:
+    """Such as the grouped product of a mixture of experts."""
+    for node, decision in context.plan.items():
+        name = op_name(node)
+        if decision.reason == "on no list" and ("::" in name or name.endswith("_mm")):
+            given = (context.tensors.get(x, value(x)) for x in node.all_input_nodes)
+            weights = filter(memory.is_parameter_or_view, nodes.tensors_in(list(given)))
+            if any(weight.dim() > 1 and weight.dtype == torch.float32 for weight in weights):
+                context.notes.append(
+                    f"{name} reads a weight in float32, and its FLOPs are not counted: the op is "
+                    "on no list. If it can take half, add it to the whitelist."
+                )
+
+
 def plan(graph: Graph, context: Context) -> None:
     context.effects = Effects(graph, context.tensors)
     _find_regions(graph, context)
@@ -262,6 +277,7 @@ def plan(graph: Graph, context: Context) -> None:
     for node in context.walk(filter(nodes.is_call, graph.nodes)):
         context.plan[node] = planner.decide(node)
     _settle_followers(context.plan)
+    _note_unlisted_layers(context)
     for node in context.walk(x for x in context.plan if op_name(x) in lists.PRODUCTS):
         decision, device = context.plan[node], context.device_of(node)
         context.plan[node] = decision._replace(kernel=choose_kernel(node, decision.half, context))

@@ -119,7 +119,7 @@ class Report:
         if covered:
             yield (
                 f"Dynamo gave up on {lines.listed(x.function for x in covered)}: "
-                f"{covered[-1].reason}. The layers there still run in half."
+                f"{covered[-1].reason}. The products there are planned one by one."
             )
 
     def _notes(self, records: list[GraphRecord]) -> Iterable[str]:

@@ -52,21 +52,24 @@ def resetting(backend: Callable[..., Any]) -> Patch:
     )
 
 
-def raising_recompile_limit(kind: type, factor: int) -> Patch:
-    """For frames that are compiled by a backend of the class `kind`."""
+def following_eager_code(kind: type, recompile_factor: int) -> Patch:
+    """Under a backend of the class `kind`, Dynamo recompiles more often, and for a new hook too."""
 
     def convert(original: Callable[..., Any], converter: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(layer, kind) for layer in _layers(converter)):
             return original(converter, *args, **kwargs)
-        with torch._dynamo.config.patch(
-            recompile_limit=factor * torch._dynamo.config.recompile_limit
-        ):
+        config = torch._dynamo.config
+        limit = recompile_factor * config.recompile_limit
+        with config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
             return original(converter, *args, **kwargs)
 
-    path = "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__"
-    without = "an enabled model compiles fewer kinds of call"
-    relies_on = ["torch._dynamo.config:recompile_limit"]
-    return wrapping("Dynamo: raise the recompile limit", without, path, convert, relies_on)
+    return wrapping(
+        "Dynamo: recompile an enabled model",
+        "an enabled model compiles fewer kinds of call, and misses hooks that are added later",
+        "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__",
+        convert,
+        [f"torch._dynamo.config:{x}" for x in ("recompile_limit", "skip_nnmodule_hook_guards")],
+    )
 
 
 def listener_of(compiler: Any, name: str) -> Callable[..., Any] | None:

@@ -16,8 +16,7 @@ APEX_STATE = {"loss_scaler0": {"loss_scale": 32768.0, "unskipped": 17}}
 
 
 @pytest.fixture(autouse=True)
-def without_inductor(monkeypatch):
-    monkeypatch.setattr("fxcast.backend._compiler", lambda options: lambda gm, inputs: gm.forward)
+def reset():
     yield
     amp.reset()
 
@@ -90,6 +89,29 @@ def test_only_the_bad_step_is_skipped_and_a_scheduler_keeps_its_hook(capsys):
     assert optimizer.step is own_step and "Skipping step" in capsys.readouterr().out
     step(model, optimizer, rows())
     assert weights(model).isfinite().all() and not torch.equal(weights(model), before)
+
+
+def test_a_later_call_for_a_teacher_takes_nothing_from_the_first():
+    model, optimizer = amp.initialize(*trained())
+    amp.load_state_dict(APEX_STATE)
+    amp.initialize(trained()[0], opt_level="O0")
+    assert amp.state_dict() == APEX_STATE
+    amp.initialize(*trained(), opt_level="O0")
+    step(model, optimizer, rows() * torch.inf)
+    assert weights(model).isfinite().all()
+
+
+def test_a_gradient_penalty_and_a_retained_graph():
+    (model, optimizer), x = trained(), rows(8, requires_grad=True)
+    plain = copy.deepcopy(model)
+    amp.initialize(model, optimizer)
+    for each in (model, plain):
+        output = each(x).square().sum()
+        penalty = torch.autograd.grad(output, x, create_graph=True)[0].square().sum()
+        with amp.scale_loss(output, optimizer) as loss:
+            loss.backward(retain_graph=True)
+        penalty.backward()
+    assert 0 < error(model[0].weight.grad, plain[0].weight.grad) < 1e-2
 
 
 def test_sparse_and_huge_gradients_are_no_overflow():

@@ -4,6 +4,7 @@ import copy
 import gc
 import inspect
 import io
+import itertools
 import pickle
 import threading
 import weakref
@@ -23,6 +24,7 @@ class Coder(nn.Module):
         super().__init__()
         self.encoder = nn.Sequential(nn.Linear(16, 16), nn.Tanh())
         self.decoder, self.codes = nn.Linear(16, 16), nn.Parameter(torch.randn(16, 16) / 4)
+        self.alias = self.encode
 
     def forward(self, x, scale=1.0):
         return self.decoder(self.encode(x)) * scale
@@ -38,6 +40,11 @@ class Coder(nn.Module):
     def continue_from(self, x):
         return self.decoder(self.generate(x))
 
+    def stream(self, x):
+        while True:
+            x = self(x) @ self.codes
+            yield x
+
     def merged(self):
         return self.decoder.weight @ self.codes
 
@@ -48,6 +55,8 @@ WAYS_IN = {
     "method": lambda model, x: model.encode(x),
     "generate": lambda model, x: model.generate(x, 3),
     "method that generates": lambda model, x: model.continue_from(x),
+    "generator": lambda model, x: next(itertools.islice(model.stream(x), 1, None)),
+    "alias": lambda model, x: model.alias(x),
     "submodule": lambda model, x: model.encoder(x),
     "leaf": lambda model, x: model.encoder[0].forward(x),
     "inside another backend": lambda model, x: torch.compile(lambda: model(x), backend="eager")(),
@@ -207,6 +216,31 @@ def test_other_threads_and_later_code_are_untouched_after_an_exception():
     assert not torch._C._len_torch_function_stack()
 
 
+def test_the_consumer_of_a_generator_is_untouched():
+    model, x = Coder(), rows()
+    expected, stream = x @ model.codes, enabled(model).stream(x)
+    next(stream)
+    assert torch.equal(x @ model.codes, expected)
+    stream.close()
+    assert list(stream) == []
+
+
+def test_a_hook_that_is_added_later_runs():
+    model, x = enabled(Coder()), rows()
+    model(x)
+    with model.decoder.register_forward_hook(lambda module, args, output: output * 0):
+        assert not model(x).any()
+    assert model(x).any()
+
+
+def test_a_method_that_was_kept_under_another_name_survives():
+    model, x = Coder(), rows()
+    expected = model(x)
+    model.old_forward = enabled(model).forward
+    assert torch.equal(copy.deepcopy(model).old_forward(x), expected)
+    assert torch.equal(fxcast.disable(model).old_forward(x), expected)
+
+
 def test_a_product_of_weights_alone_is_exact():
     model = Coder()
     expected = model.merged()
@@ -238,5 +272,7 @@ def test_a_compiled_wrapper_and_a_default_device_do_no_harm():
 def test_bad_input_names_the_way_out():
     with pytest.raises(TypeError, match="For a function, use"):
         fxcast.enable(torch.relu)
+    with pytest.raises(RuntimeError, match=r"fxcast\.disable"):
+        torch.jit.script(enabled(nn.Linear(2, 2)))
     plain = nn.Linear(2, 2)
     assert pickle.dumps(fxcast.disable(plain)) == pickle.dumps(plain)

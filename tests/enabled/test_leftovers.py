@@ -138,6 +138,25 @@ def test_the_policy_holds(options, expected):
     assert in_float32(model, lambda: model(x)) == expected
 
 
+@torch.library.custom_op("fxcast_tests::item_size", mutates_args=())
+def item_size(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.full_like(x, x.itemsize)
+
+
+item_size.register_fake(lambda x, weight: torch.empty_like(x))
+
+
+def test_a_custom_op_is_half_by_a_rule_and_named_without_one():
+    def forward(self, x):
+        return item_size(x, self.fc.weight), amp.half_function(item_size)(x, self.fc.weight)
+
+    with torch.no_grad():
+        plain, ruled = enabled(net(skipped(forward)))(rows())
+        assert (plain[0, 0], ruled[0, 0], ruled.dtype) == (4, 2, torch.float32)
+        enabled(net(lambda self, x: item_size(x, self.fc.weight.T)))(rows())
+    assert "item_size reads a weight in float32" in " ".join(fxcast.report().notes)
+
+
 def test_the_callers_autocast_decides():
     model, x = PRODUCTS["linear"](), rows()
     with torch.autocast("cpu"):

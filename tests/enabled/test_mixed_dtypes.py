@@ -16,15 +16,18 @@ HEADS = {
     "norm": lambda self, x: self.fc(self.norm(self.backbone(x))),
     "lstm": lambda self, x: self.lstm(self.backbone(x))[0],
     "half again": lambda self, x: self.fc(self.backbone(self.fc(x))),
+    "cell": lambda self, x: self.cell(self.backbone(x))[0],
+    "loss": lambda self, x: F.binary_cross_entropy(self.backbone(x).sigmoid(), x.sigmoid()),
     "attention": lambda self, x: F.scaled_dot_product_attention(x, *[self.backbone(x)] * 2),
 }
 
 
 @pytest.mark.parametrize("skip", [lambda x: x, torch.compiler.disable], ids=["compiled", "skipped"])
-@pytest.mark.parametrize(("head", "dtype"), list(zip(HEADS, HALVES[::-1] * 3, strict=True)))
+@pytest.mark.parametrize(("head", "dtype"), list(zip(HEADS, HALVES[::-1] * 4, strict=True)))
 def test_a_half_backbone_runs_under_a_float32_head(head, dtype, skip):
     backbone = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 16), nn.GELU()).to(dtype)
     model = net(skip(HEADS[head]), backbone=backbone, norm=nn.LayerNorm(16), lstm=nn.LSTM(16, 16))
+    model.cell = nn.LSTMCell(16, 16)
     reference, x = copy.deepcopy(model).double(), rows()
     expected, output = reference(x.double()), enabled(model, "aot_eager")(x)
     assert output.dtype == torch.float32 and error(output, expected) < 2e-2

@@ -49,6 +49,14 @@ def test_layers_in_no_graph_are_named():
     assert "2 of 3 layers" in str(report) and report.half_flops_share == 1
 
 
+def test_a_head_that_is_tied_to_a_compiled_embedding_is_named():
+    head = torch.compiler.disable(lambda self, x: self.fc(x))
+    model = net(lambda self, x: head(self, self.table(x) + 1), table=nn.Embedding(16, 16))
+    model.fc.weight = model.table.weight
+    compiled(model)(torch.arange(4))
+    assert "if they run: fc." in fxcast.report().notes[0]
+
+
 def test_layers_that_share_a_graph_or_lend_their_weights_are_not_named():
     def forward(self, x):
         x = self.second(self.first(self.fc(x)))
@@ -80,6 +88,7 @@ def test_explain_follows_a_graph_through_calls_of_other_sizes():
 def test_explain_of_an_enabled_model_has_its_policy_and_its_uncompiled_layers():
     model = fxcast.enable(partly_skipped(), float_modules="own", dtype="bf16")
     report = fxcast.explain(model, rows())
+    assert fxcast.explain(lambda x: model(x), rows()).rows == report.rows
     assert report.half_flops_share == 3 / 4 and fxcast.report().rows == []
     assert {row.dtype for row in report.rows if row.planned_half} == {"bfloat16"}
 
