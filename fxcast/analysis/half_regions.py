@@ -29,6 +29,7 @@ _RESIZING = lists.ops("""
     adaptive_max_pool2d adaptive_max_pool3d repeat tile
 """)
 _BROADCASTING = lists.ops("add clamp clamp_max clamp_min masked_fill")
+_PLAIN_CONVOLUTIONS = frozenset(x for x in lists.CONVOLUTIONS if x.endswith("d"))
 _JOINING = lists.ops("cat stack")
 
 
@@ -38,6 +39,8 @@ class Kind(enum.Enum):
     """One op with a gain of its own."""
     LINEAR = enum.auto()
     """A product with a matrix, whose backward takes and gives float32."""
+    CONVOLUTION = enum.auto()
+    """The same for a convolution."""
     VIEW = enum.auto()
     """Its gradient goes round it, through the same view of its operand in float32."""
     WIDE = enum.auto()
@@ -104,6 +107,15 @@ def _is_linear(node: Node, decision: Decision, facts: Facts) -> bool:
     return is_matrix and (decision.kernel.name != "torch" or facts.device_of(node).type == "cuda")
 
 
+def convolution_arguments(node: Node) -> dict[str, Any] | None:
+    """By name, if a node is a convolution whose backward can be called from them."""
+    name = op_name(node)
+    if name not in _PLAIN_CONVOLUTIONS or node.op != "call_function":
+        return None
+    given = nodes.named_arguments(node, getattr(torch.ops.aten, name).overloads()[0])
+    return None if isinstance(given["padding"], str | Node) else given
+
+
 def _kind(node: Node, plan: dict[Node, Decision], facts: Facts) -> Kind:
     name = op_name(node)
     if name in lists.VIEWS:
@@ -118,6 +130,8 @@ def _kind(node: Node, plan: dict[Node, Decision], facts: Facts) -> Kind:
         return Kind.SINGLE if may_round else Kind.WIDE
     if _is_linear(node, plan[node], facts):
         return Kind.LINEAR
+    if convolution_arguments(node):
+        return Kind.CONVOLUTION
     if name not in (lists.FOLLOW | _JOINING) - _RESIZING:
         return Kind.SINGLE
     return Kind.SINGLE if name in _BROADCASTING and _broadcasts(node) else Kind.FOLLOWERS

@@ -36,7 +36,7 @@ def _op_name(function: Function) -> str:
     return name if name in mixed_dtypes.RECONCILED or name == "sru" or "::" in name else ""
 
 
-def _is_planned(function: Function, name: str) -> bool:
+def _may_be_half(function: Function, name: str) -> bool:
     """A custom op can be half only by a rule."""
     rule = rules.ambient.rule or rules.registry.targets.get(function)
     return rule == "half" if "::" in name else name in lists.WITH_PRODUCTS
@@ -73,11 +73,11 @@ def _product(call: Call, module: nn.Module | None, running: Running | None) -> P
 @regions.untraced
 def _intercept(function: Function, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     running, watcher, name = current.running, current.watcher, _op_name(function)
-    if not name or current.is_in_graph or not _PLAIN_TYPES.issuperset(types):
+    if not name or current.is_planned() or not _PLAIN_TYPES.issuperset(types):
         return function(*args, **kwargs)
     if running is not None and name in mixed_dtypes.RECONCILED:
         args, kwargs = mixed_dtypes.reconcile(name, args, kwargs)
-    if not _is_planned(function, name):
+    if not _may_be_half(function, name):
         return function(*args, **kwargs)
     region = Region("cpu", False) if running and running.disables_autocast() else callers_autocast()
     operands: list[Any] = []

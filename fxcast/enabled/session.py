@@ -144,7 +144,7 @@ class Session:
 @contextlib.contextmanager
 def _carry(function: Function) -> Iterator[Function]:
     """A checkpoint turns Dynamo off, but the modules inside it can still be compiled."""
-    if (running := current.running) is None:
+    if (running := current.running) is None or current.is_planned():
         yield function
         return
     rule, disables_autocast = rules.ambient.rule, running.disables_autocast()

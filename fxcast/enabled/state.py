@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fxcast.torch_internals import modes
+from fxcast.torch_internals import modes, regions
 
 if TYPE_CHECKING:
     from fxcast.enabled.products import Product
@@ -41,6 +41,10 @@ class _Current(threading.local):
     watcher: Watcher | None = None
     """While a model is diagnosed."""
     is_in_graph = False
+
+    def is_planned(self) -> bool:
+        """Whether the ops that run now are a graph's, for real or while it is compiled."""
+        return self.is_in_graph or regions.is_compiling_frame()
 
 
 current = _Current()

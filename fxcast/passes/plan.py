@@ -146,6 +146,8 @@ class _Planner:
             return Decision(False, "arithmetic")
         if name == "index_put" and nodes.argument(node, 3, "accumulate"):
             return Decision(False, "accumulates")
+        if name == "pad" and nodes.argument(node, 2, "mode") == "replicate":
+            return Decision(False, "accumulates")
         return _FOLLOWS
 
     def decide(self, node: Node) -> Decision:

@@ -24,9 +24,11 @@ from fxcast.passes import builder
 from fxcast.passes.context import Context
 from fxcast.passes.plan import gives_half
 from fxcast.policy import lists
-from fxcast.runtime import casts, gains, modules, scales
+from fxcast.runtime import casts, gains, half, modules, scales
+from fxcast.runtime.convolutions import leave_convolution
 
 _CASTS = (casts.narrow, casts.narrow_mask, casts.reuse)
+_EXITS = (scales.leave, scales.leave_linear, leave_convolution)
 _STRONG_FOLLOWERS = lists.ops("batch_norm glu max_pool1d max_pool2d max_pool3d pad")
 _ADD_FIRST = lists.ops("addbmm addmm addmv addr baddbmm")
 _CONTRACTIONS = lists.MATMULS | lists.ops("bilinear conv_tbc dot prelu tensordot vdot")
@@ -59,11 +61,12 @@ def _gain(region: HalfRegion, context: Context) -> Any:
         given = operands.with_role(node, Role.HALF)
         has_bias = len(given) == {"linear": 3, "conv_tbc": 3, "bilinear": 4}.get(name)
         addends = [given.pop(0)] if name in _ADD_FIRST else [given.pop()] if has_bias else []
-        return measure(gains.contraction, given, addends)
+        factors = [nodes.arguments(node).get(keyword, 1) for keyword in ("alpha", "beta")]
+        return measure(gains.contraction, given, addends, *factors)
     if name in lists.CONVOLUTIONS:
         return measure(gains.convolution, *named("input", "weight", "bias"))
     if name in lists.ATTENTION:
-        return measure(gains.attention, *named("query", "key", "value"))
+        return measure(gains.attention, *named("query", "key", "value", "attn_mask"))
     return measure(gains.broadcast if name in lists.FOLLOW else gains.unknown, given)
 
 
@@ -110,10 +113,23 @@ class _Scaler:
             node.update_arg(0, self.exits.get(origin(input), input))
         given = half_regions.differentiable_operands(node)
         crossing = [x for x in given if self.regions.get(origin(x)) is not region]
-        if region.kind in (Kind.LINEAR, Kind.FOREIGN):
+        if region.kind in (Kind.LINEAR, Kind.CONVOLUTION, Kind.FOREIGN):
             self.cut(node, crossing)
         elif region.kind in (Kind.FOLLOWERS, Kind.SINGLE) and crossing:
             self.enter(node, crossing)
+
+    def convolved(self, node: Node) -> tuple[Any, ...]:
+        """What `leave_convolution` takes after the result."""
+        given = half_regions.convolution_arguments(node)
+        assert given is not None
+        sources = map_arg([given[name] for name in ("input", "weight", "bias")], self.source)
+        halves = map_arg(
+            (given["input"], given["weight"]),
+            lambda x: x.args[0] if x.target is half.emulated else x,
+        )
+        sizes = [given[name] for name in ("stride", "padding", "dilation")]
+        rest = ["transpose" in op_name(node), given.get("output_padding", 0), given["groups"]]
+        return sources, *halves, [*sizes, *rest]
 
     def exit(self, node: Node, region: HalfRegion) -> Node:
         result = result_of(node)
@@ -131,6 +147,10 @@ class _Scaler:
             return builder.call(
                 node, scales.leave_linear, result, *args, is_transposed, traced=traced
             )
+        if region.kind is Kind.CONVOLUTION:
+            return builder.call(
+                node, leave_convolution, result, *self.convolved(node), traced=traced
+            )
         tokens = [self.tokens[member] for member in region.members if member in self.tokens]
         gain = _gain(region, self.context)
         return builder.call(node, scales.leave, result, tokens, gain, traced=traced)
@@ -141,7 +161,7 @@ class _Scaler:
             if node.op == "call_module" and region.kind is not Kind.VIEW:
                 _pass_parameters(node)
             self.rewire_operands(node, region)
-        if region.kind in (Kind.FOLLOWERS, Kind.SINGLE, Kind.LINEAR):
+        if region.kind in (Kind.FOLLOWERS, Kind.SINGLE, Kind.LINEAR, Kind.CONVOLUTION):
             node.meta["fxcast_is_scaled"] = True
         if node is not region.members[0] or region.kind is Kind.WIDE:
             return
@@ -176,7 +196,7 @@ def with_true_gradient(node: Node) -> Node | None:
     result = result_of(node)
     if not node.meta.get("fxcast_is_scaled"):
         return result
-    exits = (x for x in result.users if x.target in (scales.leave, scales.leave_linear))
+    exits = (x for x in result.users if x.target in _EXITS)
     return next((x for x in exits if x.args[0] is result), None)
 
 

@@ -76,13 +76,16 @@ def broadcast(result: Tensor, operands: Any) -> list[Tensor]:
 
 
 @_gain
-def contraction(result: Tensor, factors: Any, addends: Any) -> list[Tensor]:
+def contraction(
+    result: Tensor, factors: Any, addends: Any, alpha: float = 1, beta: float = 1
+) -> list[Tensor]:
     """With `[m, k] @ [k, n]`, each gradient of the first adds `n = sqrt(kn * mn / mk)` terms."""
-    gains, factors = _broadcasts(result, addends), _tensors(factors)
+    gains = [abs(beta) * gain for gain in _broadcasts(result, addends)]
+    factors = _tensors(factors)
     for index, factor in enumerate(factors):
         if factor.requires_grad:
             others = [x for position, x in enumerate(factors) if position != index]
-            gain = (_size(result) / _size(factor)).sqrt()
+            gain = abs(alpha) * (_size(result) / _size(factor)).sqrt()
             for other in others:
                 gain = gain * _size(other).sqrt() * _peak(other)
             gains.append(gain)
@@ -100,12 +103,17 @@ def convolution(result: Tensor, input: Tensor, weight: Tensor, bias: Any) -> lis
 
 
 @_gain
-def attention(result: Tensor, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """A bound for the values. For queries and keys, attention is taken to be spread evenly."""
+def attention(
+    result: Tensor, query: Tensor, key: Tensor, value: Tensor, mask: Any = None
+) -> list[Tensor]:
+    """A bound for values and mask. For queries and keys, attention is taken to be even."""
     queries_a_key = _size(result) / _size(value)
     through_scores = _peak(value) * torch.maximum(_peak(query), _peak(key))
     through_scores = through_scores * _scalar(query.shape[-1], result).sqrt()
-    return [queries_a_key * value.shape[-2], queries_a_key.clamp(min=1) * through_scores]
+    gains = [queries_a_key * value.shape[-2], queries_a_key.clamp(min=1) * through_scores]
+    if isinstance(mask, Tensor) and mask.requires_grad:
+        gains.append(_size(result) * key.shape[-2] / _size(mask) * _peak(value))
+    return gains
 
 
 @_gain

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 from torch.fx.node import map_aggregate
@@ -31,20 +32,23 @@ _MOST_EXPONENT = 126
 _MOST_FUSED_GRADIENTS = 3
 
 
-def peak(tensor: Tensor) -> Tensor:
-    """The largest magnitude, as a float32 scalar. That of an empty tensor is 0."""
+def peak(tensor: Tensor, dims: Sequence[int] = ()) -> Tensor:
+    """The largest magnitude in float32, over `dims` or else all. That of no elements is 0."""
     magnitudes = tensor.abs()
     if not guard_or_false(tensor.numel() > 0):
-        magnitudes = torch.cat([magnitudes.reshape(-1), magnitudes.new_zeros(1)])
-    return magnitudes.amax().float()
+        padding = [0, 0] * tensor.dim()
+        for dim in dims or range(tensor.dim()):
+            padding[-2 * dim - 1] = 1
+        magnitudes = F.pad(magnitudes, padding)
+    return magnitudes.amax(list(dims)).float()
 
 
-def _scale_for(grads: Sequence[Tensor], gain: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """The largest scale under which `gain` times any gradient fits float16, and its inverse.
+def scale_for(peak: Tensor, gain: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The largest scale under which `gain` times `peak` fits float16, and its inverse.
 
     It comes from exponents alone, so a loss scale that is a power of two changes no bit.
     """
-    exponent = torch.frexp(torch.stack([peak(grad) for grad in grads]).amax()).exponent
+    exponent = torch.frexp(peak).exponent
     if gain is not None:
         exponent = exponent + torch.frexp(gain).exponent
     power = (_TOP_EXPONENT - exponent).clamp(-_MOST_EXPONENT, _MOST_EXPONENT).float()
@@ -89,7 +93,7 @@ class _Leave(torch.autograd.Function):
         present = [grad for grad in grads if grad is not None]
         if ctx.is_differentiated or not present:
             return None, None, *grads, *[None] * ctx.tokens
-        scale, inverse = _scale_for(present, *ctx.saved_tensors)
+        scale, inverse = scale_for(torch.stack(list(map(peak, present))).amax(), *ctx.saved_tensors)
         scaled = (None if grad is None else grad * scale for grad in grads)
         return None, None, *scaled, *[inverse] * ctx.tokens
 
@@ -117,7 +121,7 @@ class _LeaveLinear(torch.autograd.Function):
 def _scaled_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """`linear.gradients` for a device that multiplies in half, and can give float32 sums."""
     input, weight, rounded = ctx.saved_tensors
-    scale, inverse = _scale_for([grad])
+    scale, inverse = scale_for(peak(grad))
     rows, grad_input, grad_weight = linear.rows(grad * scale).half(), None, None
     if rounded is not None:
         grad_input = product(rows, formats.unpack(rounded, weight.shape)) * inverse

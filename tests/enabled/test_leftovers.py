@@ -217,6 +217,18 @@ def test_a_checkpoint_with_a_side_effect_is_recomputed_as_it_ran(is_reentrant, c
     assert compiled == {"blocks.0.0", "blocks.1.0"}
 
 
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_what_a_graph_keeps_in_float32_stays_so_when_it_is_recomputed(compiler):
+    def forward(self, x):
+        return checkpoint(lambda x: self.fc(x).sin(), x, use_reentrant=False)
+
+    model, x = net(forward), rows()
+    expected = torch.autograd.grad(model(x).sum(), model.fc.weight)[0]
+    enabled(model, compiler, float_modules="fc")
+    assert error(torch.autograd.grad(model(x).sum(), model.fc.weight)[0], expected) < 1e-6
+    assert fxcast.report().graphs == 1 and len(fxcast.report().rows) == 3
+
+
 def test_calibration_sees_an_overflow_in_uncompiled_code():
     model, x = enabled(PRODUCTS["linear"]()), rows() * 1e6
     assert not model(x).isfinite().all()

@@ -414,3 +414,66 @@ def test_only_float16_training_gets_more_nodes(dtype, trains, is_scaled):
         assert report.gradients_scaled is (is_on if is_scaled else None)
         assert ("scaled in the graph" in str(report)) == (is_on and is_scaled)
     assert (counts[1] > counts[0]) == is_scaled
+
+
+CONVOLUTIONS = {
+    "unbatched": (lambda: nn.Conv1d(4, 6, 3, stride=2), (4, 9)),
+    "grouped": (
+        lambda: nn.Conv2d(4, 6, (3, 2), padding=(2, 0), dilation=2, groups=2),
+        (2, 4, 6, 5),
+    ),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), (2, 4, 3, 3)),
+    "same": (lambda: nn.Conv1d(4, 6, 3, padding="same"), (2, 4, 5)),
+    "volume": (lambda: nn.Conv3d(2, 2, 2, bias=False), (1, 2, 3, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("wrap", [functionalized, traced, stock_kernels])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_each_kind_of_convolution(name, wrap):
+    build, shape = CONVOLUTIONS[name]
+    assert worst_error(nn.Sequential(build()), [torch.randn(shape)], wrap) < 3e-3
+
+
+def test_a_convolution_over_raw_audio_loses_nothing_to_its_room():
+    audio = 3000 * torch.randn(16, 1, 40_000)
+    assert worst_error(nn.Conv1d(1, 2, 3), [audio], compiled, sizes=[1.0]) < 3e-3
+
+
+def test_two_heads_in_one_convolution():
+    def forward(self, x):
+        both = self.both(torch.cat([self.large(x), self.small(x)], 1))
+        return both[:, :4], both[:, 4:] * 1e-6
+
+    heads = {name: nn.Conv2d(4, 4, 1) for name in ("large", "small")}
+    model = net(forward, both=nn.Conv2d(8, 8, 3, groups=2), **heads)
+    assert worst_error(model, [torch.randn(8, 4, 64, 64)], compiled) < 1e-2
+
+
+def shared_mask(self, x):
+    values = torch.tensor([[1.0], [-1.0]]).expand(512, 2, 2, 8)
+    return F.scaled_dot_product_attention(x * 0.1, x * 0.1, values, self.extra)[..., 0, :]
+
+
+@pytest.mark.parametrize(
+    ("forward", "extra", "shape"),
+    [
+        (shared_mask, (2, 2), (512, 2, 2, 8)),
+        (
+            lambda self, x: torch.baddbmm(self.fc.bias, x, self.extra, alpha=4),
+            (1, 16, 16),
+            (1, 255, 16),
+        ),
+        (
+            lambda self, x: self.fc(F.pad(x @ self.extra, (0, 0, 0, 5000), "replicate")),
+            (16, 16),
+            (1, 4, 16),
+        ),
+    ],
+)
+def test_other_sums_of_one_sign(forward, extra, shape):
+    model, x = net(forward, extra=nn.Parameter(torch.randn(extra) / 4)), torch.ones(shape)
+    found = (
+        torch.autograd.grad(f(x).sum() * 1.9, model.extra)[0] for f in (stock_kernels(model), model)
+    )
+    assert error(*found) < 1e-2
