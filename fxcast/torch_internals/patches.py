@@ -110,6 +110,8 @@ def wrapping(
     def apply(undo: contextlib.ExitStack) -> None:
         owner, _, method = path.rpartition(".")
         original = pkgutil.resolve_name(path)
+        if not inspect.isfunction(original):  # Every class has a `__call__`: that of `type`.
+            raise TypeError(f"{path} is no Python function")
         try:
             inspect.signature(hook).bind(original, *inspect.signature(original).parameters)
         except TypeError:

@@ -226,7 +226,7 @@ def test_what_a_graph_keeps_in_float32_stays_so_when_it_is_recomputed(compiler):
     expected = torch.autograd.grad(model(x).sum(), model.fc.weight)[0]
     enabled(model, compiler, float_modules="fc")
     assert error(torch.autograd.grad(model(x).sum(), model.fc.weight)[0], expected) < 1e-6
-    assert fxcast.report().graphs == 1 and len(fxcast.report().rows) == 3
+    assert {row.graph for row in fxcast.report().rows} == {0} and fxcast.report().graphs == 1
 
 
 def test_calibration_sees_an_overflow_in_uncompiled_code():
