@@ -9,6 +9,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from fxcast.formats import Flat, Panels
 from fxcast.ops import packed_sequence
 from fxcast.ops.routes import cuda
@@ -31,9 +33,18 @@ def window(copy: Any, weight: Any, view: Any, shape: Any, side: int, *block: Any
     return copies.window(copy, weight, view, shape, Panels(side).key, *block)
 
 
+@casts.traceable
+def narrow(value: Any, dtype: Any) -> Any:
+    """These graphs do not check their operands, so a sparse one must be half beside a dense one."""
+    is_sparse = isinstance(value, torch.Tensor) and value.layout != torch.strided
+    if is_sparse and value.dtype == torch.float32 and not casts.in_autocast(value):
+        return value.to(dtype)
+    return casts.narrow(value, dtype)
+
+
 _MODULES: dict[str, dict[str, Any]] = {
     "fxcast.cache": vars(cache) | {"half_copies": half_copies},
-    "fxcast.casts": vars(casts),
+    "fxcast.casts": vars(casts) | {"narrow": narrow},
     "fxcast.kernels.cuda.rnn": {"force_route": cuda.force_route},
     "fxcast.kernels.packing": vars(packed_sequence),
     "fxcast.runtime.panels": {"pack_weight": pack_weight, "window": window},

@@ -12,7 +12,8 @@ import torch
 from torch.fx import GraphModule
 
 from fxcast import capture, formats, pipeline, reporting
-from fxcast.analysis.facts import Target
+from fxcast.analysis import selectors
+from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import warn
 from fxcast.kernels.cpu import has_half_arithmetic
@@ -22,8 +23,15 @@ from fxcast.passes.lift_copies import lift_copies
 from fxcast.policy.options import Options, parse
 from fxcast.reporting import coverage, records
 from fxcast.runtime.casts import HALF_DTYPES
-from fxcast.torch_internals import backends, fx_graphs, inductor, lowering, patches
-from fxcast.torch_internals.frames import running_modules
+from fxcast.torch_internals import (
+    backends,
+    frames,
+    fx_graphs,
+    inductor,
+    lowering,
+    patches,
+    subclasses,
+)
 
 
 def fxcast(
@@ -34,32 +42,45 @@ def fxcast(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="fxcast")` calls for each graph."""
-    return compile_graph(gm, example_inputs, parse(options, mode), Scopes(*running_modules()))
+    chosen, scopes = parse(options, mode), Scopes(*frames.running_modules())
+    return compile_graph(gm, example_inputs, chosen, scopes, pipeline.callers_autocast())
 
 
 def compile_graph(
-    gm: GraphModule, example_inputs: Sequence[Any], chosen: Options, scopes: Scopes
+    gm: GraphModule,
+    example_inputs: Sequence[Any],
+    chosen: Options,
+    scopes: Scopes,
+    region: Region | None,
 ) -> Callable[..., Any]:
-    policy, notes, is_inductor = chosen.policy, [], chosen.compiler == "inductor"
+    policy, notes = chosen.policy, []
+    is_negated = any(isinstance(x, torch.Tensor) and x.is_neg() for x in example_inputs)
+    if is_negated and chosen.compiler == "inductor":
+        chosen = chosen._replace(compiler="aot_eager")
+        notes.append(
+            "A graph runs on aot_eager, because Inductor would drop the sign of a lazily negated "
+            "input, such as z.conj().imag. Pass x.resolve_neg() to keep Inductor."
+        )
     compiler = _compiler(chosen)
     uses_cuda_graphs = chosen.compiler == "cudagraphs" or _is_set("triton.cudagraphs", chosen)
     if policy.weight_cache != "off" and uses_cuda_graphs:
         policy = dataclasses.replace(policy, weight_cache="off")
         notes.append("No weight is cached: a CUDA graph would copy it on every replay.")
-    target = Target.INDUCTOR if is_inductor else Target.COMPILER
-    module = pipeline.rewrite(
-        gm, example_inputs, policy, target, scopes, pipeline.callers_autocast()
-    )
+    target = Target.INDUCTOR if chosen.compiler == "inductor" else Target.COMPILER
+    module = pipeline.rewrite(gm, example_inputs, policy, target, scopes, region)
     # Taken out, because the module's attributes are part of Inductor's cache key.
     record = module.meta.pop("fxcast_record")
     record.notes += notes
-    compiled = lift_copies(compiler, module, example_inputs)
+    compiled = lift_copies(subclasses.without_labels(compiler), module, example_inputs)
     if _is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
     fx_graphs.forget_arguments(module)
     if chosen.verbose:
         print(reporting.Report([record]), end="\n\n")
     record.model = coverage.note_graph(gm, example_inputs, scopes)
+    is_whole = frames.is_whole_call(gm, scopes.root)
+    hopeless = (rule for rule in scopes.unmatched(policy) if scopes.is_hopeless(rule, is_whole))
+    coverage.warn_of_unmatched(map(selectors.describe, hopeless), scopes.root)
     records.compiled_graphs.append(record)
     hear_of_resets()
     return compiled
@@ -72,7 +93,7 @@ def hear_of_resets() -> None:
 def _gave_up(give_up: records.GiveUp) -> None:
     hear_of_resets()
     records.give_ups[give_up] = None
-    if coverage.is_first_give_up(running_modules()[0]):
+    if coverage.is_news("give-ups", frames.running_modules()[0]):
         warn(f"{give_up} fxcast.report() lists any others.")
 
 
@@ -111,9 +132,6 @@ def _skip_dispatcher(undo: contextlib.ExitStack) -> None:
 def _inductor(
     compiler: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
-    if any(isinstance(x, torch.Tensor) and x.is_neg() for x in example_inputs):
-        # Inductor would read a lazily negated input, such as `z.conj().imag`, without its sign.
-        return backends.lookup_backend("aot_eager")(module, example_inputs)
     # Inductor's disk cache skips a graph that calls an unknown function, and keys a known one by
     # name. What ours trace to depends on their source and on the CPU, so both go in the key.
     key = f"{_source_hash()} {[has_half_arithmetic(dtype) for dtype in HALF_DTYPES]}"

@@ -16,6 +16,10 @@ class FxcastWarning(UserWarning):
     """The category of every warning that fxcast gives."""
 
 
+def is_own_file(filename: str) -> bool:
+    return Path(filename).is_relative_to(_LIBRARIES[0])
+
+
 def is_library_file(filename: str) -> bool:
     """Whether a file belongs to torch or fxcast, or holds code that they generated."""
     return (
@@ -26,12 +30,17 @@ def is_library_file(filename: str) -> bool:
     )
 
 
+def printable(text: str) -> str:
+    """With each character that a terminal would obey, and not show, written as its escape."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
 def warn(message: str) -> None:
     """Warn at the nearest line of the user's own code."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_back and is_library_file(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FxcastWarning, stacklevel=level)
+    warnings.warn("\n".join(map(printable, message.split("\n"))), FxcastWarning, stacklevel=level)
 
 
 def unknown(what: str, value: object, choices: Iterable[str]) -> ValueError:

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from fxcast import ops
-from fxcast.analysis import nodes
+from fxcast.analysis import nodes, selectors
 from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
-from fxcast.errors import unknown, warn
+from fxcast.errors import printable, unknown, warn
 from fxcast.passes.chain_gradients import chain_gradients
+from fxcast.passes.check_operands import check_operands
 from fxcast.passes.choose_formats import choose_formats
 from fxcast.passes.context import Context
 from fxcast.passes.hoist_weights import hoist_weights
@@ -37,6 +38,7 @@ from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
 from fxcast.policy import Policy, PolicyOrPath, lists, resolve
+from fxcast.reporting import coverage
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
 from fxcast.torch_internals import fx_graphs
 
@@ -59,11 +61,12 @@ REWRITING: list[Pass] = [
     insert_casts,
     share_casts,
     legalize,
-    chain_gradients,
     choose_formats,
     hoist_weights,
+    chain_gradients,
     scale_gradients,
     open_steps,
+    check_operands,
 ]
 
 # A custom autograd function is absent on purpose: its backward was written for the traced dtypes.
@@ -105,6 +108,7 @@ def transform(
     examples = [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs or ()
     result = rewrite(gm, examples, chosen, Target.MODULE, Scopes(gm))
     attach_record(result, result.meta["fxcast_record"])
+    coverage.warn_of_unmatched(result.meta["fxcast_record"].unmatched_rules, result)
     return result
 
 
@@ -132,10 +136,7 @@ def rewrite(
     if region:
         context.regions[None] = region
     result = _run(context)
-    unmatched = scopes.unmatched([*policy.half_modules, *policy.float_modules])
-    result.unmatched_rules = [repr(getattr(rule, "__name__", rule)) for rule in unmatched]
-    for pin in scopes.unmatched_pins(policy.pins):
-        result.unmatched_rules.append(f"that pins {pin.op} in {pin.module!r} {pin.code}".strip())
+    result.unmatched_rules = list(map(selectors.describe, scopes.unmatched(policy)))
     module.meta["fxcast_record"] = result
     return module
 
@@ -170,7 +171,7 @@ def _apply(passes: list[Pass], context: Context) -> None:
             graph.lint()
         _log.debug("%s took %.1f ms", run_pass.__name__, 1e3 * (time.perf_counter() - start))
         if prints_graphs:
-            code = graph.python_code("self").src.strip()
+            code = "\n".join(map(printable, graph.python_code("self").src.strip().split("\n")))
             print(f"# After {run_pass.__name__}\n{code}\n", file=sys.stderr)
 
 
@@ -189,7 +190,9 @@ def _blamed_on(step: Callable[..., Any], context: Context) -> Iterator[None]:
         node, where = context.current, ""
         if node is not None:
             place, code = nodes.source(node)
-            where = f" at node {node.name!r}" + (f", from {place} ({code})" if place else "")
+            where = f" at node {node.name!r}" + (
+                f", from {place} ({printable(code)})" if place else ""
+            )
         raise RuntimeError(
             f"fxcast's pass {step.__name__!r} failed{where}: {error!r}. Please report "
             "this; until it is fixed, torch.compiler.disable keeps that code out of the graph"

@@ -5,7 +5,6 @@ graph, the wrapper runs as plain Python and sets the ambient rule, which each gr
 guarded on.
 """
 
-import contextlib
 import functools
 import inspect
 import itertools
@@ -95,14 +94,14 @@ class _Region:
         self.length = len(self.graph.nodes) if self.graph else 0
         # A graph break must not change the dtypes of a compiled program.
         self.is_planned = self.rule == "half" and backends.is_ours(callback)
-        self.patches = contextlib.ExitStack()
         if self.is_planned:
-            self.patches.enter_context(_untraced_kernels.PATCH.held())
+            _untraced_kernels.PATCH.hold()
 
     @regions.untraced
     def leave(self) -> None:
         rules.ambient.rule = self.outer
-        self.patches.close()
+        if self.is_planned:
+            _untraced_kernels.PATCH.release()
         if self.graph:
             added = max(len(self.graph.nodes) - self.length, 0)
             rules.mark(itertools.islice(reversed(self.graph.nodes), added), self.rule)
@@ -171,7 +170,8 @@ def _cast(region: _Region, name: str, arguments: Any) -> _eager.CastArguments | 
         return None
     cast = _eager.CastArguments(region.rule, arguments)
     for source, result, *_ in cast.casts.values() if handle.verbose else ():
-        print(f"{name}: {source.dtype} -> {result.dtype}, shape {tuple(source.shape)}")
+        change = f"{source.dtype} -> {result.dtype}"
+        print(f"{errors.printable(name)}: {change}, shape {tuple(source.shape)}")
     return cast
 
 

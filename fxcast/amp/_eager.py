@@ -149,7 +149,7 @@ def _write(source: Tensor, result: Tensor, is_recorded: bool) -> None:
 
 def _convert(source: Tensor, dtype: torch.dtype) -> Tensor:
     caches = session.handle is not None and session.handle.enable_caching
-    is_weight = isinstance(source, nn.Parameter) and dtype in HALF_DTYPES
+    is_weight = isinstance(source, nn.Parameter) and casts.is_plain(source) and dtype in HALF_DTYPES
     if caches and is_weight and not casts.in_autocast(source):
         (half,) = cache.half_copies([source], dtype, "auto")
         if not half.is_inference():

@@ -11,8 +11,10 @@ from torch.fx import GraphModule, Node
 
 from fxcast.analysis import nodes
 from fxcast.analysis.effects import Effects
-from fxcast.analysis.scopes import Scope, Scopes
+from fxcast.analysis.scopes import Scopes
+from fxcast.analysis.selectors import Scope
 from fxcast.policy import Policy, lists
+from fxcast.torch_internals import subclasses
 
 
 class Target(enum.Enum):
@@ -66,6 +68,25 @@ class Facts:
             return None
         weights = [self.tensors[x] for x in node.all_input_nodes if x in self.tensors]
         return weights[0].dtype if weights else torch.float32
+
+    def tensors_around(self, node: Node) -> list[Tensor]:
+        """All that is known of a node's operands and result: traced values, and examples."""
+        given = node.all_input_nodes
+        known = [nodes.value(node), *map(nodes.value, given), *map(self.tensors.get, given)]
+        return list(nodes.tensors_in(known))
+
+    def is_distributed(self, node: Node) -> bool:
+        return any(map(subclasses.is_distributed, self.tensors_around(node)))
+
+    def has_subclass(self, node: Node) -> bool:
+        """One with ops of its own, which fxcast leaves to it. Only products know a DTensor."""
+        is_traced_through = self.target is not Target.MODULE
+        overrides = subclasses.overrides_dispatch if is_traced_through else subclasses.overrides_ops
+        return any(
+            nodes.op_name(node) in lists.RECURRENT or not subclasses.is_distributed(tensor)
+            for tensor in self.tensors_around(node)
+            if overrides(tensor)
+        )
 
     def parameters_of(self, node: Node) -> list[Tensor]:
         examples = (self.tensors.get(operand) for operand in node.all_input_nodes)

@@ -104,7 +104,8 @@ def _is_linear(node: Node, decision: Decision, facts: Facts) -> bool:
         return False
     weight = facts.tensors.get(product[1], value(product[1]))
     is_matrix = getattr(weight, "ndim", 0) == 2 or op_name(node) in ("addmm", "mm")
-    return is_matrix and (decision.kernel.name != "torch" or facts.device_of(node).type == "cuda")
+    has_wide_sums = facts.device_of(node).type == "cuda" and not facts.is_distributed(node)
+    return is_matrix and (decision.kernel.name != "torch" or has_wide_sums)
 
 
 def convolution_arguments(node: Node) -> dict[str, Any] | None:
@@ -130,7 +131,7 @@ def _kind(node: Node, plan: dict[Node, Decision], facts: Facts) -> Kind:
         return Kind.SINGLE if may_round else Kind.WIDE
     if _is_linear(node, plan[node], facts):
         return Kind.LINEAR
-    if convolution_arguments(node):
+    if convolution_arguments(node) and not facts.is_distributed(node):
         return Kind.CONVOLUTION
     if name not in (lists.FOLLOW | _JOINING) - _RESIZING:
         return Kind.SINGLE
@@ -150,7 +151,8 @@ def find_regions(plan: dict[Node, Decision], facts: Facts) -> dict[Node, HalfReg
         kind, users = _kind(node, plan, facts), consumers[node]
         region = regions[users[0]] if users else HalfRegion(kind, [])
         if kind is Kind.VIEW and op_name(node) not in _NEVER_IN_A_REGION:
-            hosts = [Kind.FOLLOWERS, Kind.SINGLE]
+            # In a module, a product may take its float32 sources, so its views need their own.
+            hosts = [Kind.FOLLOWERS, *[Kind.SINGLE] * (facts.target is not Target.MODULE)]
         else:
             hosts = [Kind.FOLLOWERS] * (kind is Kind.FOLLOWERS)
         joins = (

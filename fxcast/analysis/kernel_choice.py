@@ -148,7 +148,7 @@ def _for_stored_half(node: Node, facts: Facts) -> Kernel:
 
 def choose_kernel(node: Node, is_half: bool, facts: Facts) -> Kernel:
     name = op_name(node)
-    if not facts.policy.kernels:
+    if not facts.policy.kernels or facts.has_subclass(node):
         return Kernel()
     if name in _STOCK_PRODUCTS:
         return (

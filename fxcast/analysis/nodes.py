@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from fxcast.errors import is_library_file
-from fxcast.policy import names
+from fxcast.errors import is_library_file, is_own_file
+from fxcast.policy import lists, names
 from fxcast.torch_internals import aten, nn_modules
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n?(?!\s*File ")(.*)')
@@ -86,6 +86,14 @@ def nodes_in(argument: Any) -> list[Node]:
     return found
 
 
+def value_operands(node: Node) -> list[Node]:
+    """The operands whose values matter, not just their shape or dtype."""
+    name = op_name(node)
+    if name in lists.QUERIES or name == "dtype" or name.endswith("_like") or name[:4] == "new_":
+        return []
+    return node.all_input_nodes[: 1 if name in lists.LIKE_ANOTHER else None]
+
+
 def constants_in(argument: Any) -> Iterator[Any]:
     if isinstance(argument, tuple | list):
         for item in argument:
@@ -145,15 +153,22 @@ def device_of(node: Node) -> torch.device | None:
 
 def source(node: Node) -> tuple[str, str]:
     """The `file:line` and the text of the user's innermost line that made a node."""
-    return _source(node.meta.get("stack_trace") or "")
+    return (_sources(node.meta.get("stack_trace") or "") or [("", "")])[-1]
+
+
+def source_lines(node: Node) -> list[str]:
+    """The text of each of the user's lines that led to a node, the innermost last."""
+    return [code for _, code in _sources(node.meta.get("stack_trace") or "")]
 
 
 @functools.lru_cache(maxsize=4096)
-def _source(stack_trace: str) -> tuple[str, str]:
+def _sources(stack_trace: str) -> list[tuple[str, str]]:
     frames = _FRAME.findall(stack_trace)
-    for file, line, code in reversed([f for f in frames if not is_library_file(f[0])] or frames):
-        return f"{file}:{line}", code.strip()
-    return "", ""
+    # A pin may record the text, and would not outlive a change to one of our own lines.
+    return [
+        (f"{file}:{line}", "" if is_own_file(file) else code.strip())
+        for file, line, code in [x for x in frames if not is_library_file(x[0])] or frames
+    ]
 
 
 def named_arguments(node: Node, overload: str = "default") -> dict[str, Any]:

@@ -73,7 +73,7 @@ def out_of_range(graph: Graph, facts: Facts) -> set[Node]:
     huge_groups: set[Hashable] = set()
     for node in graph.nodes:
         name = op_name(node)
-        sources = _value_operands(node)[: 1 if name == "div" else None]
+        sources = nodes.value_operands(node)[: 1 if name == "div" else None]
         if node in facts.fixed and node in facts.tensors:
             is_huge = _holds_huge_value(facts.tensors[node], dtype)
         else:
@@ -92,14 +92,6 @@ def out_of_range(graph: Graph, facts: Facts) -> set[Node]:
     return huge | tiny
 
 
-def _value_operands(node: Node) -> list[Node]:
-    """The operands whose values matter, not just their shape or dtype."""
-    name = op_name(node)
-    if name in lists.QUERIES or name == "dtype" or name.endswith("_like") or name[:4] == "new_":
-        return []
-    return node.all_input_nodes[: 1 if name in lists.LIKE_ANOTHER else None]
-
-
 def _is_model_state(node: Node) -> bool:
     source = fx_graphs.dynamo_source(node)
     return (
@@ -114,7 +106,7 @@ def find_fixed(graph: Graph, facts: Facts) -> None:
     effects, varying = facts.effects, set[Hashable]()
     for node in graph.nodes:
         if nodes.is_call(node):
-            varies = any(effects.group(x) in varying for x in _value_operands(node)) or (
+            varies = any(effects.group(x) in varying for x in nodes.value_operands(node)) or (
                 node.op == "call_module" and _has_parameters(nodes.attribute(node))
             )
         else:

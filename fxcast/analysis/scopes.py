@@ -7,50 +7,18 @@ instance of that class. So a node can have several names.
 import collections
 import re
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from fxcast.analysis.selectors import Scope, Selector, is_pinned_module, lineage
 from fxcast.cells.call import CELL_OF
-from fxcast.policy import Pin
-from fxcast.policy.names import family, qualified
+from fxcast.policy import Pin, Policy
 from fxcast.torch_internals import fakes
-
-Selector = type[nn.Module] | str
-"""An item of `half_modules` or `float_modules`."""
 
 _VARIABLE = re.compile(r"^[LG]\['[^']*'\]")
 _ACCESS = re.compile(r"\._modules|getattr\(|\)|, |\['?|'?\]|'")
-
-
-class Scope(NamedTuple):
-    """One name of a node's module, with every module around it."""
-
-    name: str
-    classes: tuple[type | str, ...]
-    """Export records the names of classes instead."""
-
-    def matches(self, rule: Selector) -> bool:
-        if isinstance(rule, str):
-            return any(fnmatchcase(name, rule) for name in _lineage(self.name)) or any(
-                rule in map(qualified, cls.__mro__) if isinstance(cls, type) else rule == cls
-                for cls in self.classes
-            )
-        return any(
-            issubclass(cls, rule) if isinstance(cls, type) else cls in _class_names(rule)
-            for cls in self.classes
-        )
-
-
-def _class_names(root: type) -> set[str]:
-    return {name for cls in family(root) for name in (qualified(cls), cls.__name__)}
-
-
-def _lineage(name: str) -> list[str]:
-    parts = name.split(".") if name else []
-    return [".".join(parts[:length]) for length in range(len(parts) + 1)]
 
 
 def _dotted(path: str) -> str:
@@ -82,6 +50,7 @@ class Scopes:
             self._frame_class += (type(root).__name__,)
         self._found: dict[Any, list[Scope]] = {}
         self._matched: set[Selector | Pin] = set()
+        self._names_modules: dict[Selector, bool] = {}
 
     def of(self, node: Node, parameters: Iterable[Tensor] = ()) -> list[Scope]:
         """A node's possible scopes. Its `parameters` reveal a module that was not called."""
@@ -107,7 +76,7 @@ class Scopes:
         return self._names.keys().isdisjoint(real or callers[-1:])
 
     def _classes_around(self, name: str) -> list[type]:
-        return [type(self._modules[outer]) for outer in _lineage(name) if outer in self._modules]
+        return [type(self._modules[outer]) for outer in lineage(name) if outer in self._modules]
 
     def _possible_names(self, stack: dict[str, Any], owners: tuple[str, ...]) -> list[str]:
         names = self._frame_names
@@ -118,7 +87,7 @@ class Scopes:
             if not names and reached_by in self._modules:
                 names = self._names[id(self._modules[reached_by])]
             names = sorted(names, key=lambda name: not name.endswith(reached_by)) or [reached_by]
-        inner = [o for o in owners if any(name in _lineage(o) for name in names)]
+        inner = [o for o in owners if any(name in lineage(o) for name in names)]
         if len(set(inner)) == 1:
             names = inner[:1] if inner[0] not in names else names
         return self._with_twins(names)
@@ -128,7 +97,7 @@ class Scopes:
             f"{twin}.{name[len(own) :].lstrip('.')}".strip(".")
             for name in names
             for own in self._frame_names
-            if own and own in _lineage(name)
+            if own and own in lineage(name)
             for twin in self._twins
         )
         return list(dict.fromkeys([*names, *elsewhere]))
@@ -139,44 +108,72 @@ class Scopes:
         is_tied = len({id(self._modules[name]) for name in owners}) > 1
         return [] if is_tied else self._with_twins(owners)
 
+    def _matches(self, scope: Scope, rule: Selector) -> bool:
+        """Text is the name of a class only where it is that of no module."""
+        if rule not in self._names_modules:
+            self._names_modules[rule] = any(Scope(x, ()).matches(rule) for x in self._modules)
+        return scope.matches(rule, may_name_class=not self._names_modules[rule])
+
     def matching(
         self, scopes: list[Scope], rules: Iterable[Selector], every: bool
     ) -> Selector | None:
         """A rule that covers any of the scopes, provided that some rule covers `every` one."""
-        found = [[rule for rule in rules if scope.matches(rule)] for scope in scopes]
+        found = [[rule for rule in rules if self._matches(scope, rule)] for scope in scopes]
         self._matched.update(*found)
         return None if every and not all(found) else next((f[0] for f in found if f), None)
 
-    def _is_named_by(self, name: str, code: str, pin: Pin) -> bool:
-        """A pin also holds when a part of its model is compiled, or a wrapper around it."""
-        if isinstance(self._modules.get(""), nn.parallel.DistributedDataParallel):
+    def _is_named_by(self, name: str, pin: Pin) -> bool:
+        if isinstance(self.root, nn.parallel.DistributedDataParallel):
             if name == f"module.{pin.module}".rstrip("."):
                 return True
+        return is_pinned_module(name, pin, self._modules)
+
+    def _covers(self, pin: Pin, name: str, lines: Sequence[str]) -> bool:
+        """A wrapper such as LoRA moves a layer inside itself, and calls it from its own line."""
+        code = lines[-1] if lines else ""
         if not pin.module and code and pin.code == code:
             return True
-        if pin.module in self._modules or name == pin.module:
-            return name == pin.module
-        return not name or pin.module.endswith(f".{name}") or name.endswith(f".{pin.module}")
+        if self._is_named_by(name, pin):
+            return not code or pin.code in ("", code)
+        is_inside = pin.module and any(self._is_named_by(x, pin) for x in lineage(name)[1:-1])
+        return bool(is_inside) and (not code or pin.code in ("", *lines))
 
-    def pin_of(self, scopes: list[Scope], op: str, code: str, pins: Iterable[Pin]) -> Pin | None:
+    def pin_of(
+        self, scopes: list[Scope], op: str, lines: Sequence[str], pins: Iterable[Pin]
+    ) -> Pin | None:
+        """`lines` are those of the user that led to the call, the innermost last."""
         # A chain of cells is one sequence op for a long input, and a cell for a single step.
         found = [
             pin
             for pin in pins
             if CELL_OF.get(pin.op, pin.op) == CELL_OF.get(op, op)
-            if not code or pin.code in ("", code)
-            if any(self._is_named_by(scope.name, code, pin) for scope in scopes)
+            if any(self._covers(pin, scope.name, lines) for scope in scopes)
         ]
         self._matched.update(found)
         return found[0] if found else None
 
-    def unmatched_pins(self, pins: Iterable[Pin]) -> list[Pin]:
-        return [pin for pin in pins if pin not in self._matched]
-
-    def unmatched(self, rules: Iterable[Selector]) -> list[Selector]:
+    def unmatched(self, policy: Policy) -> list[Selector | Pin]:
+        """The rules that match no module, and the pins that match nothing in this graph."""
         everything = [Scope(name, (type(module),)) for name, module in self._modules.items()]
-        return [
+        rules = [
             rule
-            for rule in rules
-            if rule not in self._matched and not any(scope.matches(rule) for scope in everything)
+            for rule in (*policy.half_modules, *policy.float_modules)
+            if not any(self._matches(scope, rule) for scope in everything)
         ]
+        return [rule for rule in (*rules, *policy.pins) if rule not in self._matched]
+
+    def is_hopeless(self, rule: Selector | Pin, is_whole: bool) -> bool:
+        """Whether no other graph could match what this one, which may be the `whole` call, left."""
+        if self.root is None or not isinstance(rule, Pin):
+            return is_whole or self.root is not None
+        named = {name for name in self._modules if name and self._is_named_by(name, rule)}
+        if not named:
+            return is_whole or (bool(rule.module) and len(self._modules) > 1)
+        inlined = {
+            outer
+            for (stack, _), scopes in self._found.items()
+            for scope in (scopes if stack else ())
+            for outer in lineage(scope.name)
+        }
+        running = {outer for name in self._frame_names for outer in lineage(name)}
+        return not named.isdisjoint(inlined - running)

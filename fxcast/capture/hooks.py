@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from fxcast.capture import give_ups, packed_sequence, sequences, sru_package
+from fxcast.capture import autocast_queries, give_ups, packed_sequence, sequences, sru_package
 from fxcast.cells import CELLS
 from fxcast.ops.packed_sequence import count_sequences, pack
 from fxcast.policy import options
@@ -128,6 +128,8 @@ def _replace_call(tx: Any, callee: Variable, function: Any, args: Any, kwargs: A
     """Trace what stands in for `function`, or return None if it is to be traced as it is."""
     if not isinstance(function, types.FunctionType | types.BuiltinFunctionType):
         return None
+    if autocast_queries.is_query(function):
+        return autocast_queries.answer(tx) if backends.is_ours(tx.output.compiler_fn) else None
     name = f"{function.__module__}.{function.__qualname__}"
     replacement = _REPLACEMENTS.get(function) or _REPLACEMENTS.get(name)
     if function in _FUSED_ON_CUDA and not _is_plain_cuda([*args, *kwargs.values()]):

@@ -31,6 +31,8 @@ class GradientProblem(NamedTuple):
 class GradientProbes(Probes):
     """Its readings are of gradients, in the order of backward. It needs to be closed."""
 
+    is_strict = False
+
     def __init__(self, policy: Policy) -> None:
         super().__init__(policy)
         self._hooks = contextlib.ExitStack()

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxcast.diagnose import float32, outputs
 from fxcast.diagnose.outputs import Subject, plain_runner
 from fxcast.diagnose.probes import Probes, Reading, Readings
 from fxcast.diagnose.search import Group, Search
 from fxcast.diagnose.snapshot import keeping_random_state
 from fxcast.diagnose.tracing import Call, Runner, as_call, policy_for, tracing
-from fxcast.errors import warn
+from fxcast.errors import printable, warn
 from fxcast.policy import Pin, Policy, PolicyOrPath, lists, names
 from fxcast.torch_internals import fx_graphs
 
@@ -39,7 +40,7 @@ def calibrate(
         model: a module or a function, as it will be given to `torch.compile`.
         batches: a few inputs, from any finite iterable. A batch is a tensor, a tuple of positional
             arguments or a dict of keywords.
-        policy: where to start. By default, `Policy()`.
+        policy: where to start. By default, that of a compiled or enabled model, or `Policy()`.
         headroom: pin each op whose values, times this, would pass the half dtype's maximum.
         tolerance: then pin more, until no output's relative error is above this.
 
@@ -132,6 +133,10 @@ class _Calibration:
         for batch, call in enumerate(self._calls):
             readings: Readings = {}
             expected = self._subject.expected(call, probes.runner(readings, half=False))
+            if failure := float32.failure(self._subject.tracer.model, call, expected, readings):
+                if math.isinf(outputs.error(expected, expected)):
+                    raise ValueError(f"No pin can mend batch {batch}. {printable(failure)}")
+                warn(f"On batch {batch}, only the finite outputs are checked. {failure}")
             self._expected = {batch: expected}
             self._progress.update()
             for reading in readings.values():
@@ -191,7 +196,7 @@ class _Calibration:
         """Search on the worst batch, until none is left above the tolerance."""
         costs, first_error = self._costs(), None
         while True:
-            runner = plain_runner(self.policy)
+            runner = plain_runner(self.policy, is_strict=True)
             results = [self._error(runner, batch) for batch in range(len(self._calls))]
             error, failure = max(results)
             first_error = error if first_error is None else first_error
@@ -219,7 +224,8 @@ class _Calibration:
         self, costs: dict[_Site, float], batch: int, error: float, tolerance: float
     ) -> dict[_Site, Group]:
         def error_with(sites: list[_Site]) -> float:
-            return self._error(plain_runner(self._with_pins(dict.fromkeys(sites, ""))), batch)[0]
+            policy = self._with_pins(dict.fromkeys(sites, ""))
+            return self._error(plain_runner(policy, is_strict=True), batch)[0]
 
         return Search(costs, error_with, tolerance).run(error)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from fxcast.diagnose import float32
 from fxcast.diagnose.comparison import ComparedOp, Comparison, Problem
 from fxcast.diagnose.gradients import compare_gradients, find_problem
 from fxcast.diagnose.outputs import Subject
@@ -33,7 +34,7 @@ def compare(
     Args:
         model: a module or a function.
         args, kwargs: its arguments. A single tensor, or a dict of keywords, will do for `args`.
-        policy: by default, that of an enabled model, or `Policy()`.
+        policy: by default, that of a compiled or enabled model, or `Policy()`.
         gradients: also compare the gradients of the first scalar output, which should be the loss.
     """
     chosen, call = policy_for(model, policy), as_call(args, kwargs)
@@ -44,6 +45,7 @@ def compare(
         subject, probes = Subject(tracer, needs_grad=gradients), Probes(chosen)
         expected = subject.expected(call, probes.runner(wide, half=False))
         error, failure = subject.attempt(call, probes.runner(narrow, half=True), expected)
+        float32_failure = float32.failure(tracer.model, call, expected, wide)
         checked = problem = None
         if gradients and not failure:
             checked = compare_gradients(tracer, call, chosen, noticeable)
@@ -53,7 +55,10 @@ def compare(
     for key, reading in wide.items():
         walk.visit(reading, narrow.get(key))
     rows = list(walk.rows.values())
-    return Comparison(chosen.dtype, error, failure, walk.first_problem(), rows, checked, problem)
+    first = walk.first_problem()
+    if float32_failure and (broken := float32.first_broken(wide)):
+        first = Problem("fails in float32", walk.rows[broken.op, broken.module], None)
+    return Comparison(chosen.dtype, error, failure, first, rows, checked, problem, float32_failure)
 
 
 class _Walk:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import shutil
-import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +10,7 @@ import torch
 from fxcast.diagnose.backward import GradientProblem
 from fxcast.diagnose.gradients import Gradients
 from fxcast.policy import names
-from fxcast.reporting.tables import fit_columns
+from fxcast.reporting.tables import fit_columns, fit_lines, terminal_width
 
 _MOST_LINES = 5
 
@@ -41,7 +39,7 @@ class ComparedOp(NamedTuple):
 
 class Problem(NamedTuple):
     kind: str
-    """One of "overflows", "diverges" and "raises"."""
+    """One of "overflows", "diverges", "raises" and "fails in float32"."""
     op: ComparedOp
     cause: ComparedOp | None
     """For an op in float32, the half op that its worst operand comes from."""
@@ -61,6 +59,8 @@ class Comparison:
     gradients: Gradients | None
     gradient_problem: GradientProblem | None = None
     """Where backward first goes wrong."""
+    float32_failure: str = ""
+    """Where an output's NaN or infinity comes from, if float32 gives one too."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `json.dumps` accepts."""
@@ -70,11 +70,14 @@ class Comparison:
         start = f"End-to-end error of {_plain(self.dtype)} against float32: {self.error:.2e}"
         if self.failure:
             return f"{start}. The run raised {self.failure}"
-        if math.isinf(self.error):
+        if math.isinf(self.error) and not self.float32_failure:
             return f"{start}. An output has a new NaN or infinity, or another shape."
         return start
 
     def _problem(self) -> list[str]:
+        if self.float32_failure:
+            ops = [self.first_problem.op] if self.first_problem else []
+            return [self.float32_failure, *(f"  {x}" for op in ops for x in (op.source, op.code))]
         if not any(row.headroom is not None for row in self.rows):
             return ["No op runs in half. fxcast.explain gives the reasons."]
         if self.first_problem is None:
@@ -128,20 +131,12 @@ class Comparison:
         return lines
 
     def __str__(self) -> str:
-        width = max(shutil.get_terminal_size().columns, 80)
-
-        def paragraph(lines: list[str]) -> str:
-            return "\n".join(
-                textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
-                for line in lines
-                if line.strip()
-            )
-
+        width = terminal_width()
         parts = [
-            paragraph([self._headline()]),
-            paragraph(self._problem()),
+            fit_lines([self._headline()], width),
+            fit_lines(self._problem(), width),
             *self._tables(width),
-            paragraph(self._gradients()),
+            fit_lines(self._gradients(), width),
         ]
         return "\n\n".join(filter(None, parts))
 

@@ -27,7 +27,7 @@ def explain(
     Args:
         model: a module or a function.
         args, kwargs: its arguments. A single tensor, or a dict of keywords, will do for `args`.
-        policy: by default, that of an enabled model, or `Policy()`.
+        policy: by default, that of a compiled or enabled model, or `Policy()`.
     """
     # It imports Triton, which `import fxcast` does not.
     from torch.utils.flop_counter import FlopCounterMode

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxcast.diagnose.statistics import relative
+from fxcast.diagnose.strict_recurrence import round_activations
 from fxcast.diagnose.tracing import Call, Runner, Traced, Tracer
 from fxcast.policy import Policy
 from fxcast.torch_internals import fx_graphs
@@ -41,9 +42,7 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 
 def compared(output: Any) -> list[Tensor]:
-    """The floating outputs or, if there are none, the others, such as generated tokens."""
-    tensors = list(tensors_of(output, objects=1)) or list(tensors_of(output, objects=2))
-    return list(filter(_is_inexact, tensors)) or tensors
+    return list(tensors_of(output, objects=1)) or list(tensors_of(output, objects=2))
 
 
 def tensor_error(actual: Tensor, expected: Tensor) -> float:
@@ -53,6 +52,8 @@ def tensor_error(actual: Tensor, expected: Tensor) -> float:
     actual, expected = (x.to_dense().cpu() for x in (actual, expected))
     if not _is_inexact(expected):
         return int((actual != expected).sum()) / max(expected.numel(), 1)
+    if expected.isnan().any() and not expected.isfinite().any():
+        return math.inf
     counts = expected.isfinite() & ((expected.abs() < _SMALLEST_MASK) | (actual != expected))
     wide = torch.promote_types(expected.dtype, torch.float64)
     actual, expected = (x.where(counts, 0).to(wide) for x in (actual, expected))
@@ -67,13 +68,15 @@ def error(actual: list[Tensor], expected: list[Tensor]) -> float:
     return max(map(tensor_error, actual, expected))
 
 
-def plain_runner(policy: Policy, half: bool = True) -> Runner:
-    """Runs each graph as `compiler="eager"` would."""
+def plain_runner(policy: Policy, half: bool = True, is_strict: bool = False) -> Runner:
+    """Runs each graph as `compiler="eager"` would; if it `is_strict`, as that would on a GPU."""
     policy, modules = dataclasses.replace(policy, weight_cache="off"), {}
 
     def run(graph: Traced, inputs: Sequence[Any]) -> Any:
         if graph not in modules:
             modules[graph] = graph.rewrite(inputs, policy, half)
+            if is_strict:
+                round_activations(modules[graph])
         # Calling the module would print a traceback for each failure that `attempt` expects.
         return fx_graphs.call_quietly(modules[graph], *inputs)
 
@@ -84,10 +87,10 @@ class Subject:
     """A model whose outputs are wanted. It runs without autograd, which would hold activations."""
 
     def __init__(self, tracer: Tracer, needs_grad: bool = False) -> None:
-        self._tracer, self._needs_grad = tracer, needs_grad
+        self.tracer, self._needs_grad = tracer, needs_grad
 
     def _run(self, call: Call, runner: Runner) -> list[Tensor]:
-        with torch.set_grad_enabled(self._needs_grad), self._tracer.running(call, runner) as output:
+        with torch.set_grad_enabled(self._needs_grad), self.tracer.running(call, runner) as output:
             return [tensor.detach().clone() for tensor in compared(output)]
 
     def expected(self, call: Call, runner: Runner) -> list[Tensor]:

@@ -16,6 +16,7 @@ from fxcast.analysis.half_regions import result_of
 from fxcast.analysis.operands import Role
 from fxcast.diagnose import statistics
 from fxcast.diagnose.statistics import Statistics
+from fxcast.diagnose.strict_recurrence import round_activations
 from fxcast.diagnose.tracing import Runner, Traced, running_module_name
 from fxcast.policy import Policy, lists
 from fxcast.reporting import Row
@@ -69,6 +70,9 @@ def _producers(node: Node, ops: dict[Node, Op]) -> list[Op]:
 
 
 class Probes:
+    is_strict = True
+    """Whether recurrent ops round what they would on a GPU."""
+
     def __init__(self, policy: Policy) -> None:
         self._policy = dataclasses.replace(policy, weight_cache="off")
         self._versions: dict[Traced, tuple[GraphModule, GraphModule]] = {}
@@ -127,10 +131,12 @@ class Probes:
             if not points:
                 continue
             row = twins[key].meta.get("fxcast_row")
-            is_half = bool(row and row.planned_half and not node.meta["fxcast_row"].planned_half)
+            is_half = twins[key].meta.get("fxcast_is_half", False)
             modules = node.meta.get("fxcast_modules", ("",))
             ops[node] = Op(row, modules, nodes.source(node)[1], is_half, _producers(node, ops))
-            rounded = operands.with_role(node, Role.HALF, Role.ROUNDED, Role.EITHER) * is_half
+            rounded: list[Node] = (
+                operands.with_role(node, Role.HALF, Role.ROUNDED, Role.EITHER) * is_half
+            )
             for result, extra in zip(points, (rounded, []), strict=True):
                 if result is not None:
                     with result.graph.inserting_before(_next_call(result)):
@@ -139,7 +145,7 @@ class Probes:
         for module in (*wide.modules(), *narrow.modules()):
             if isinstance(module, GraphModule):
                 module.recompile()
-        return wide, narrow
+        return wide, round_activations(narrow) if self.is_strict else narrow
 
 
 def _is_measured(node: Node) -> bool:

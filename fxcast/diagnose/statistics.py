@@ -25,6 +25,7 @@ class Statistics(NamedTuple):
     norm: float
     sketch: Tensor
     """Sums of the values under fixed random signs. Two sketches lie as far apart as the values."""
+    is_broken: bool = False
 
     def overflowed(self, reference: "Statistics") -> bool:
         return self.not_finite > reference.not_finite + reference.masked
@@ -56,6 +57,11 @@ def _largest(tensor: Tensor) -> float:
     return float(torch.stack(torch.aminmax(tensor)).abs().max())
 
 
+def is_broken(value: Any) -> bool:
+    """Whether it holds NaN or infinity. Minus infinity may be a mask."""
+    return any(not tensor.float().max() < math.inf for tensor in _real_tensors(value))
+
+
 def peak(value: Any) -> float:
     peaks = [0.0]
     for tensor in _real_tensors(value):
@@ -78,11 +84,13 @@ def summarize(value: Any) -> Statistics | None:
     if not parts:
         return None
     values = parts[0] if len(parts) == 1 else torch.cat([x.to(parts[0].device) for x in parts])
-    largest, not_finite, masked = _largest(values), 0, 0
+    largest, not_finite, masked, broken = _largest(values), 0, 0, False
     if not largest < _MASK_SIZE:
-        largest, finite = peak(values), values.isfinite()
+        largest, finite, broken = peak(values), values.isfinite(), is_broken(values)
         not_finite, masked = int((~finite).sum()), int((finite & (values <= -_MASK_SIZE)).sum())
         values = values.where(values.abs() < _MASK_SIZE, 0)
     rows = F.pad(values, (0, -len(values) % _BUCKETS)).view(-1, _BUCKETS)
     sketch = (_signs(len(rows), rows.device) @ rows).cpu()
-    return Statistics(largest, not_finite, masked, len(values), float(values.norm()), sketch)
+    return Statistics(
+        largest, not_finite, masked, len(values), float(values.norm()), sketch, broken
+    )

@@ -20,10 +20,11 @@ from fxcast.enabled.entries import session_of
 from fxcast.enabled.products import Product
 from fxcast.enabled.session import scopes_of_frame
 from fxcast.enabled.state import current
+from fxcast.errors import warn
 from fxcast.passes.mark_rules import mark_module
-from fxcast.policy import Policy, PolicyOrPath, resolve
+from fxcast.policy import Policy, PolicyOrPath, options, resolve
 from fxcast.reporting.records import GiveUp
-from fxcast.torch_internals import fx_graphs, nn_modules
+from fxcast.torch_internals import backends, fx_graphs, nn_modules
 
 # Enough for a cache that holds caches that hold layers.
 _ARGUMENT_DEPTH = 4
@@ -47,10 +48,27 @@ def as_call(args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
     return Call(tuple(args) if is_many else () if args is None else (args,), dict(kwargs or {}))
 
 
+def _own_policy(model: object) -> Policy | None:
+    if session := session_of(model):
+        return session.options.policy
+    compiler = backends.compiler_of(model)
+    return (
+        options.parse(backends.options_of(compiler)).policy if backends.is_ours(compiler) else None
+    )
+
+
 def policy_for(model: object, given: PolicyOrPath | None) -> Policy:
-    """The given policy, or else that of an enabled model, or else the default."""
-    session = session_of(model)
-    return session.options.policy if session and given is None else resolve(given, {})
+    """The given policy; or that with which the model, or parts of it, are compiled or enabled."""
+    if given is not None:
+        return resolve(given, {})
+    if own := _own_policy(model):
+        return own
+    owner = getattr(model, "__self__", model)
+    parts = owner.modules() if isinstance(owner, nn.Module) else ()
+    first, *others = list(dict.fromkeys(filter(None, map(_own_policy, parts)))) or [Policy()]
+    if others:
+        warn("Parts of this model have different policies, and the first is used. Pass policy.")
+    return first
 
 
 class Traced:
@@ -109,7 +127,7 @@ class Tracer:
             graph.forget_model()
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
-        traced = Traced(gm, scopes_of_frame(), pipeline.callers_autocast())
+        traced = Traced(gm, scopes_of_frame(), current.region())
         self._graphs.append(traced)
         for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
             source = fx_graphs.dynamo_source(node)

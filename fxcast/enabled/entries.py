@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fxcast.analysis.methods import body_of
-from fxcast.enabled import mixed_dtypes
+from fxcast.enabled import fast_paths, mixed_dtypes
 from fxcast.enabled.session import Session, inlines
 from fxcast.errors import is_library_file, warn
 from fxcast.torch_internals import nn_modules, regions
@@ -79,7 +79,10 @@ def _entry(session: Session, name: str, method: Function, own: Function | None) 
         if isinstance(self, nn.RNNBase) and name == "forward":
             args, kwargs = mixed_dtypes.for_recurrent(self, args, kwargs)
         if not torch.compiler.is_dynamo_compiling():
-            return session.enter(self, name, function, regions.frame_callback(), args, kwargs)
+            result = session.enter(self, name, function, regions.frame_callback(), args, kwargs)
+            if name == "forward" and isinstance(self, fast_paths.LAYERS):
+                return fast_paths.with_their_strides(self, args, kwargs, result)
+            return result
         if not inlines(token, is_driver):
             regions.graph_break("a model under fxcast.enable compiles itself")
         return function(self, *args, **kwargs)

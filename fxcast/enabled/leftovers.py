@@ -10,12 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fxcast.analysis.facts import Region
-from fxcast.enabled import mixed_dtypes
+from fxcast.enabled import autocast_queries, mixed_dtypes
 from fxcast.enabled.products import Call, Product, describe
 from fxcast.enabled.state import Running, Watcher, current
 from fxcast.errors import is_library_file
-from fxcast.pipeline import callers_autocast
 from fxcast.policy import lists, names, rules
 from fxcast.torch_internals import aten, modes, nn_modules, patches, regions
 
@@ -79,7 +77,7 @@ def _intercept(function: Function, types: Any, args: Any, kwargs: dict[str, Any]
         args, kwargs = mixed_dtypes.reconcile(name, args, kwargs)
     if not _may_be_half(function, name):
         return function(*args, **kwargs)
-    region = Region("cpu", False) if running and running.disables_autocast() else callers_autocast()
+    region = current.region()
     operands: list[Any] = []
     arguments = describe((args, tuple(kwargs.items())), operands)
     module, file, line = _caller()
@@ -113,9 +111,13 @@ def call_in(running: Running, function: Function, args: Any, kwargs: dict[str, A
     current.running, current.is_in_graph = running, False
     if not was_active:
         modes.push(_MODE)
+    if outer is None:
+        autocast_queries.PATCH.hold()
     try:
         return function(*args, **kwargs)
     finally:
+        if outer is None:
+            autocast_queries.PATCH.release()
         if not was_active:
             modes.pop()
         current.running, current.is_in_graph = outer, was_in_graph

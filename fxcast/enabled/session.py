@@ -50,7 +50,8 @@ class _Backend:
 
         assert current.running is not None
         chosen = current.running.session.options
-        return leftovers.unwatched(backend.compile_graph(gm, examples, chosen, scopes_of_frame()))
+        compiled = backend.compile_graph(gm, examples, chosen, scopes_of_frame(), current.region())
+        return leftovers.unwatched(compiled)
 
     def gave_up(self, give_up: GiveUp) -> None:
         """It needs no warning, because the frame's products still run in half."""

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from fxcast.analysis.facts import Region
+from fxcast.pipeline import callers_autocast
 from fxcast.torch_internals import modes, regions
 
 if TYPE_CHECKING:
@@ -41,6 +43,16 @@ class _Current(threading.local):
     watcher: Watcher | None = None
     """While a model is diagnosed."""
     is_in_graph = False
+
+    @property
+    def disables_autocast(self) -> bool:
+        return self.running is not None and self.running.disables_autocast()
+
+    def region(self) -> Region | None:
+        """The autocast block around the code that runs now."""
+        if regions.is_compiling_frame() and self.running is not None:
+            regions.guard_on(__name__, "current", "disables_autocast")
+        return Region("cpu", enabled=False) if self.disables_autocast else callers_autocast()
 
     def is_planned(self) -> bool:
         """Whether the ops that run now are a graph's, for real or while it is compiled."""

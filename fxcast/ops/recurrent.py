@@ -10,7 +10,8 @@ from torch import Tensor
 from fxcast.cells.call import CELL_OF, Call, schema
 from fxcast.cells.layer import Layer, layer_by_layer
 from fxcast.ops import dispatch, library, rnn_layer, rnn_stack
-from fxcast.torch_internals import aten, dispatcher, fakes
+from fxcast.ops.routes import stock
+from fxcast.torch_internals import aten, dispatcher, fakes, subclasses
 
 Tensors = Sequence[Tensor]
 Run = Callable[[Layer, Tensors, float], list[Tensor]]
@@ -27,7 +28,8 @@ _zeros = library.primitive(
 def _zero_state(call: Call, *leading: int) -> list[Tensor]:
     """For plain zeros Inductor would start a C++ compiler, which can take ten seconds."""
     like = call.weights[1]
-    if not like.is_cpu or not fakes.fake_mode_is_active() or dispatcher.in_function_transform():
+    is_traced = fakes.fake_mode_is_active() and not dispatcher.in_function_transform()
+    if not like.is_cpu or not is_traced or subclasses.overrides_dispatch(like):
         return call.cell.zero_state(like, *leading)
     hidden, *cell = call.cell.state_shapes(like, *leading)
     first = _zeros(like.detach(), hidden)
@@ -43,6 +45,10 @@ def _follow_autocast(rounded: Tensors) -> Tensors:
 
 
 def _run_ops(layers: Layer, rounded: Tensors, dropout: float) -> list[Tensor]:
+    if any(map(subclasses.overrides_dispatch, layers.tensors())):
+        wide = layers._replace(input=layers.input.to(layers.state[0].dtype))
+        is_training = bool(dropout) or torch.is_grad_enabled()
+        return list(stock.call(wide, layers.directions == 2, dropout, is_training))
     is_on_cpu = dispatch.package("rnn", layers.input.device.type) == "cpu"
     # cuDNN cannot draw a dropout mask twice, as it must when backward runs forward again.
     if not is_on_cpu and not dropout:

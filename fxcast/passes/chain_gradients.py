@@ -27,6 +27,7 @@ def _is_much_used_weight(node: Node, context: Context) -> bool:
         weight is not None
         and weight.requires_grad
         and weight.dim() > 1
+        and casts.is_plain(weight)
         and len(node.users) > _MOST_FUSED_GRADIENTS
         and not context.effects.is_written(node)
         and not context.effects.is_exposed(node)

@@ -11,7 +11,7 @@ from torch.fx.node import map_aggregate, map_arg
 from fxcast.analysis import effects, nodes
 from fxcast.passes.builder import call_target
 from fxcast.passes.context import Context
-from fxcast.torch_internals import fakes
+from fxcast.torch_internals import fakes, subclasses
 
 
 def _evaluate(node: Node, values: dict[Node, Any], fake: Any) -> Any:
@@ -36,8 +36,12 @@ def infer_values(graph: Graph, context: Context) -> None:
     def fake(real: Any) -> Any:
         return map_aggregate(real, lambda x: mode.from_tensor(x) if isinstance(x, Tensor) else x)
 
-    values = {node: fake(example) for node, example in context.examples.items()}
-    values.update({node: fake(nodes.attribute(node)) for node in graph.find_nodes(op="get_attr")})
+    attributes = {node: nodes.attribute(node) for node in graph.find_nodes(op="get_attr")}
+    values = {
+        node: fake(real)
+        for node, real in (*context.examples.items(), *attributes.items())
+        if not any(map(subclasses.overrides_ops, nodes.tensors_in(real)))
+    }
     for node in context.walk(graph.nodes):
         # The user's own functions and hooks may have side effects, so they are not run. What
         # follows them, or needs real data, stays unknown, as it is with no example at all.

@@ -11,6 +11,7 @@ from fxcast.analysis.facts import Target
 from fxcast.analysis.kernel_choice import matrix_product
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
+from fxcast.ops import sharding
 from fxcast.passes import builder
 from fxcast.passes.context import Context
 from fxcast.runtime import casts, half
@@ -27,6 +28,8 @@ def _source_and_copy(operand: Any) -> tuple[Any, Any]:
 def _use_matrix_kernel(node: Node, context: Context) -> None:
     product, old = matrix_product(node), node.all_input_nodes
     assert product is not None
+    if context.is_distributed(node):
+        sharding.register()
     input, weight, bias = product
     wide_bias, _ = _source_and_copy(bias)
     # The kernel adds a float32 bias for free, and only Inductor need not keep each rounding.

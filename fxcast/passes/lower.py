@@ -115,6 +115,6 @@ def lower(graph: Graph, context: Context) -> None:
             if context.exact and context.policy.kernels and nodes.is_fxcast_op(node):
                 if not recurrences.is_on_cuda(node):
                     _drop_zero_state(node)
-    if not context.policy.kernels:
-        for node in context.walk(filter(nodes.is_fxcast_op, graph.nodes)):
+    for node in context.walk(filter(nodes.is_fxcast_op, graph.nodes)):
+        if not context.policy.kernels or context.has_subclass(node):
             _replace_with_stock(node)

@@ -125,7 +125,7 @@ def _fast_encoder_layer(splicer: Splicer, given: dict[str, Any]) -> Any:
     x = given["src"]
     for index, block in enumerate((attend_to, feed_forward), 1):
         x = x + block(norm(x, index)) if given["norm_first"] else norm(x + block(x), index)
-    return x
+    return x.contiguous()
 
 
 _OPENERS: dict[str, Callable[[Splicer, dict[str, Any]], Any]] = {

@@ -62,9 +62,21 @@ class Opened:
         splicer.meta = outer
         return result
 
+    def _itself(self) -> Proxy:
+        return self._splicer.create_proxy("get_attr", self._path, (), {})
+
+    def like_fast_path(self, output: Any, input: Any, *masks: Any) -> Any:
+        if not attention.has_fast_path(self._module):  # type: ignore[arg-type]
+            return output
+        is_fast = self._splicer.call(attention.takes_fast_path, input, self._itself(), *masks)
+        return attention.contiguous_if(output, is_fast)
+
     def in_training(self, input: Proxy) -> Any:
-        module = self._splicer.create_proxy("get_attr", self._path, (), {})
-        return self._splicer.call(modules.is_training, input, module) if self.dropout else False
+        return (
+            self._splicer.call(modules.is_training, input, self._itself())
+            if self.dropout
+            else False
+        )
 
 
 def _conv_transpose(self: Opened, input: Proxy) -> Any:
@@ -129,7 +141,10 @@ def _attention(
         appended=[(self.bias_k, self.bias_v)] * (self._module.bias_k is not None)
         + [(None, None)] * self.add_zero_attn,
     )
-    return attention.sequence_first(output) if self.batch_first else output, weights
+    output = attention.sequence_first(output) if self.batch_first else output
+    if query is key is value:
+        output = self.like_fast_path(output, query, attn_mask, key_padding_mask)
+    return output, weights
 
 
 def _encoder_layer(
@@ -141,8 +156,8 @@ def _encoder_layer(
 ) -> Any:
     masks = (src_mask, src_key_padding_mask)
     if self.norm_first:
-        src = src + self._sa_block(self.norm1(src), *masks)
-        return src + self._ff_block(self.norm2(src))
+        mixed = src + self._sa_block(self.norm1(src), *masks)
+        return self.like_fast_path(mixed + self._ff_block(self.norm2(mixed)), src)
     src = self.norm1(src + self._sa_block(src, *masks))
     return self.norm2(src + self._ff_block(src))
 

@@ -20,6 +20,7 @@ from fxcast.analysis.kernel_choice import (
 )
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
+from fxcast.analysis.sensitivity import sensitive_products
 from fxcast.passes.context import Context
 from fxcast.policy import lists, rules
 from fxcast.torch_internals import memory
@@ -55,6 +56,7 @@ class _Planner:
     def __init__(self, graph: Graph, context: Context) -> None:
         self.context, self.policy, self.effects = context, context.policy, context.effects
         self.out_of_range = ranges.out_of_range(graph, context)
+        self.sensitive = sensitive_products(graph, context)
 
     def user_rule(self, node: Node) -> Decision | None:
         context, policy, name = self.context, self.policy, op_name(node)
@@ -71,7 +73,7 @@ class _Planner:
             scopes = context.scopes_of(node)
             if rule := context.scopes.matching(scopes, policy.float_modules, every=False):
                 return Decision(False, f"float module {_label(rule)}")
-            if pin := context.scopes.pin_of(scopes, name, nodes.source(node)[1], policy.pins):
+            if pin := context.scopes.pin_of(scopes, name, nodes.source_lines(node), policy.pins):
                 return Decision(False, f"pinned: {pin.reason}" if pin.reason else "pinned")
             rule = context.scopes.matching(scopes, policy.half_modules, every=True)
             if rule and name in _FORCEABLE:
@@ -96,6 +98,8 @@ class _Planner:
                 return "not float32"
             if tensor.layout != torch.strided or tensor.is_nested:
                 return "not a dense tensor"
+        if self.context.has_subclass(node):
+            return "a tensor subclass"
         if not nodes.may_be_floating(node) or not (data or name == "sru"):
             return "not float32"
         if node.op == "call_module" and name not in lists.STRUCTURAL:
@@ -125,6 +129,8 @@ class _Planner:
             return Decision(False, "constant outside half's range")
         if name == "einsum" and len(data) < 2:
             return Decision(False, "not a product")
+        if use := self.sensitive.get(node):
+            return Decision(False, use.value)
         has_weight = any(nodes.is_parameter(x, self.context.tensors) for x in data)
         if name in lists.MATMULS and not has_weight:
             if ranges.feeds(node, ("cos", "polar", "sin")):

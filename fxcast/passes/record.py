@@ -33,7 +33,9 @@ def describe_plan(context: Context) -> dict[Node, Row]:
                 layer=layer,
             )
             modules = tuple(scope.name for scope in context.scopes_of(node))
-            node.meta.update(fxcast_row=rows[node], fxcast_modules=modules)
+            node.meta.update(
+                fxcast_row=rows[node], fxcast_modules=modules, fxcast_is_half=decision.half
+            )
     return rows
 
 

@@ -9,17 +9,11 @@ import torch
 from torch import nn
 
 from fxcast.errors import unknown
-from fxcast.policy import file, names
-
-_DTYPES = {
-    **dict.fromkeys(("float16", "fp16", "f16", "half"), torch.float16),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-}
-_CACHE_MODES = ("auto", "frozen", "off")
+from fxcast.policy import file, names, typed
 
 
 class Pin(NamedTuple):
-    """Keeps in float32 the calls of `op` that `module` itself makes."""
+    """Keeps in float32 the calls of `op` in `module` and in all that is inside it."""
 
     module: str
     op: str
@@ -36,8 +30,8 @@ class Policy:
         dtype: `torch.float16` or `torch.bfloat16`, or a name such as "bf16".
         whitelist, blacklist: ops to run in half, or in float32, whatever the default lists say.
             An op is a name, a function, a `torch.ops` op or a `torch.nn` class.
-        half_modules, float_modules: classes, or globs over the names of `named_modules()`. A rule
-            covers all that is inside the module, and where both match, float32 wins.
+        half_modules, float_modules: classes, their names, or globs over those of `named_modules()`.
+            A rule covers all that is inside the module, and where both match, float32 wins.
         weight_cache: "auto", "frozen" or "off".
         kernels: False inserts casts only, and no fxcast ops.
         pins: single ops kept in float32, as `calibrate` finds them.
@@ -56,19 +50,18 @@ class Policy:
 
     def __post_init__(self) -> None:
         checked = {
-            "dtype": _dtype(self.dtype),
-            "whitelist": _ops(self.whitelist),
-            "blacklist": _ops(self.blacklist),
-            "half_modules": _module_rules(self.half_modules),
-            "float_modules": _module_rules(self.float_modules),
-            "pins": tuple(dict.fromkeys(map(_pin, self.pins))),
+            "dtype": typed.dtype(self.dtype),
+            "whitelist": typed.ops(self.whitelist),
+            "blacklist": typed.ops(self.blacklist),
+            "half_modules": typed.module_rules(self.half_modules),
+            "float_modules": typed.module_rules(self.float_modules),
+            "weight_cache": typed.weight_cache(self.weight_cache),
+            "pins": tuple(dict.fromkeys(Pin(**pin) for pin in typed.pins(self.pins))),
         }
         for field, value in checked.items():
             object.__setattr__(self, field, value)
         if both := set(self.whitelist) & set(self.blacklist):
             raise ValueError(f"{sorted(both)} cannot be in both whitelist and blacklist; keep one")
-        if self.weight_cache not in _CACHE_MODES:
-            raise unknown("weight_cache", self.weight_cache, _CACHE_MODES)
         for field in ("kernels", "scale_gradients"):
             if not isinstance(getattr(self, field), bool):
                 raise TypeError(f"{field} must be True or False, got {getattr(self, field)!r}")
@@ -129,77 +122,3 @@ def resolve(policy: PolicyOrPath | None, fields: dict[str, Any]) -> Policy:
         if field not in FIELDS:
             raise unknown("option", field, FIELDS)
     return dataclasses.replace(policy or Policy(), **fields)
-
-
-def _dtype(dtype: object) -> torch.dtype:
-    name = str(dtype).strip().lower().removeprefix("torch.")
-    if name not in _DTYPES:
-        raise unknown("half dtype", dtype, _DTYPES)
-    return _DTYPES[name]
-
-
-def _items(value: Any) -> tuple[Any, ...]:
-    is_single = isinstance(value, str) or callable(value) or not isinstance(value, Iterable)
-    return (value,) if is_single else tuple(value)
-
-
-def _ops(given: Any) -> tuple[str, ...]:
-    found = set()
-    for op in _items(given):
-        found.add(name := _op(op))
-        # These classes stand for either nonlinearity.
-        if str(getattr(op, "__name__", op)).rpartition(".")[2] in ("RNN", "RNNCell"):
-            found.add(name.replace("tanh", "relu"))
-    return tuple(sorted(found))
-
-
-def _op(op: object) -> str:
-    if isinstance(op, type) and issubclass(op, nn.Module):
-        name = names.of_module(op)
-    elif isinstance(op, str):
-        name = _op_from_text(op)
-    else:
-        name = names.canonical(names.spelling(op))
-    if name in names.known() or "::" in name:
-        return name
-    if callable(op):
-        raise ValueError(
-            f"{name} is not a torch op. Give a module class to half_modules or float_modules, and "
-            "mark a function with fxcast.amp.half_function or float_function"
-        )
-    raise unknown("op", op, names.known())
-
-
-def _op_from_text(text: str) -> str:
-    """Accepts "softmax", "torch.linalg.norm", "aten::softmax", "aten.softmax.int", "Softmax"."""
-    if "::" in text and not text.startswith("aten::"):
-        return text
-    parts = text.replace("::", ".").split(".")
-    if "aten" in parts[:-1]:
-        return names.canonical(parts[parts.index("aten") + 1])
-    cls = getattr(nn, parts[-1], None)
-    if isinstance(cls, type):
-        return names.of_module(cls)
-    is_prefixed = len(parts) > 1 and parts[-2] in ("linalg", "fft")
-    return names.canonical("_".join(parts[-2:]) if is_prefixed else parts[-1])
-
-
-def _pin(given: Any) -> Pin:
-    if not isinstance(given, tuple | list | dict):
-        raise TypeError(f"pins must be a list of (module name, op) pairs, but it holds {given!r}")
-    pin = Pin(**given) if isinstance(given, dict) else Pin(*given)
-    if not all(isinstance(text, str) for text in (pin.module, pin.code, pin.reason)):
-        raise TypeError(f"a pin's module, code and reason are strings, got {given!r}")
-    return pin._replace(op=_op(pin.op), code=pin.code.strip())
-
-
-def _module_rules(rules: Any) -> tuple[type[nn.Module] | str, ...]:
-    for rule in (rules := _items(rules)):
-        if not isinstance(rule, str) and not (
-            isinstance(rule, type) and issubclass(rule, nn.Module)
-        ):
-            raise TypeError(
-                "a module rule is a subclass of nn.Module or a glob over the names of "
-                f"named_modules(), got an instance of {type(rule).__name__}"
-            )
-    return tuple(dict.fromkeys(rules))

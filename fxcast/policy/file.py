@@ -41,6 +41,9 @@ def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
             f"this policy takes {len(data):,} bytes, and a policy file at most {MOST_BYTES:,}. "
             "Replace pins with globs in float_modules"
         )
+    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device.
+        Path(path).write_bytes(data)
+        return
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")

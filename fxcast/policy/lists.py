@@ -53,10 +53,10 @@ PROMOTE = ops("""
 """Operands must agree, so one float32 operand makes the op float32."""
 
 VIEWS = ops("""
-    H T alias broadcast_to chunk contiguous data detach diagonal expand expand_as flatten getitem
-    mH mT merge_heads movedim narrow permute reshape reshape_as select sequence_first slice split
-    split_heads split_with_sizes squeeze swapaxes t tensor_split transpose unbind unflatten
-    unsqueeze view view_as
+    H T alias broadcast_to chunk contiguous contiguous_if data detach diagonal expand expand_as
+    flatten getitem mH mT merge_heads movedim narrow permute reshape reshape_as select
+    sequence_first slice split split_heads split_with_sizes squeeze swapaxes t tensor_split
+    transpose unbind unflatten unsqueeze view view_as
 """)
 DROPOUTS = ops("dropout dropout1d dropout2d dropout3d feature_dropout identity")
 STRUCTURAL = (

@@ -1,7 +1,7 @@
-"""Which of a compiled model's layers have reached no graph."""
+"""Which of a compiled model's layers have reached no graph, and which rules no layer."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -10,10 +10,12 @@ from torch.fx import GraphModule
 from fxcast.analysis import nodes
 from fxcast.analysis.methods import is_product_layer
 from fxcast.analysis.scopes import Scopes
+from fxcast.errors import warn
+from fxcast.reporting import lines
 from fxcast.reporting.records import ModelRecord
 
 _models = weakref.WeakKeyDictionary[nn.Module, ModelRecord]()
-_warned = weakref.WeakSet[Any]()
+_warned = weakref.WeakKeyDictionary[Any, set[str]]()
 
 
 def note_graph(gm: GraphModule, examples: Sequence[Any], scopes: Scopes) -> ModelRecord | None:
@@ -35,11 +37,21 @@ def note_graph(gm: GraphModule, examples: Sequence[Any], scopes: Scopes) -> Mode
     return record
 
 
-def is_first_give_up(model: nn.Module | None) -> bool:
-    key = is_first_give_up if model is None else model
-    is_first = key not in _warned
-    _warned.add(key)
+def is_news(topic: str, model: nn.Module | None) -> bool:
+    """True once for each topic and model."""
+    told = _warned.setdefault(is_news if model is None else model, set())
+    is_first = topic not in told
+    told.add(topic)
     return is_first
+
+
+def warn_of_unmatched(rules: Iterable[str], model: nn.Module | None) -> None:
+    if new := [rule for rule in rules if is_news(rule, model)]:
+        warn(
+            f"The rule {lines.listed(new)} matches nothing, so it has no effect. A module rule is "
+            "one class, its name, or one glob over the names of named_modules(). A pin needs its "
+            "module, op and line as they were: after a change to the model, calibrate again."
+        )
 
 
 def forget() -> None:

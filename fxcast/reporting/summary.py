@@ -2,8 +2,6 @@
 
 import collections
 import html
-import shutil
-import textwrap
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -23,7 +21,7 @@ from fxcast.reporting.records import (
     record_of,
     uncompiled_products,
 )
-from fxcast.reporting.tables import fit_columns
+from fxcast.reporting.tables import fit_columns, fit_lines, terminal_width
 from fxcast.runtime import cache
 
 _NO_GRAPH = (
@@ -182,12 +180,9 @@ class Report:
         return table, [*self.notes, *left_out]
 
     def __str__(self) -> str:
-        width = max(shutil.get_terminal_size().columns, 80)
+        width = terminal_width()
         table, notes = self._table()
-        text = "\n".join(
-            textwrap.fill(note, width, break_long_words=False, break_on_hyphens=False)
-            for note in notes
-        )
+        text = fit_lines(notes, width)
         if not self.graphs and not self.rows:
             return text
         summary = tabulate(

@@ -1,21 +1,37 @@
-"""Tables that fit a terminal, with no name broken in mid-word."""
+"""Tables and text that fit a terminal, with no name broken in mid-word."""
 
 import re
-from collections.abc import Sequence
+import shutil
+import textwrap
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tabulate import tabulate
+
+from fxcast.errors import printable
 
 _PIECES = re.compile(r"[^ .]*\.? *")
 _GAP = 2
 """tabulate pads a header by this much, and puts it between columns."""
 
 
+def terminal_width() -> int:
+    return max(shutil.get_terminal_size().columns, 80)
+
+
+def fit_lines(lines: Iterable[str], width: int) -> str:
+    return "\n".join(
+        textwrap.fill(printable(line), width, break_long_words=False, break_on_hyphens=False)
+        for line in lines
+        if line.strip()
+    )
+
+
 def fit_columns(table: Sequence[Sequence[Any]], headers: Sequence[str], width: int) -> str:
     """A plain table whose widest columns wrap until it fits in `width`."""
     if not table:
         return ""
-    cells = [[str(cell) for cell in row] for row in table]
+    cells = [[printable(str(cell)) for cell in row] for row in table]
     if sum(_narrowest(cells, headers)) + _GAP * (len(headers) - 1) > width:
         headers = [*headers[:-2], "; ".join(headers[-2:])]
         cells = [[*row[:-2], "; ".join(row[-2:])] for row in cells]

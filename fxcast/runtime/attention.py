@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxcast.runtime.casts import traceable
 
@@ -10,6 +10,33 @@ from fxcast.runtime.casts import traceable
 @traceable
 def sequence_first(input: Tensor) -> Tensor:
     return input.transpose(0, 1) if input.dim() == 3 else input
+
+
+def has_fast_path(module: nn.MultiheadAttention | nn.TransformerEncoderLayer) -> bool:
+    """For self-attention in inference. Only on that path is the result always contiguous."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        is_stock = bool(module.activation_relu_or_gelu) and module.norm1.eps == module.norm2.eps
+        return is_stock and has_fast_path(module.self_attn)
+    is_packed = module.in_proj_weight is not None and module.in_proj_bias is not None
+    appends = module.bias_k is not None or module.add_zero_attn
+    return module.batch_first and is_packed and not appends and module.num_heads % 2 == 0
+
+
+@traceable
+def takes_fast_path(query: Tensor, module: nn.Module, *masks: Tensor | None) -> bool:
+    if module.training or query.dim() != 3 or not torch.backends.mha.get_fastpath_enabled():
+        return False
+    if any(mask is not None and mask.is_floating_point() for mask in masks):
+        return False
+    is_recorded = torch.is_grad_enabled() and any(
+        x.requires_grad for x in (query, *module.parameters())
+    )
+    return not (is_recorded or torch.is_autocast_enabled("cuda"))
+
+
+@traceable
+def contiguous_if(input: Tensor, condition: bool) -> Tensor:
+    return input.contiguous() if condition else input
 
 
 @traceable

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.fx.node import map_aggregate
 
-from fxcast.torch_internals import dispatcher
+from fxcast.torch_internals import dispatcher, subclasses
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -52,8 +52,19 @@ def _each_tensor(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
+def is_plain(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and not subclasses.overrides_ops(tensor)
+
+
+def is_understood(tensor: Tensor) -> bool:
+    """Whether it can be cast, and given to fxcast's linear kernel."""
+    return is_plain(tensor) or subclasses.is_distributed(tensor)
+
+
 def is_narrowed(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype == torch.float32 and not in_autocast(tensor)
+    is_float32 = isinstance(tensor, Tensor) and tensor.dtype == torch.float32
+    return is_float32 and is_understood(tensor) and not in_autocast(tensor)
 
 
 def records_gradient(tensor: Any) -> bool:
@@ -85,6 +96,19 @@ def widen(value: Any, traced: torch.dtype | None, may_be_wide: bool = False) -> 
         value,
         lambda x: x.to(traced) if traced and x.dtype in HALF_DTYPES and not in_autocast(x) else x,
     )
+
+
+@traceable
+def half_or_source(
+    halves: list[Any], sources: list[Any], rounded: list[Any], dtype: torch.dtype
+) -> list[Any]:
+    """An op's operands: `halves`, unless one that was to be `rounded` could not be."""
+    for x in rounded:
+        if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex() or not is_plain(x)):
+            if x.dtype != dtype or not is_plain(x):
+                is_wide = any(getattr(y, "dtype", None) == torch.float32 for y in sources)
+                return [widen(y, torch.float32 if is_wide else None) for y in sources]
+    return halves
 
 
 @traceable

@@ -27,17 +27,24 @@ _RECURRENCE_GROWTH = 8
 Gain = Callable[..., Tensor | None]
 
 
-def _gain(candidates: Callable[..., Sequence[Tensor]]) -> Gain:
-    """The largest of an op's gains, one for each of its sums. None if nothing is to be scaled."""
+def _gain(candidates: Callable[..., Sequence[Tensor]], may_be_wide: bool = False) -> Gain:
+    """The largest of an op's gains, one for each of its sums. None if nothing is to be scaled.
+
+    Unless its result `may_be_wide`, float32 shows that `half_or_source` sent it round its region.
+    """
 
     @functools.wraps(candidates)
     def largest(result: Any, *operands: Any) -> Tensor | None:
-        if not (recorded := [x for x in _tensors(result) if scales.is_scaled(x)]):
+        scaled = filter(scales.is_scaled, _tensors(result))
+        if not (recorded := [x for x in scaled if may_be_wide or x.dtype == torch.float16]):
             return None
         found = candidates(recorded[0], *operands)
         return torch.stack(list(found)).nan_to_num(STRONG).amax().clamp(min=MILD) if found else None
 
     return traceable(largest)
+
+
+_gain_in_any_dtype = functools.partial(_gain, may_be_wide=True)
 
 
 def _tensors(nested: Any) -> list[Tensor]:
@@ -56,7 +63,7 @@ def _size(tensor: Tensor) -> Tensor:
 
 def _peak(tensor: Tensor) -> Tensor:
     """A mask's infinities stand for no gain."""
-    return scales.peak(tensor.detach().to_dense()).nan_to_num(1.0, torch.finfo(torch.float16).max)
+    return scales.peak(tensor.detach()).nan_to_num(1.0, torch.finfo(torch.float16).max)
 
 
 def _largest_sum(tensor: Tensor, channels: int) -> Tensor:
@@ -70,7 +77,7 @@ def _broadcasts(result: Tensor, operands: Any) -> list[Tensor]:
     return [_scalar(1, result), *ratios]
 
 
-@_gain
+@_gain_in_any_dtype
 def broadcast(result: Tensor, operands: Any) -> list[Tensor]:
     return _broadcasts(result, operands)
 
@@ -96,7 +103,7 @@ def contraction(
 def convolution(result: Tensor, input: Tensor, weight: Tensor, bias: Any) -> list[Tensor]:
     gains = _broadcasts(result, bias)
     if input.requires_grad:
-        gains.append(weight.detach().abs().sum(dtype=torch.float32))
+        gains.append(scales.peak(weight.detach().abs().sum(dtype=torch.float32)))
     if weight.requires_grad:
         gains.append(_largest_sum(input, channels=1 - weight.dim()))
     return gains
@@ -116,7 +123,7 @@ def attention(
     return gains
 
 
-@_gain
+@_gain_in_any_dtype
 def recurrence(result: Tensor, input: Tensor, is_sequence: bool) -> list[Tensor]:
     """cuDNN adds up a parameter's gradient in half. The CPU's kernels round no gradient."""
     if not rnn_stack.is_on_cuda(input):

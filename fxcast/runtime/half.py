@@ -10,8 +10,16 @@ from fxcast import ops
 from fxcast.formats import transposed, unpack
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.kernels.reference import rounded_value
-from fxcast.runtime.casts import HALF_DTYPES, in_autocast, records_gradient, reuse, traceable
+from fxcast.runtime.casts import (
+    HALF_DTYPES,
+    in_autocast,
+    is_understood,
+    records_gradient,
+    reuse,
+    traceable,
+)
 from fxcast.torch_internals.regions import at_trace_time
+from fxcast.torch_internals.subclasses import is_distributed, overrides_ops
 
 
 @at_trace_time
@@ -28,6 +36,7 @@ def _is_slow(value: Any) -> bool:
         isinstance(value, Tensor)
         and value.dtype in HALF_DTYPES
         and is_emulated(value, value.dtype)
+        and (is_distributed(value) or not overrides_ops(value))
         and not in_autocast(value)
     )
 
@@ -45,8 +54,8 @@ def _fits_kernel(
     return (
         _is_slow(input)
         and rounded.dtype == input.dtype
-        and input.layout == rounded.layout == torch.strided
-        and not input.is_nested
+        and is_understood(input)
+        and is_understood(rounded)
         and weight.dim() == 2
         and (bias is None or bias.shape == (weight.shape[outputs],))
     )

@@ -21,9 +21,9 @@ from torch.nn import Parameter
 from fxcast import formats
 from fxcast.kernels.cuda.layer import product
 from fxcast.ops import linear
-from fxcast.runtime.casts import records_gradient, traceable
+from fxcast.runtime.casts import is_plain, is_understood, records_gradient, traceable
 from fxcast.runtime.half import is_emulated
-from fxcast.torch_internals import aten, regions
+from fxcast.torch_internals import aten, regions, subclasses
 
 # Float16 ends just below 2**16. The spare bit is for rounding, and for a value that is used twice.
 _TOP_EXPONENT = 15
@@ -40,7 +40,7 @@ def peak(tensor: Tensor, dims: Sequence[int] = ()) -> Tensor:
         for dim in dims or range(tensor.dim()):
             padding[-2 * dim - 1] = 1
         magnitudes = F.pad(magnitudes, padding)
-    return magnitudes.amax(list(dims)).float()
+    return subclasses.whole(magnitudes.amax(list(dims)).float())
 
 
 def scale_for(peak: Tensor, gain: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -61,7 +61,11 @@ class _Enter(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         token = torch.zeros((), dtype=torch.float32, device=sources[0].device)
         # A kernel can still tell that a view belongs to a parameter.
-        return token, *(x.view_as(x) if isinstance(x, Parameter) else x.detach() for x in copies)
+        views = (isinstance(x, Parameter) and is_plain(x) for x in copies)
+        return token, *(
+            x.view_as(x) if is_view else x.detach()
+            for x, is_view in zip(copies, views, strict=True)
+        )
 
     @staticmethod
     def backward(ctx: Any, inverse: Tensor | None, *grads: Tensor | None) -> tuple[Any, ...]:
@@ -105,7 +109,7 @@ class _LeaveLinear(torch.autograd.Function):
     def forward(ctx: Any, *operands: Any) -> Tensor:
         _, weight, bias, rounded, input, result = operands
         ctx.set_materialize_grads(False)
-        linear.save_operands(ctx, input.to_dense(), weight, rounded)
+        linear.save_operands(ctx, input, weight, rounded)
         ctx.bias_shape = None if bias is None else bias.shape
         return result.float()
 
@@ -172,8 +176,7 @@ def is_scaled(value: Any) -> bool:
     return (
         records_gradient(value)
         and value.dtype in (torch.float16, torch.float32)
-        and value.layout == torch.strided
-        and not value.is_nested
+        and is_understood(value)
     )
 
 
@@ -196,7 +199,7 @@ def leave(result: Any, tokens: Sequence[Tensor | None], gain: Tensor | float | N
         return result
     values = [value for value, wanted in zip(leaves, chosen, strict=True) if wanted]
     if not isinstance(gain, Tensor):
-        gain = values[0].new_full((), gain, dtype=torch.float32)
+        gain = torch.full((), gain, dtype=torch.float32, device=values[0].device)
     present = [token for token in tokens if token is not None]
     return _replaced(result, chosen, _leave(gain, len(values), *values, *present))
 

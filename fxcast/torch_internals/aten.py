@@ -15,6 +15,10 @@ def aten_names() -> set[str]:
     return {name[6:].partition(".")[0] for name in names if name.startswith("aten::")}
 
 
+def has_operator(namespace: str, name: str) -> bool:
+    return bool(torch._C._jit_get_schemas_for_operator(f"{namespace}::{name}"))
+
+
 def operator_name(target: object) -> str | None:
     """`namespace::name` of anything under `torch.ops`, or made by `torch.library.custom_op`."""
     target = getattr(target, "_opoverload", target)

@@ -1,6 +1,7 @@
 """Dynamo's backends, and which of them is fxcast's."""
 
 import functools
+import inspect
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,6 +33,17 @@ def options_of(compiler: Any) -> dict[str, Any]:
     """What `torch.compile` was given as `options`."""
     found = (getattr(layer, "kwargs", {}).get("options") for layer in _layers(compiler))
     return next(filter(None, found), {})
+
+
+def compiler_of(compiled: object) -> Any:
+    """The compiler behind a module or a function that `torch.compile` has been applied to."""
+    attributes = getattr(compiled, "__dict__", {})
+    function = attributes.get("_compiled_call_impl") or getattr(compiled, "forward", compiled)
+    while inspect.isfunction(function := getattr(function, "__func__", function)):
+        if "callback" in function.__code__.co_freevars and hasattr(function, "_torchdynamo_inline"):
+            return inspect.getclosurevars(function).nonlocals["callback"] or None
+        function = getattr(function, "__wrapped__", None)
+    return None
 
 
 def lookup_backend(name: str) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.symbolic_convert import tls
+from torch.fx import GraphModule
 
 from fxcast.torch_internals import nn_modules
 
@@ -32,6 +33,18 @@ def running_modules() -> tuple[nn.Module | None, nn.Module | None]:
     # A compiled function has a model only if it can see just one.
     seen = {value for value in _variables().values() if isinstance(value, nn.Module)}
     return seen.pop() if len(seen) == 1 else None, None
+
+
+def is_whole_call(gm: GraphModule, root: nn.Module | None) -> bool:
+    """Whether Dynamo's graph holds all that the compiled model or function does in this call."""
+    translator = getattr(tls, "current_tx", None)
+    reason = getattr(gm, "compile_subgraph_reason", None)
+    if translator is None or reason is None or reason.graph_break:
+        return False
+    name, own = translator.f_code.co_name, frame_module()
+    is_outermost = all(unwrapped(caller) is root for caller in _callers())
+    is_entry = own is None or (own is root and name == "forward")
+    return is_outermost and is_entry and not name.startswith("torch_dynamo_resume_in")
 
 
 def _callers() -> list[nn.Module]:

@@ -5,16 +5,16 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from fxcast.errors import warn
+from fxcast.locks import fork_safe_lock
 
 known: dict[str, "Patch"] = {}
-_lock = threading.RLock()
+_lock = fork_safe_lock()
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,19 +66,17 @@ class Patch:
                 self._try()
                 self.remove()
 
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        """In place for as long as any thread is inside such a block."""
+    def hold(self) -> None:
+        """It is in place until every thread that holds it has released it."""
         with _lock:
             install(self)
             self._holders += 1
-        try:
-            yield
-        finally:
-            with _lock:
-                self._holders -= 1
-                if not self._holders:
-                    self.remove()
+
+    def release(self) -> None:
+        with _lock:
+            self._holders -= 1
+            if not self._holders:
+                self.remove()
 
 
 def install(*patches: Patch) -> None:

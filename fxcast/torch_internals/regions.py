@@ -103,7 +103,7 @@ def frame_self() -> object:
 
 
 def guard_on(module: str, *path: str) -> None:
-    """Make the frame being compiled depend on the string at `module.path`."""
+    """Make the frame being compiled depend on the plain value at `module.path`."""
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.source import AttrSource
 

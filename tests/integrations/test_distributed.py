@@ -1,4 +1,4 @@
-"""DDP and FSDP2 on two gloo ranks on loopback, against one float32 process."""
+"""DDP, FSDP2 and tensor parallelism on two gloo ranks on loopback, against one float32 process."""
 
 import copy
 import os
@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import fxcast
@@ -87,6 +88,50 @@ def train_beside_one_process(rank, parallelize, enables=False, **options):
     assert report.half_flops_share == 1 and "lstm" in report.lowered_ops, report
 
 
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(32, 64), nn.Linear(32, 64), nn.Linear(64, 32)
+
+    def forward(self, x):
+        return self.down(nn.functional.gelu(self.gate(x)) + self.up(x))
+
+
+def split_tensors_beside_one_process(shape, keeps_dtensors, enables=False, **options):
+    """`shape` is that of the mesh: the ranks of FSDP2, and those that share each product."""
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    single, x = nn.Sequential(Gated(), Gated()), torch.randn(2, 4, 32)
+    model, mesh = copy.deepcopy(single), init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+    columns = ColwiseParallel(use_local_output=not keeps_dtensors)
+    for block in model:
+        parallelize_module(
+            block, mesh["tp"], {"gate": columns, "up": columns, "down": RowwiseParallel()}
+        )
+    if not keeps_dtensors:
+        fully_shard(model, mesh=mesh["dp"])
+    parallel = fxcast.enable(model, **options) if enables else compiled(model, **options)
+    expected, actual = single(x), parallel(x) + 0
+    assert 1e-5 < error(actual, expected) < 2e-3
+    for output in (expected, actual):
+        output.square().mean().mul(LOSS_WEIGHT).backward()
+    for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
+        assert error(whole(ours.grad), theirs.grad) < 1e-2
+    assert {row.dtype for row in fxcast.report().rows if row.op == "linear"} == {"float16"}
+
+
+def run_tensor_parallel_rank(rank, store, compiler):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    split_tensors_beside_one_process((1, 2), True, compiler=compiler)
+    split_tensors_beside_one_process((1, 2), False, enables=True, compiler=compiler)
+    split_tensors_beside_one_process((2, 1), False, compiler=compiler)
+    if compiler != "inductor":  # These are the products and the scales that a GPU gets.
+        split_tensors_beside_one_process((1, 2), True, compiler=compiler, kernels=False)
+    dist.destroy_process_group()
+
+
 def run_rank(rank, store, compiler):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
@@ -102,8 +147,9 @@ def run_rank(rank, store, compiler):
 @pytest.mark.parametrize(
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 )
-def test_two_ranks_train_as_one_process(tmp_path, compiler):
-    torch.multiprocessing.spawn(run_rank, (tmp_path / "store", compiler), nprocs=2)
+@pytest.mark.parametrize("run", [run_rank, run_tensor_parallel_rank])
+def test_two_ranks_train_as_one_process(tmp_path, run, compiler):
+    torch.multiprocessing.spawn(run, (tmp_path / "store", compiler), nprocs=2)
 
 
 @pytest.mark.slow

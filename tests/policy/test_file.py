@@ -152,3 +152,11 @@ def test_saving_keeps_a_link_and_the_permissions(path, tmp_path):
     POLICY.save(link)
     assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
     assert Policy.load(path) == POLICY
+
+
+def test_saving_to_a_pipe_writes_to_it(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        Policy(dtype="bf16").save(path)
+        assert json.load(reader) == {"version": 1, "dtype": "bfloat16"}
+    assert path.is_fifo()

@@ -13,6 +13,7 @@ ROOT = Path(fxcast.__file__).parent
 FILES = {str(path.relative_to(ROOT)): ast.parse(path.read_bytes()) for path in ROOT.rglob("*.py")}
 LAYERS = [
     "errors",
+    "locks",
     "torch_internals",
     "cells",
     "formats",

@@ -219,7 +219,6 @@ class Tagged(nn.Parameter):
         (torch.randn(4, 4, requires_grad=True), "not a parameter"),
         (Tagged(torch.randn(4, 4)), "subclass"),
         (nn.Parameter(torch.randn(4, 8)[:, :4]), "not dense"),
-        (nn.Parameter(torch.eye(4).to_sparse()), "not dense"),
         (nn.Parameter(torch.empty(4, 4, device="meta")), "meta"),
     ],
 )
@@ -227,6 +226,11 @@ def test_what_cannot_be_cached_is_cast_afresh(weight, reason):
     copy = infer(weight)
     assert copy.dtype == torch.float16 and not copy.requires_grad
     assert reason in cache.why_not_cached(weight)
+    assert cache.statistics() == (0, 0, 0, 0)
+
+
+def test_a_sparse_weight_is_left_alone():
+    assert infer(nn.Parameter(torch.eye(4).to_sparse())).dtype == torch.float32
     assert cache.statistics() == (0, 0, 0, 0)
 
 
@@ -270,3 +274,14 @@ def test_a_new_weight_never_gets_the_copy_of_a_dead_one():
         del weight
     gc.collect(0)
     assert cache.statistics() == (0, 50, 0, 0)
+
+
+@pytest.mark.parametrize("shape", [(768, 768), (64, 1000), (3072, 768), (7, 4096), (100, 147)])
+def test_a_write_to_any_block_of_over_a_twentieth_is_seen(shape):
+    weight = parameter(*shape)
+    for dim, size in enumerate(shape):
+        width = size // 20 + 1
+        for start in range(0, size - width + 1, max(width // 4, 1)):
+            infer(weight)
+            weight.data.narrow(dim, start, width).add_(1)
+            assert is_current(infer(weight), weight), (dim, start)

@@ -127,13 +127,14 @@ def test_a_held_patch_goes_with_its_last_holder(owner):
     patch = wrapping(lambda original, self, x: 2 * original(self, x))
 
     def hold():
-        with patch.held():
-            pass
+        patch.hold()
+        patch.release()
 
-    with patch.held():
-        (other := threading.Thread(target=hold)).start()
-        other.join()
-        assert owner().method(3) == 6
+    patch.hold()
+    (other := threading.Thread(target=hold)).start()
+    other.join()
+    assert owner().method(3) == 6
+    patch.release()
     assert owner().method(3) == 3
 
 
@@ -144,6 +145,7 @@ def test_inductors_lowerings_come_back(withdrawn):
     patches.install(patch)
     withdrawn(patch)
     stock = lowerings[op]
-    with patch.held():
-        assert lowerings[op] is not stock
+    patch.hold()
+    assert lowerings[op] is not stock
+    patch.release()
     assert lowerings[op] is stock

@@ -1,6 +1,6 @@
 """Layers of an LSTM, a GRU or a plain RNN, in one or both directions."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,23 +10,31 @@ from fxcast import formats
 from fxcast.cells.layer import Gradients, Layer, layer_by_layer
 from fxcast.kernels.reference import fill_gradients, widen
 
+Store = Callable[[Tensor], Tensor]
+"""What becomes of a value that a kernel keeps in memory between two of its steps."""
 
-def _one_direction(layer: Layer, direction: int) -> list[Tensor]:
+
+def _as_it_is(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _one_direction(layer: Layer, direction: int, store: Store, store_state: Store) -> list[Tensor]:
     count = len(layer.weights) // layer.directions
     weight_ih, weight_hh, *projection = layer.weights[direction * count : (direction + 1) * count]
     bias_ih, bias_hh = layer.biases[2 * direction : 2 * direction + 2] or (None, None)
-    projected = F.linear(layer.input, weight_ih, bias_ih)
+    projected = store(F.linear(store(layer.input), weight_ih, bias_ih))
     packed = layer.batch_sizes is not None
     sizes = [] if layer.batch_sizes is None else layer.batch_sizes.tolist()
     steps = projected.split(sizes) if packed else projected.unbind()
-    state = [part[direction] for part in layer.state]
+    state = [store_state(part[direction]) for part in layer.state]
     outputs = []
     for from_input in reversed(steps) if direction else steps:
         rows = from_input.shape[0]
         active = [part[:rows] for part in state]
-        active = layer.cell.step(from_input, F.linear(active[0], weight_hh, bias_hh), active)
+        from_hidden = store(F.linear(store(active[0]), weight_hh, bias_hh))
+        active = list(map(store_state, layer.cell.step(from_input, from_hidden, active)))
         if projection:
-            active[0] = F.linear(active[0], *projection)
+            active[0] = store_state(F.linear(active[0], *projection))
         outputs.append(active[0])
         state = [torch.cat([new, old[rows:]]) for new, old in zip(active, state, strict=True)]
     if direction:
@@ -34,15 +42,19 @@ def _one_direction(layer: Layer, direction: int) -> list[Tensor]:
     return [torch.cat(outputs) if packed else torch.stack(outputs), *state]
 
 
-def _both_directions(layer: Layer, index: int) -> list[Tensor]:
-    outputs, *state = zip(*(_one_direction(layer, d) for d in range(layer.directions)), strict=True)
+def both_directions(
+    layer: Layer, store: Store = _as_it_is, store_state: Store = _as_it_is
+) -> list[Tensor]:
+    runs = (_one_direction(layer, d, store, store_state) for d in range(layer.directions))
+    outputs, *state = zip(*runs, strict=True)
     return [torch.cat(outputs, -1), *(torch.stack(part) for part in state)]
 
 
 def run_layer(layer: Layer) -> list[Tensor]:
     """Every step's hidden state, with directions side by side, then the last state."""
     wide = layer.with_tensors([widen(tensor) for tensor in layer.tensors()])
-    return [result.to(layer.state[0].dtype) for result in layer_by_layer(wide, _both_directions)]
+    results = layer_by_layer(wide, lambda one, _: both_directions(one))
+    return [result.to(layer.state[0].dtype) for result in results]
 
 
 def describe() -> str:

@@ -3,7 +3,6 @@
 import contextvars
 import functools
 import math
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from fxcast.cells.layer import Layer, Needs
 from fxcast.kernels.cuda import hardware
+from fxcast.locks import fork_safe_lock
 from fxcast.ops import fallback, routes
 from fxcast.ops.routes import Route
 
@@ -26,7 +26,7 @@ _TF32 = 2.0**-10
 Trial = Callable[[Route], Sequence[Tensor]]
 
 _requested = contextvars.ContextVar("fxcast_times_routes", default=False)
-_lock = threading.Lock()
+_lock = fork_safe_lock()
 
 winners: dict[fallback.Calls, Route] = {}
 

@@ -44,7 +44,7 @@ def half_copies(
     """Each float32 weight in `dtype`, detached, with its own strides. Never write to the result.
 
     `mode` is "auto" or "frozen". A weight that cannot be cached is cast afresh, and one that is
-    not float32, or is under the caller's autocast, keeps its dtype. Of `layouts`, those apply
+    not dense float32, or is under the caller's autocast, keeps its dtype. Of `layouts`, those apply
     whose format serves the device that their weights are on.
     """
     chosen = [_ALONE_AND_PLAIN] * len(weights)

@@ -1,6 +1,8 @@
 """A few values of each weight, by which a write that changes no version is seen."""
 
 import ctypes
+import functools
+import itertools
 import math
 from typing import Any
 
@@ -10,15 +12,31 @@ from torch import Tensor
 from fxcast.torch_internals import memory
 
 _SAMPLE_SIZE = 64
-_GOLDEN_SECTION = 0.382
+_WIDEST_UNSEEN_BLOCK = 1 / 20
+"""Of a weight's columns."""
 
 
 def is_on_host(weight: Tensor) -> bool:
     return weight.is_cpu
 
 
+@functools.lru_cache(maxsize=4096)
+def _step(count: int, columns: int) -> int:
+    """Any step spreads a sample over the rows. Most would crowd it into a few columns."""
+
+    def widest_unseen(step: int) -> int:
+        seen = sorted(index % columns for index in range(0, count, step))
+        return max(b - a - 1 for a, b in itertools.pairwise([-1, *seen, columns]))
+
+    sizes = itertools.count(_SAMPLE_SIZE)
+    steps = (count // size - less for size in sizes for less in range(min(4, count // size)))
+    # A common factor would keep it to some of the positions in a convolution's kernel.
+    coprime = (step for step in steps if math.gcd(step, count) == 1)
+    return next(x for x in coprime if widest_unseen(x) <= _WIDEST_UNSEEN_BLOCK * columns)
+
+
 def probe(weight: Tensor) -> Any:
-    """A view of the bits of about `_SAMPLE_SIZE` values, spread over rows and columns.
+    """A view of the bits of `_SAMPLE_SIZE` values or a few more, spread over rows and columns.
 
     It does not own its memory, or `model.cpu()` would free nothing. Read it only after checking
     the weight's layout. On the host it is a memoryview, which is read faster than any op starts.
@@ -28,11 +46,7 @@ def probe(weight: Tensor) -> Any:
     if count > 2 * _SAMPLE_SIZE:
         strides = zip(weight.stride(), weight.shape, strict=True)
         columns = max(stride for stride, size in strides if size > 1)
-        rows = count // columns
-        sideways = min(_GOLDEN_SECTION * columns, count / (_SAMPLE_SIZE - 1.5))
-        step = rows // _SAMPLE_SIZE * columns + int(sideways)
-        while math.gcd(step, count) != 1:
-            step += 1
+        step = _step(count, columns)
     if is_on_host(weight):
         data = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
         return memoryview(data).cast("B").cast("i")[::step] if count else memoryview(b"")

@@ -1,7 +1,6 @@
 """Finds the copies of many weights at once, and renews those that are stale."""
 
 import logging
-import threading
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from fxcast.formats.plain import Key
+from fxcast.locks import fork_safe_lock
 from fxcast.runtime.cache import sampling
 from fxcast.runtime.cache.entry import Entry
 from fxcast.runtime.copies import fresh_copies
@@ -36,7 +36,7 @@ class Store:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self.lookups = self.misses = 0
-        self.lock = threading.RLock()
+        self.lock = fork_safe_lock()
         self.had_compiled_step = False
         self.optimizer_hook: RemovableHandle | None = None
 

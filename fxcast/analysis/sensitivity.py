@@ -1,0 +1,209 @@
+"""The products that half ruins whatever their weights, by what their results go on to.
+
+Each search starts at a consumer and walks back to the products behind it. Forward, every product
+of a transformer would walk the whole residual stream.
+"""
+
+import collections
+import enum
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from fxcast.analysis import nodes
+from fxcast.analysis.facts import Facts
+from fxcast.analysis.nodes import op_name
+from fxcast.policy import lists
+
+
+class Use(enum.Enum):
+    """Each with the reason that the report gives."""
+
+    RANGE = "feeds a logarithm, a root or a reciprocal"
+    COORDINATES = "gives sampling coordinates"
+    FACTORISATION = "feeds a factorisation, an inverse or a solve"
+    DISTANCE = "cancels against sums of squares"
+
+
+_STEEP_AT_ZERO = lists.ops("log log10 log1p log2 reciprocal rsqrt sqrt")
+_FACTORISATIONS = lists.ops("""
+    cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu lu_solve pca_lowrank
+    pinverse qr slogdet svd svd_lowrank triangular_solve
+""") | {
+    f"linalg_{name}{suffix}"
+    for suffix in ("", "_ex")
+    for name in lists.ops("""
+        cholesky cond det eig eigh eigvals eigvalsh inv ldl_factor ldl_solve lstsq lu lu_factor
+        lu_solve matrix_rank pinv qr slogdet solve solve_triangular svd svdvals tensorinv
+        tensorsolve
+    """)
+}
+_COORDINATES = {
+    "affine_grid": (0, "theta"),
+    "affine_grid_generator": (0, "theta"),
+    "grid_sample": (1, "grid"),
+    "torchvision::deform_conv2d": (2, "offset"),
+    "torchvision::roi_align": (1, "rois"),
+}
+
+_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
+_COPIES = (lists.VIEWS | lists.DROPOUTS | lists.LIKE_ANOTHER) | lists.ops("""
+    cat clone complex copy diag diag_embed double flip float gather imag index index_select
+    masked_fill pad real repeat repeat_interleave roll stack tile tril triu type view_as_complex
+    view_as_real where
+""")
+_TERMS = _COPIES | lists.ops("add div mul neg sub")
+_SUMS = lists.ops("amax amin cumsum max mean min nanmean nansum sum trace") | {
+    name for name in lists.STRUCTURAL if "pool" in name
+}
+_NORMS = lists.ops("frobenius_norm linalg_vector_norm norm")
+_POWERS = lists.ops("abs hypot pow square")
+_CLAMPS = lists.ops("clamp clamp_max clamp_min maximum minimum")
+_UNBOUNDED = (_TERMS | _SUMS | _POWERS | _CLAMPS) | lists.ops("""
+    addcdiv addcmul gelu interpolate leaky_relu lerp nan_to_num relu silu threshold
+""")
+# A bound on the range does not give back the digits that these uses need.
+_POINTWISE = (_UNBOUNDED | _STEEP_AT_ZERO | lists.FOLLOW | lists.ops("cos exp sin softplus")) - {
+    "batch_norm"
+}
+_PASSED = {
+    Use.RANGE: _UNBOUNDED,
+    Use.COORDINATES: _POINTWISE,
+    Use.FACTORISATION: _POINTWISE,
+    Use.DISTANCE: _TERMS,
+}
+
+
+class _Step(NamedTuple):
+    """A node on the way back, and what lies between it and the consumer."""
+
+    node: Node
+    has_sum: bool = False
+    has_power: bool = False
+    has_product: bool = False
+
+
+def _is_power(node: Node) -> bool:
+    is_own_square = op_name(node) == "mul" and len(node.args) == 2 and node.args[0] is node.args[1]
+    return is_own_square or op_name(node) in _POWERS
+
+
+def _is_square(node: Node) -> bool:
+    is_other_power = op_name(node) == "pow" and nodes.argument(node, 1, "exponent") != 2
+    return _is_power(node) and op_name(node) != "abs" and not is_other_power
+
+
+def _is_reflected(node: Node) -> bool:
+    """As in `2 / x`, when a tracer has recorded the method of `x`."""
+    return nodes.spelling(node).strip("_") in ("rdiv", "rtruediv")
+
+
+def _uncopied(node: Node) -> Node:
+    while op_name(node) in _COPIES and (sources := nodes.value_operands(node)):
+        node = sources[0]
+    return node
+
+
+def _consumed(node: Node) -> Iterator[tuple[Use, object]]:
+    """The arguments of a node that need more than half can give."""
+    name, exponent = op_name(node), nodes.argument(node, 1, "exponent")
+    is_root = name in ("pow", "float_power") and isinstance(exponent, int | float) and exponent < 1
+    if name in _STEEP_AT_ZERO or is_root:
+        yield Use.RANGE, nodes.argument(node, 0, "input")
+    elif name in ("div", "xlogy", "xlog1py"):
+        yield Use.RANGE, node.args[0] if _is_reflected(node) else nodes.argument(node, 1, "other")
+    elif name in _COORDINATES:
+        yield Use.COORDINATES, nodes.argument(node, *_COORDINATES[name])
+    elif name in _FACTORISATIONS:
+        yield Use.FACTORISATION, nodes.value_operands(node)
+
+
+class _Search:
+    def __init__(self, graph: Graph, facts: Facts) -> None:
+        self._facts = facts
+        self.found: dict[Node, Use] = {}
+        self._stores = collections.defaultdict[Hashable, list[Node]](list)
+        for node in (x for x in graph.nodes if op_name(x) in ("setitem", "copy")):
+            self._stores[facts.effects.group(node.args[0])] += nodes.nodes_in(node.args[-1])
+
+    def _has_weight(self, product: Node) -> bool:
+        given = map(_uncopied, product.all_input_nodes)
+        return any(nodes.is_parameter(x, self._facts.tensors) for x in given)
+
+    def _bounds(self, node: Node) -> bool:
+        """Whether a clamp leaves only values that are in half's range."""
+        limits = [nodes.argument(node, *pair) for pair in ((1, "min"), (2, "max"))]
+        if op_name(node) != "clamp" or not all(isinstance(x, int | float) for x in limits):
+            return False
+        info = torch.finfo(self._facts.policy.dtype)
+        return info.smallest_normal <= limits[0] and limits[1] <= info.max
+
+    def _ends_range(self, step: _Step) -> bool:
+        """A sum of powers is a norm, and the power of a difference is a loss."""
+        is_difference = op_name(step.node) == "sub" and len(step.node.all_input_nodes) > 1
+        is_norm = step.has_power and step.has_sum
+        return is_norm or (step.has_power and is_difference) or self._bounds(step.node)
+
+    def _before(self, step: _Step, use: Use) -> list[_Step]:
+        node, name = step.node, op_name(step.node)
+        sources = nodes.value_operands(node)
+        if name in _PRODUCTS:
+            # One with no weight, such as a filter bank or a camera, is one more step of arithmetic.
+            has_weight = self._has_weight(node)
+            if not (has_weight and step.has_product):
+                self.found.setdefault(node, use)
+            goes_on = not has_weight and use is not Use.DISTANCE and name not in lists.ATTENTION
+            return [_Step(x, has_product=True) for x in sources] * goes_on
+        step = step._replace(
+            has_sum=step.has_sum or name in _SUMS, has_power=step.has_power or _is_power(node)
+        )
+        if use is Use.RANGE and self._ends_range(step):
+            return []
+        stored = self._stores.get(self._facts.effects.group(node), [])
+        return [step._replace(node=x) for x in (*sources * (name in _PASSED[use]), *stored)]
+
+    def back_from(self, starts: list[Node], use: Use, normalised: Node | None = None) -> None:
+        """A sum over `normalised` is no use of it: the consumer divides it by that very sum."""
+        waiting, seen = list(map(_Step, starts)), set[_Step]()
+        while waiting:
+            step = waiting.pop()
+            if step not in seen and not (step.has_sum and step.node is normalised):
+                seen.add(step)
+                waiting += self._before(step, use) if nodes.may_be_floating(step.node) else []
+
+
+def _sums_of_squares(graph: Graph) -> set[Node]:
+    """With the values that have one as a term."""
+    found = set[Node]()
+    for node in graph.nodes:
+        name, sources = op_name(node), nodes.value_operands(node)
+        if not sources:
+            continue
+        first = _uncopied(sources[0])
+        is_own_dot = name in ("dot", "einsum", "linalg_vecdot") and len(sources) == 1
+        is_scaled = name in ("mul", "div") and len(sources) > 1
+        if (
+            (name in ("sum", "mean") and _is_square(first))
+            or (_is_square(node) and op_name(first) in _NORMS)
+            or (name in ("diag", "diagonal") and op_name(first) in lists.MATMULS)
+            or (is_own_dot and len(nodes.nodes_in(node.args)) == 2)
+            or (name in _TERMS and not is_scaled and not found.isdisjoint(sources))
+        ):
+            found.add(node)
+    return found
+
+
+def sensitive_products(graph: Graph, facts: Facts) -> dict[Node, Use]:
+    search, squares = _Search(graph, facts), _sums_of_squares(graph)
+    for node in graph.nodes:
+        name, sources = op_name(node), nodes.value_operands(node)
+        for use, argument in _consumed(node):
+            numerator = _uncopied(sources[0]) if name == "div" and len(sources) == 2 else None
+            search.back_from(nodes.nodes_in(argument), use, numerator)
+        if name in ("add", "sub") and not squares.isdisjoint(sources):
+            search.back_from(sources, Use.DISTANCE)
+        elif name in ("addmm", "baddbmm") and sources[0] in squares:
+            search.back_from([node], Use.DISTANCE)
+    return search.found

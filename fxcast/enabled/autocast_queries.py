@@ -1,0 +1,59 @@
+"""Answer yes to a guard that asks whether autocast is on, in an enabled model's uncompiled code."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from fxcast.analysis import guards
+from fxcast.enabled.state import current
+from fxcast.torch_internals import patches, regions
+
+
+def _askers(frame: FrameType | None) -> Iterator[guards.Asker]:
+    while frame is not None:
+        look_up = functools.partial(_look_up, frame)
+        yield guards.Asker(frame.f_code, frame.f_lineno, look_up, frame.f_code.co_varnames)
+        frame = frame.f_back
+
+
+def _look_up(frame: FrameType, name: str) -> Any:
+    return frame.f_locals.get(name, frame.f_globals.get(name))
+
+
+@regions.untraced
+def _is_guard() -> bool:
+    frame, running = inspect.currentframe(), current.running
+    if running is None or current.is_planned() or not (frame and frame.f_back):
+        return False
+    return guards.is_guard(_askers(frame.f_back.f_back), lambda: running.session.model)
+
+
+def _answering(query: Callable[..., bool]) -> Callable[..., bool]:
+    @regions.untraced
+    def ask(*args: Any, **kwargs: Any) -> bool:
+        if torch.compiler.is_dynamo_compiling():
+            return query(*args, **kwargs)
+        return query(*args, **kwargs) or _is_guard()
+
+    return functools.wraps(query)(ask)
+
+
+_ANSWERING = {name: _answering(getattr(torch, name)) for name in guards.QUERIES}
+
+
+def _replace(undo: contextlib.ExitStack) -> None:
+    for name, function in _ANSWERING.items():
+        patches.replace(undo, torch, name, function)
+
+
+PATCH = patches.Patch(
+    "torch: answer guards that ask for autocast",
+    "float32 guards in uncompiled code do not hold",
+    _replace,
+)
+"""Held while an enabled model runs. A function mode is not told of these queries."""

@@ -1,0 +1,140 @@
+"""Products that stay float32 for what consumes them, and near misses that do not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fxcast.analysis.sensitivity import Use
+from tests.programs import EVERY_TRACER, assert_same_program, compiled, net, report_of, rows
+
+
+def sample(self, grid):
+    return F.grid_sample(self.image, grid, align_corners=False)
+
+
+def stored(self, x):
+    grid = torch.zeros_like(x)
+    grid[:, :].copy_(self.fc(x))
+    return sample(self, grid.view(1, 4, 8, 2))
+
+
+def gram_distances(self, x):
+    gram = x @ x.t()
+    return gram.diagonal()[:, None] - 2 * gram
+
+
+def layer_norm(y):
+    centred = y - y.mean(-1, keepdim=True)
+    return centred / torch.sqrt(centred.pow(2).mean(-1, keepdim=True) + 1e-5)
+
+
+def rms_norm(y):
+    return y * torch.rsqrt((y * y).mean(-1, keepdim=True) + 1e-5)
+
+
+def sum_to_one(y):
+    return y / y.sum(-1, keepdim=True)
+
+
+SENSITIVE = {
+    Use.RANGE: [
+        lambda self, x: self.fc(x).clamp(min=1e-10).log(),
+        lambda self, x: 10 * torch.log10(self.fc(x).abs().t() + 1e-6),
+        lambda self, x: self.fc(x).relu().mean(-1).log1p(),
+        lambda self, x: self.fc(x).clamp(1e-10, 1e10).log(),
+        lambda self, x: (self.fc(x) ** 2 + self.fc(-x) ** 2).sqrt(),
+        lambda self, x: self.fc(x).abs() ** 0.3,
+        lambda self, x: 1 / self.fc(x),
+        lambda self, x: x / (self.fc(x) + 9),
+        lambda self, x: (F.conv1d(x[:, None], self.basis).square().mT @ self.filters).log(),
+    ],
+    Use.COORDINATES: [
+        lambda self, x: sample(self, self.fc(x).tanh().view(1, 4, 8, 2)),
+        lambda self, x: sample(self, F.affine_grid(self.fc(x)[:2, :3][None], [1, 1, 4, 4], False)),
+        stored,
+    ],
+    Use.FACTORISATION: [
+        lambda self, x: torch.linalg.cholesky(x @ x.t() + self.eye),
+        lambda self, x: torch.linalg.solve(self.eye, self.fc(x)),
+        lambda self, x: self.fc(x)[:, :4].inverse(),
+        lambda self, x: torch.linalg.svdvals(self.fc(x).exp()),
+    ],
+    Use.DISTANCE: [
+        lambda self, x: (x**2).sum(1, keepdim=True) - 2 * x @ self.fc.weight.t(),
+        lambda self, x: -2 * F.linear(x, self.fc.weight) + self.fc.weight.norm(dim=1).square(),
+        lambda self, x: torch.addmm((x * x).sum(1, keepdim=True), x, self.fc.weight, alpha=-2),
+        lambda self, x: torch.einsum("ij,ij->i", x, x)[:, None] - x @ x.t(),
+        gram_distances,
+    ],
+}
+HARMLESS = [
+    lambda self, x: layer_norm(x + self.fc(x)),
+    lambda self, x: rms_norm(x + self.fc(x)),
+    lambda self, x: sum_to_one(self.fc(x).abs()),
+    lambda self, x: x / self.fc(x).norm(dim=-1, keepdim=True),
+    lambda self, x: self.fc(x).softmax(-1).log(),
+    lambda self, x: self.fc(x).sigmoid().log(),
+    lambda self, x: self.fc(x).exp().sum(-1).log(),
+    lambda self, x: self.fc(x).clamp(0.1, 10).log(),
+    lambda self, x: self.fc(x) / x.abs().sqrt(),
+    lambda self, x: ((self.fc(x) - x) ** 2).mean().sqrt(),
+    lambda self, x: ((self.fc(x) - x) ** 2 + 1e-6).sqrt().mean(),
+    lambda self, x: self.fc(x).mean() + self.fc.weight.square().sum(),
+    lambda self, x: F.grid_sample(self.fc(x)[None, None], x.view(1, 4, 8, 2), align_corners=False),
+]
+
+
+def program(forward):
+    image, basis, filters = torch.randn(1, 1, 64, 64), torch.randn(8, 1, 4), torch.rand(8, 3)
+    return net(forward, image=image, basis=basis, filters=filters, eye=torch.eye(4))
+
+
+def products(report):
+    return [row for row in report.rows if row.flops != 0]
+
+
+@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.parametrize(
+    ("use", "forward"), [(use, x) for use in SENSITIVE for x in SENSITIVE[use]]
+)
+def test_a_sensitive_product_is_float32(use, forward, wrap):
+    report = assert_same_program(program(forward), [rows()], wrap, tolerance=1e-5)
+    assert use.value in {row.reason for row in products(report)}
+
+
+@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.parametrize("forward", HARMLESS)
+def test_norms_softmax_and_losses_leave_a_product_in_half(forward, wrap):
+    x = rows()
+    wrapped = wrap(program(forward), [x])
+    wrapped(x)
+    assert report_of(wrapped).half_flops_share == 1
+
+
+def test_the_layers_before_a_sensitive_product_stay_half():
+    def forward(self, x):
+        h = self.fc(x)
+        return torch.linalg.cholesky(h @ h.t() + 1e-3 * torch.eye(32)), self.head(h).abs().log()
+
+    wrapped = compiled(net(forward, head=nn.Linear(16, 4)))
+    assert all(x.isfinite().all() for x in wrapped(rows(32)))
+    assert [x.dtype for x in products(report_of(wrapped))] == ["float16", "float32", "float32"]
+
+
+def test_the_users_rule_wins():
+    wrapped = compiled(program(SENSITIVE[Use.RANGE][0]), half_modules="fc")
+    wrapped(rows())
+    assert report_of(wrapped).half_flops_share == 1
+
+
+@pytest.mark.parametrize("volume", [0.95, 1e-4])
+def test_log_mel_is_accurate_at_any_volume(volume):
+    filters = (1 - (torch.arange(513.0)[:, None] / 16 - torch.arange(32)).abs()).relu()
+
+    def log_mel(wave):
+        spectrum = torch.stft(wave, 1024, 256, window=torch.hann_window(1024), return_complex=True)
+        return ((spectrum.abs() ** 2).mT @ filters).clamp(min=1e-10).log()
+
+    wave = volume * (torch.sin(torch.arange(4096) * 0.3) + 0.01 * torch.randn(4096))
+    torch.testing.assert_close(compiled(log_mel)(wave), log_mel(wave))

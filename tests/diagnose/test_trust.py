@@ -1,0 +1,126 @@
+"""Cases in which a diagnosis could look clean, or speak of another program than the user's."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import fxcast
+from tests.programs import compiled, dtypes, inductor, net, rows
+
+
+def logarithm(self, x):
+    return self.head(self.fc(x).log())
+
+
+@pytest.mark.parametrize(
+    ("culprit", "text"),
+    [
+        ("weight", "is linear in head. The weight head.weight already"),
+        ("input", "is linear in fc. The input 0 already"),
+        ("op", "is log in the model itself."),
+    ],
+)
+def test_a_model_that_fails_in_float32_gets_no_clean_bill(culprit, text):
+    model, x = net(logarithm, head=nn.Linear(16, 1)), rows()
+    nn.init.constant_(model.fc.bias, -9 if culprit == "op" else 9)
+    {"weight": model.head.weight.data, "input": x, "op": rows()}[culprit][:, 0] = math.nan
+    result = fxcast.compare(model, x)
+    assert result.first_problem.kind == "fails in float32" and math.isinf(result.error)
+    assert text in result.float32_failure and "float32 fails too" in str(result)
+    with pytest.raises(ValueError, match="float32 fails too"):
+        fxcast.calibrate(model, [x])
+
+
+def test_a_mask_in_an_output_is_no_failure():
+    model = net(lambda self, x: self.fc(x).masked_fill(x > 0, -math.inf))
+    result = fxcast.compare(model, rows())
+    assert result.first_problem is None and not result.float32_failure
+
+
+OPTIONS = {"backend": "fxcast", "options": {"compiler": "eager", "dtype": "bf16"}}
+
+
+def in_place(model):
+    model.compile(**OPTIONS)
+    return model
+
+
+def with_forward_compiled(model):
+    model.forward = torch.compile(model.forward, **OPTIONS)
+    return model
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: torch.compile(model, **OPTIONS),
+        lambda model: torch.compile(lambda x: model(x), **OPTIONS),
+        lambda model: nn.Sequential(torch.compile(model, **OPTIONS)),
+        lambda model: fxcast.enable(model, **OPTIONS["options"]),
+        lambda model: nn.Sequential(fxcast.enable(model, **OPTIONS["options"])),
+        in_place,
+        with_forward_compiled,
+    ],
+)
+def test_the_models_own_policy_is_the_one_diagnosed(wrap):
+    model, x = wrap(net(lambda self, x: self.fc(x))), 1e6 * rows()
+    result = fxcast.compare(model, x)
+    assert result.dtype == torch.bfloat16 and result.first_problem is None and result.error > 1e-4
+    assert dtypes(fxcast.explain(model, x), "linear") == ["bfloat16"]
+    assert fxcast.calibrate(model, [x]) == fxcast.Policy(dtype="bf16")
+    assert fxcast.compare(model, x, policy=fxcast.Policy()).first_problem.kind == "overflows"
+
+
+def test_an_overflow_inside_a_recurrent_stack_is_found_and_pinned():
+    model = net(lambda self, x: self.rnn(self.fc(x))[0], rnn=nn.RNN(16, 16, 2, nonlinearity="relu"))
+    nn.init.constant_(model.rnn.bias_ih_l0, 4e4)
+    nn.init.eye_(model.rnn.weight_hh_l0)
+    nn.init.constant_(model.rnn.weight_ih_l1, 1e-3)
+    x = rows()
+    assert model(x).max() < 1e4
+    kind, op, _ = fxcast.compare(model, x).first_problem
+    assert (kind, op.module) == ("overflows", "rnn")
+    assert [pin.module for pin in fxcast.calibrate(model, [x]).pins] == ["rnn"]
+
+
+def test_integer_outputs_count_beside_floating_ones():
+    def forward(self, x):
+        y = self.fc(x)
+        return y, (1e6 * y).long()
+
+    assert fxcast.compare(net(forward), rows()).error > 0.9
+
+
+@pytest.mark.parametrize("uses", [4, 9])
+def test_a_much_used_weight_stays_in_the_cache(uses):
+    def forward(self, x):
+        for _ in range(uses):
+            x = self.fc(self.rnn(x)[0])
+        return x
+
+    model, x = net(forward, rnn=nn.LSTM(16, 16)), rows()
+    inductor(model)(x).sum().backward()
+    report = fxcast.report()
+    assert report.cached_weights == 3 and not report.notes
+
+
+def test_a_swapped_compiler_is_noted():
+    model, x = net(lambda self, x: self.fc(x)), rows(dtype=torch.complex64).conj().imag
+    torch.testing.assert_close(inductor(model)(x), model(x), atol=1e-2, rtol=1e-2)
+    assert any("aot_eager" in note for note in fxcast.report().notes)
+
+
+def test_control_characters_in_a_name_are_shown_and_not_sent(capsys):
+    name, model = "\x1b[2J\x9bhead\r\u202e", nn.Sequential()
+    model.add_module(name, nn.utils.parametrizations.weight_norm(nn.Linear(16, 16)))
+    with pytest.warns(UserWarning) as caught:
+        compiled(model, verbose=True, pins=[(name, "mm")])(rows())
+    texts = (
+        capsys.readouterr().out,
+        str(fxcast.compare(model, 1e6 * rows())),
+        str(caught[0].message),
+    )
+    for text in texts:
+        assert r"\x1b[2J" in text and text.replace("\n", "").isprintable()
