@@ -154,12 +154,15 @@ def check(op, form, target, sample, build):
     return True
 
 
-def sweep(ops, build, samples):
+def sweep(ops, build, samples, every_form=True):
     failures, checked = [], 0
-    for op in ops:
+    for number, op in enumerate(ops):
         torch.manual_seed(0)
         chosen = list(itertools.islice(op.sample_inputs("cpu", torch.float32), 3 * samples))[::-3]
-        for (form, target), sample in itertools.product(forms(op), chosen):
+        function, *others = forms(op)
+        if others and not every_form:
+            others = [others[number % len(others)]]
+        for (form, target), sample in itertools.product([function, *others], chosen):
             try:
                 checked += check(op, form, target, sample, build)
             except Exception as error:
@@ -177,4 +180,5 @@ def test_every_op_in_a_traced_graph():
 
 @pytest.mark.parametrize("part", range(4))
 def test_every_op_under_dynamo(part):
-    sweep(float32_ops()[part::4], by_dynamo, samples=1)
+    """Each as a function and in one other form, since Dynamo is slow."""
+    sweep(float32_ops()[part::4], by_dynamo, samples=1, every_form=False)

@@ -27,7 +27,9 @@ def _small(race):
 
 
 def _overriding(config, fields):
-    return lambda **given: config(**given | fields)
+    """By the class, since transformers can replace its own module while it imports a model."""
+    initialize = config.__init__
+    return lambda self, **given: initialize(self, **given | fields)
 
 
 if __name__ == "__main__":
@@ -37,5 +39,6 @@ if __name__ == "__main__":
     patch.setattr(machine, "roofline", lambda *_: machine.Roofline(1e11, 1e10))
     patch.setattr(workloads, "_IMAGE_SIZE", 16)
     for name, fields in _SMALL_MODELS.items():
-        patch.setattr(transformers, name, _overriding(getattr(transformers, name), fields))
+        config = getattr(transformers, name)
+        patch.setattr(config, "__init__", _overriding(config, fields))
     sys.exit(main([*sys.argv[1:], "--quick"]))

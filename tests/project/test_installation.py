@@ -53,7 +53,7 @@ def run(site, compiler="eager", environment=()):
     return python("-c", PROGRAM, compiler, cwd=site, env=os.environ | settings | dict(environment))
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", ["wheel from the sdist", "git"])
 def test_installed_package_has_its_native_kernels(checkout, tmp_path, source):
     if source == "git":
         git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.org"]
@@ -61,8 +61,8 @@ def test_installed_package_has_its_native_kernels(checkout, tmp_path, source):
             subprocess.run([*git, *command], check=True, capture_output=True)
         requirement = f"git+{checkout.as_uri()}"
     else:
-        python("-m", "build", f"--{source}", "--outdir", tmp_path / "dist", checkout, check=True)
-        (requirement,) = (tmp_path / "dist").iterdir()
+        python("-m", "build", "--outdir", tmp_path / "dist", checkout, check=True)
+        (requirement,) = (tmp_path / "dist").glob("*.whl")
     install(requirement, site := tmp_path / "site")
     location, kernel, warnings = run(site).stdout.splitlines()
     assert Path(location).is_relative_to(site)
