@@ -70,6 +70,15 @@ class TestCellsAndSru:
         assert kernels(None) == {"fxcast Triton"}
 
 
+@pytest.mark.parametrize("stance", ["default", "force_eager"])
+def test_an_enabled_model_matches_float64(device, stance):
+    model = net(lambda self, x: self.rnn(self.fc(x)), rnn=MODULES["gru"]()).to(device)
+    fxcast.enable(model, compiler="aot_eager")
+    with torch.compiler.set_stance(stance):
+        assert_matches_float64(model, model, sequence(device))
+    assert kernels(None) == {"fxcast cuDNN"}
+
+
 class TestFaults:
     @pytest.mark.parametrize("stored_in", [torch.float32, torch.bfloat16], ids=str)
     def test_a_checkpointed_layer_can_feed_an_lstm(self, device, stored_in):
