@@ -18,17 +18,21 @@ import torch
 from torch import nn
 
 from fxcast.analysis.nodes import tensors_in
-from fxcast.errors import warn
+from fxcast.errors import is_library_file, warn
 from fxcast.runtime.casts import HALF_DTYPES
 
-QUERIES = ("is_autocast_enabled", "is_autocast_cpu_enabled")
-"""Attributes of `torch`."""
+QUERIES = {
+    "is_autocast_enabled": True,
+    "is_autocast_cpu_enabled": True,
+    "get_autocast_dtype": torch.float16,
+}
+"""Attributes of `torch`, each with what a guard hears."""
 
-_CASTING_DOWN = frozenset({"half", "float16", "bfloat16"}) | {
+_CASTING_DOWN = frozenset({"half", "bfloat16"}) | {
     f"get_autocast{device}_dtype" for device in ("", "_cpu", "_gpu")
 }
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
-_UNKNOWN = object()
+LookUp = Callable[[str], Any]
 
 
 class Asker(NamedTuple):
@@ -36,7 +40,7 @@ class Asker(NamedTuple):
 
     code: CodeType
     line: int
-    look_up: Callable[[str], Any]
+    look_up: LookUp
     """A variable's value, which for a traced tensor is a fake one. None if it is not known."""
     variables: Iterable[str]
 
@@ -61,12 +65,12 @@ class _Source:
             x: node for node in ast.walk(self._tree) for x in ast.iter_child_nodes(node)
         }
 
-    def calls(self, line: int, names: Iterable[str]) -> list[ast.Call]:
+    def calls(self, line: int, name: str) -> list[ast.Call]:
         return [
             node
             for node in self._parents
             if isinstance(node, ast.Call) and node.lineno <= line <= (node.end_lineno or 0)
-            if _name(node.func) in names
+            if _name(node.func) == name
         ]
 
     def _loads(self, variable: ast.Name) -> list[ast.AST]:
@@ -104,6 +108,10 @@ class _Source:
                     | ast.List()
                 ):
                     waiting.append((parent, is_true))
+                case ast.Compare(
+                    ops=[ast.Eq() | ast.Is()], comparators=[ast.Attribute(attr="float16")]
+                ):
+                    waiting.append((parent, is_true))
                 case ast.UnaryOp(op=ast.Not()):
                     waiting.append((parent, not is_true))
                 case ast.If() | ast.IfExp() if parent.test is node:
@@ -131,47 +139,56 @@ def _source(filename: str) -> _Source | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _answer(code: CodeType, filename: str, line: int, callees: tuple[str, ...]) -> _Answer:
+def _answer(code: CodeType, filename: str, line: int, callee: str) -> _Answer:
     if (source := _source(filename)) is None:
-        if any("autocast" in name and name not in QUERIES for name in code.co_names):
+        if any(name.endswith("autocast") for name in code.co_names):
             warn(
                 f"{code.co_name} asks whether autocast is on, and fxcast cannot read its source to "
                 "see why. If that guards float32 code, disable autocast there unconditionally."
             )
         return _Answer([], escapes=True)
-    calls = source.calls(line, callees)
+    calls = source.calls(line, callee)
     return source.follow(calls) if calls else _Answer([], escapes=True)
 
 
-def _value(expression: ast.AST, look_up: Callable[[str], Any]) -> Any:
-    if isinstance(expression, ast.Name):
-        return look_up(expression.id)
-    return expression.value if isinstance(expression, ast.Constant) else _UNKNOWN
+def _value(expression: ast.AST, look_up: LookUp) -> Any:
+    """None if it cannot be known without running anything."""
+    match expression:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return look_up(name)
+        case ast.Attribute(owner, name):
+            return inspect.getattr_static(_value(owner, look_up), name, None)
+        case ast.UnaryOp(ast.Not(), operand):
+            return not flag if isinstance(flag := _value(operand, look_up), bool) else None
+    return None
 
 
-def _is_enabled(call: ast.Call, look_up: Callable[[str], Any]) -> bool:
-    """Of a call such as `torch.autocast(...)`. Only `enabled` can be False by position."""
-    given = [*call.args, *(x.value for x in call.keywords if x.arg == "enabled")]
-    return not any(_value(x, look_up) is False for x in given)
+def _is_enabled(args: Iterable[Any], keywords: dict[Any, Any]) -> bool:
+    """Of the arguments of `torch.autocast`. Only `enabled` can be False by position."""
+    given = [*args, keywords.get("enabled"), keywords.get("dtype")]
+    return not any(x is False or x is torch.float32 for x in given)
 
 
-def _switches(
-    branch: Iterable[ast.AST], look_up: Callable[[str], Any], depth: int = 1
-) -> Iterator[bool]:
+def _switches(branch: Iterable[ast.AST], look_up: LookUp, depth: int = 1) -> Iterator[bool]:
     """For each autocast block that a branch makes, itself or in a helper, whether it is enabled."""
-    for call in (x for node in branch for x in ast.walk(node) if isinstance(x, ast.Call)):
-        name, helper = _name(call.func), _helper(call.func, look_up) if depth else []
-        if _name(call.func).endswith("autocast") and (call.args or call.keywords or not helper):
-            yield _is_enabled(call, look_up)
-        elif name not in QUERIES:
-            yield from _switches(helper, lambda _: None, depth - 1)
+    for part in (x for node in branch for x in ast.walk(node)):
+        bound = _value(part, look_up)
+        if isinstance(bound, functools.partial) and bound.func is torch.autocast:
+            yield _is_enabled(bound.args, bound.keywords)
+        elif isinstance(part, ast.Call):
+            helper = _helper(part.func, look_up) if depth else []
+            if _name(part.func).endswith("autocast") and (part.args or part.keywords):
+                keywords = {x.arg: _value(x.value, look_up) for x in part.keywords}
+                yield _is_enabled((_value(x, look_up) for x in part.args), keywords)
+            else:
+                yield from _switches(helper, lambda _: None, depth - 1)
 
 
-def _helper(callee: ast.AST, look_up: Callable[[str], Any]) -> list[ast.AST]:
-    """The definition of a function or a method of `self`, with its decorators."""
+def _helper(callee: ast.AST, look_up: LookUp) -> list[ast.AST]:
+    """The definition of a function or a method, with its decorators."""
     function = _value(callee, look_up)
-    if isinstance(callee, ast.Attribute) and _name(callee.value) == "self":
-        function = inspect.getattr_static(look_up("self"), callee.attr, None)
     return _definition(function) if inspect.isfunction(function) else []
 
 
@@ -179,17 +196,18 @@ def _helper(callee: ast.AST, look_up: Callable[[str], Any]) -> list[ast.AST]:
 def _definition(function: Callable[..., Any]) -> list[ast.AST]:
     try:
         return [ast.parse(textwrap.dedent(inspect.getsource(function)))]
-    except (OSError, SyntaxError):
+    except (OSError, SyntaxError, TypeError):  # The last is for a wrapper of a built-in.
         return []
 
 
-def _casts_down(branch: list[ast.AST], look_up: Callable[[str], Any]) -> bool:
-    parts = [
-        x for node in branch for x in ast.walk(node) if isinstance(x, ast.Name | ast.Attribute)
-    ]
-    values = (_value(x, look_up) for x in parts)
-    is_named = not _CASTING_DOWN.isdisjoint(map(_name, parts))
-    return is_named or any(x is dtype for x in values for dtype in HALF_DTYPES)
+def _casts_down(node: ast.AST, look_up: LookUp) -> bool:
+    """Whether it names a half dtype, other than to compare with it."""
+    if isinstance(node, ast.Compare):
+        return False
+    value = _value(node, look_up)
+    if _name(node) in _CASTING_DOWN or any(value is dtype for dtype in HALF_DTYPES):
+        return True
+    return any(_casts_down(child, look_up) for child in ast.iter_child_nodes(node))
 
 
 def _would_widen(branch: list[ast.AST], asker: Asker, model: nn.Module | None) -> bool:
@@ -203,23 +221,25 @@ def _would_widen(branch: list[ast.AST], asker: Asker, model: nn.Module | None) -
     return any(x.is_floating_point() and x.dtype != torch.float32 for x in tensors)
 
 
-def is_guard(askers: Iterable[Asker], model: Callable[[], nn.Module | None]) -> bool:
+def is_guard(query: str, askers: Iterable[Asker], model: Callable[[], nn.Module | None]) -> bool:
     """Whether a query only serves to turn autocast off. The innermost of `askers` is first."""
-    callees: tuple[str, ...] = QUERIES
-    turns_off = False
+    callee, turns_off = query, False
     for asker in askers:
-        branch, is_returned, escapes = _answer(
-            asker.code, asker.code.co_filename, asker.line, callees
-        )
+        code = asker.code
+        branch, is_returned, escapes = _answer(code, code.co_filename, asker.line, callee)
         switches = set(_switches(branch, asker.look_up))
-        if escapes or True in switches:
+        if escapes or True in switches or any(_casts_down(x, asker.look_up) for x in branch):
+            if switches == {False} and not is_library_file(code.co_filename):
+                warn(
+                    f"{code.co_name} asks whether autocast is on to turn it off, but also uses the "
+                    "answer otherwise, so fxcast leaves it at no and may run that block in half. "
+                    "Disable autocast there unconditionally."
+                )
             return False
-        if switches and (
-            _casts_down(branch, asker.look_up) or _would_widen(branch, asker, model())
-        ):
+        if switches and _would_widen(branch, asker, model()):
             return False
         turns_off |= bool(switches)
         if not is_returned:
             return turns_off
-        callees = (asker.code.co_name,)
+        callee = code.co_name
     return False

@@ -7,12 +7,12 @@ of a transformer would walk the whole residual stream.
 import collections
 import enum
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import nodes
+from fxcast.analysis import effects, nodes
 from fxcast.analysis.facts import Facts
 from fxcast.analysis.nodes import op_name
 from fxcast.policy import lists
@@ -36,8 +36,8 @@ _FACTORISATIONS = lists.ops("""
     for suffix in ("", "_ex")
     for name in lists.ops("""
         cholesky cond det eig eigh eigvals eigvalsh inv ldl_factor ldl_solve lstsq lu lu_factor
-        lu_solve matrix_rank pinv qr slogdet solve solve_triangular svd svdvals tensorinv
-        tensorsolve
+        lu_solve matrix_power matrix_rank pinv qr slogdet solve solve_triangular svd svdvals
+        tensorinv tensorsolve
     """)
 }
 _COORDINATES = {
@@ -55,9 +55,12 @@ _COPIES = (lists.VIEWS | lists.DROPOUTS | lists.LIKE_ANOTHER) | lists.ops("""
     view_as_real where
 """)
 _TERMS = _COPIES | lists.ops("add div mul neg sub")
+_STORES = _TERMS | {"setitem"}
 _SUMS = lists.ops("amax amin cumsum max mean min nanmean nansum sum trace") | {
     name for name in lists.STRUCTURAL if "pool" in name
 }
+_DIVISIONS = lists.ops("div reciprocal rsqrt")
+_LONGEST_CHAIN = 6
 _NORMS = lists.ops("frobenius_norm linalg_vector_norm norm")
 _POWERS = lists.ops("abs hypot pow square")
 _CLAMPS = lists.ops("clamp clamp_max clamp_min maximum minimum")
@@ -72,7 +75,7 @@ _PASSED = {
     Use.RANGE: _UNBOUNDED,
     Use.COORDINATES: _POINTWISE,
     Use.FACTORISATION: _POINTWISE,
-    Use.DISTANCE: _TERMS,
+    Use.DISTANCE: _TERMS | _POWERS,
 }
 
 
@@ -83,10 +86,26 @@ class _Step(NamedTuple):
     has_sum: bool = False
     has_power: bool = False
     has_product: bool = False
+    has_norm: bool = False
+    """Then only a product with a fixed filter counts, as in a spectrum's energy."""
+
+
+def _is_same(one: Any, other: Any, depth: int = 3) -> bool:
+    """Whether two arguments have one value, as two evaluations of `x - mean` do."""
+    if not (isinstance(one, Node) and isinstance(other, Node)):
+        return bool(one == other)
+    if one is other or not (depth and nodes.is_call(one) and one.target == other.target):
+        return one is other
+    given, others = nodes.arguments(one), nodes.arguments(other)
+    return given.keys() == others.keys() and all(
+        _is_same(given[x], others[x], depth - 1) for x in given
+    )
 
 
 def _is_power(node: Node) -> bool:
-    is_own_square = op_name(node) == "mul" and len(node.args) == 2 and node.args[0] is node.args[1]
+    is_own_square = (
+        op_name(node) == "mul" and len(node.args) == 2 and _is_same(node.args[0], node.args[1])
+    )
     return is_own_square or op_name(node) in _POWERS
 
 
@@ -125,8 +144,9 @@ class _Search:
         self._facts = facts
         self.found: dict[Node, Use] = {}
         self._stores = collections.defaultdict[Hashable, list[Node]](list)
-        for node in (x for x in graph.nodes if op_name(x) in ("setitem", "copy")):
-            self._stores[facts.effects.group(node.args[0])] += nodes.nodes_in(node.args[-1])
+        for node in graph.nodes:
+            if node.args and op_name(node) in _STORES and effects.is_in_place(node):
+                self._stores[facts.effects.group(node.args[0])] += nodes.nodes_in(node.args[1:])
 
     def _has_weight(self, product: Node) -> bool:
         given = map(_uncopied, product.all_input_nodes)
@@ -140,41 +160,61 @@ class _Search:
         info = torch.finfo(self._facts.policy.dtype)
         return info.smallest_normal <= limits[0] and limits[1] <= info.max
 
-    def _ends_range(self, step: _Step) -> bool:
+    def _is_norm(self, step: _Step) -> bool:
         """A sum of powers is a norm, and the power of a difference is a loss."""
         is_difference = op_name(step.node) == "sub" and len(step.node.all_input_nodes) > 1
-        is_norm = step.has_power and step.has_sum
-        return is_norm or (step.has_power and is_difference) or self._bounds(step.node)
+        return step.has_power and (step.has_sum or is_difference)
+
+    def _at_product(self, step: _Step, use: Use) -> list[_Step]:
+        node, sources = step.node, nodes.value_operands(step.node)
+        has_weight = self._has_weight(node)
+        is_filter = not has_weight and not self._facts.fixed.isdisjoint(sources)
+        if (has_weight and step.has_product) or (step.has_norm and not is_filter):
+            return []
+        self.found.setdefault(node, use)
+        # One with no weight, such as a filter bank or a camera, is one more step of arithmetic.
+        goes_on = (
+            not has_weight and use is not Use.DISTANCE and op_name(node) not in lists.ATTENTION
+        )
+        return [_Step(x, has_product=True) for x in sources] * goes_on
 
     def _before(self, step: _Step, use: Use) -> list[_Step]:
         node, name = step.node, op_name(step.node)
-        sources = nodes.value_operands(node)
         if name in _PRODUCTS:
-            # One with no weight, such as a filter bank or a camera, is one more step of arithmetic.
-            has_weight = self._has_weight(node)
-            if not (has_weight and step.has_product):
-                self.found.setdefault(node, use)
-            goes_on = not has_weight and use is not Use.DISTANCE and name not in lists.ATTENTION
-            return [_Step(x, has_product=True) for x in sources] * goes_on
+            return self._at_product(step, use)
         step = step._replace(
             has_sum=step.has_sum or name in _SUMS, has_power=step.has_power or _is_power(node)
         )
-        if use is Use.RANGE and self._ends_range(step):
-            return []
+        if use is Use.RANGE:
+            if self._bounds(node):
+                return []
+            step = step._replace(has_norm=step.has_norm or self._is_norm(step))
+        sources = nodes.value_operands(node) if name in _PASSED[use] else []
         stored = self._stores.get(self._facts.effects.group(node), [])
-        return [step._replace(node=x) for x in (*sources * (name in _PASSED[use]), *stored)]
+        return [step._replace(node=x) for x in (*sources, *stored)]
 
-    def back_from(self, starts: list[Node], use: Use, normalised: Node | None = None) -> None:
-        """A sum over `normalised` is no use of it: the consumer divides it by that very sum."""
+    def back_from(self, consumer: Node, starts: list[Node], use: Use) -> None:
+        normalises = any(op_name(x) in _DIVISIONS for x in (consumer, *consumer.users))
+        numerators = _numerators(consumer)
         waiting, seen = list(map(_Step, starts)), set[_Step]()
         while waiting:
             step = waiting.pop()
-            if step not in seen and not (step.has_sum and step.node is normalised):
+            # A value that is divided by its own size is normalised.
+            is_own_size = (step.has_sum or step.has_power) and step.node in numerators
+            if step not in seen and not is_own_size and not (normalises and step.has_norm):
                 seen.add(step)
                 waiting += self._before(step, use) if nodes.may_be_floating(step.node) else []
 
 
-def _sums_of_squares(graph: Graph) -> set[Node]:
+def _numerators(node: Node) -> set[Node]:
+    """What a quotient divides, and that value before it was shifted, scaled or viewed."""
+    chain = nodes.value_operands(node)[:1] if op_name(node) == "div" else []
+    while chain and op_name(chain[-1]) in _TERMS and len(chain) < _LONGEST_CHAIN:
+        chain += nodes.value_operands(chain[-1])[:1] or chain[-1:]
+    return set(chain)
+
+
+def _sums_of_squares(graph: Graph, facts: Facts) -> set[Node]:
     """With the values that have one as a term."""
     found = set[Node]()
     for node in graph.nodes:
@@ -183,27 +223,30 @@ def _sums_of_squares(graph: Graph) -> set[Node]:
             continue
         first = _uncopied(sources[0])
         is_own_dot = name in ("dot", "einsum", "linalg_vecdot") and len(sources) == 1
-        is_scaled = name in ("mul", "div") and len(sources) > 1
+        is_filtered = (
+            name in _PRODUCTS and _is_square(first) and not facts.fixed.isdisjoint(sources)
+        )
+        terms = sources[:1] if name == "div" else [] if name == "mul" and sources[1:] else sources
         if (
             (name in ("sum", "mean") and _is_square(first))
             or (_is_square(node) and op_name(first) in _NORMS)
             or (name in ("diag", "diagonal") and op_name(first) in lists.MATMULS)
             or (is_own_dot and len(nodes.nodes_in(node.args)) == 2)
-            or (name in _TERMS and not is_scaled and not found.isdisjoint(sources))
+            or is_filtered
+            or (name in _TERMS and not found.isdisjoint(terms))
         ):
             found.add(node)
     return found
 
 
 def sensitive_products(graph: Graph, facts: Facts) -> dict[Node, Use]:
-    search, squares = _Search(graph, facts), _sums_of_squares(graph)
+    search, squares = _Search(graph, facts), _sums_of_squares(graph, facts)
     for node in graph.nodes:
         name, sources = op_name(node), nodes.value_operands(node)
         for use, argument in _consumed(node):
-            numerator = _uncopied(sources[0]) if name == "div" and len(sources) == 2 else None
-            search.back_from(nodes.nodes_in(argument), use, numerator)
+            search.back_from(node, nodes.nodes_in(argument), use)
         if name in ("add", "sub") and not squares.isdisjoint(sources):
-            search.back_from(sources, Use.DISTANCE)
+            search.back_from(node, sources, Use.DISTANCE)
         elif name in ("addmm", "baddbmm") and sources[0] in squares:
-            search.back_from([node], Use.DISTANCE)
+            search.back_from(node, [node], Use.DISTANCE)
     return search.found

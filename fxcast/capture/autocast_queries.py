@@ -46,10 +46,12 @@ def _askers(tx: Any) -> Iterator[guards.Asker]:
         tx = tx.parent
 
 
-def answer(tx: Any) -> Any:
+def answer(tx: Any, query: str) -> Any:
     """None where the truth will do."""
     from fxcast.torch_internals.frames import running_modules
 
-    if guards.is_guard(_askers(tx), lambda: running_modules()[0]):
-        return torch._dynamo.variables.ConstantVariable.create(True)
+    if torch._C._is_any_autocast_enabled():
+        return None
+    if guards.is_guard(query, _askers(tx), lambda: running_modules()[0]):
+        return torch._dynamo.variables.ConstantVariable.create(guards.QUERIES[query])
     return None

@@ -129,7 +129,8 @@ def _replace_call(tx: Any, callee: Variable, function: Any, args: Any, kwargs: A
     if not isinstance(function, types.FunctionType | types.BuiltinFunctionType):
         return None
     if autocast_queries.is_query(function):
-        return autocast_queries.answer(tx) if backends.is_ours(tx.output.compiler_fn) else None
+        is_ours = backends.is_ours(tx.output.compiler_fn)
+        return autocast_queries.answer(tx, function.__name__) if is_ours else None
     name = f"{function.__module__}.{function.__qualname__}"
     replacement = _REPLACEMENTS.get(function) or _REPLACEMENTS.get(name)
     if function in _FUSED_ON_CUDA and not _is_plain_cuda([*args, *kwargs.values()]):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fxcast.diagnose import float32, outputs
+from fxcast.diagnose import float32
 from fxcast.diagnose.outputs import Subject, plain_runner
 from fxcast.diagnose.probes import Probes, Reading, Readings
 from fxcast.diagnose.search import Group, Search
@@ -22,6 +22,8 @@ from fxcast.policy import Pin, Policy, PolicyOrPath, lists, names
 from fxcast.torch_internals import fx_graphs
 
 _FOLLOWERS = lists.FOLLOW | lists.PROMOTE
+# Any rounding swaps a few near ties in a ranking.
+_INTEGER_WEIGHT = 0.1
 
 
 def calibrate(
@@ -134,9 +136,9 @@ class _Calibration:
             readings: Readings = {}
             expected = self._subject.expected(call, probes.runner(readings, half=False))
             if failure := float32.failure(self._subject.tracer.model, call, expected, readings):
-                if math.isinf(outputs.error(expected, expected)):
-                    raise ValueError(f"No pin can mend batch {batch}. {printable(failure)}")
-                warn(f"On batch {batch}, only the finite outputs are checked. {failure}")
+                if not any(x.isfinite().any() for x in expected if x.is_floating_point()):
+                    raise ValueError(f"No pin can mend batch {batch}. {printable(failure.text)}")
+                warn(f"On batch {batch}, only the finite outputs are checked. {failure.text}")
             self._expected = {batch: expected}
             self._progress.update()
             for reading in readings.values():
@@ -147,6 +149,7 @@ class _Calibration:
                     self._sites.setdefault(site, _Usage(reading.module))
                     self._sites[site].add(reading, row.flops or 0)
                     self._had_sites |= self._sites[site].peak > 0
+        probes.warn_of_unmatched(self._subject.tracer.model)
 
     def _with_pins(self, reasons: Mapping[_Site, str]) -> Policy:
         """A pin names its line only where it must, so that it outlives edits to the model."""
@@ -158,7 +161,11 @@ class _Calibration:
 
     def _line(self, site: _Site) -> str:
         # Only its line finds an op of the model itself, once that is inside a wrapper.
-        return site.code if len(self._lines[site[:2]]) > 1 or "" in site.modules else ""
+        if len(self._lines[site[:2]]) > 1 or "" in site.modules:
+            return site.code
+        inside = tuple(f"{module}." for module in site.modules)
+        others = (name for modules, op in self._lines if op == site.op for name in modules)
+        return site.code if any(name.startswith(inside) for name in others) else ""
 
     def fit_range(self, headroom: float) -> None:
         """Products first: most follow ops that are too large leave half with their producer."""
@@ -186,7 +193,8 @@ class _Calibration:
         call = self._calls[batch]
         if batch not in self._expected:
             self._expected = {batch: self._subject.expected(call, self._float32)}
-        error, failure = self._subject.attempt(call, runner, self._expected[batch])
+        attempt = self._subject.attempt(call, runner, self._expected[batch])
+        error, failure = attempt.error(integer_weight=_INTEGER_WEIGHT), attempt.failure
         pins = len(tuple(self.policy.pins))
         self._progress.set_postfix(pins=pins, error=f"{error:.1e}", refresh=False)
         self._progress.update()

@@ -44,8 +44,9 @@ def compare(
     with tracing(model) as tracer:
         subject, probes = Subject(tracer, needs_grad=gradients), Probes(chosen)
         expected = subject.expected(call, probes.runner(wide, half=False))
-        error, failure = subject.attempt(call, probes.runner(narrow, half=True), expected)
-        float32_failure = float32.failure(tracer.model, call, expected, wide)
+        attempt = subject.attempt(call, probes.runner(narrow, half=True), expected)
+        probes.warn_of_unmatched(tracer.model)
+        failure, in_float32 = attempt.failure, float32.failure(tracer.model, call, expected, wide)
         checked = problem = None
         if gradients and not failure:
             checked = compare_gradients(tracer, call, chosen, noticeable)
@@ -56,9 +57,12 @@ def compare(
         walk.visit(reading, narrow.get(key))
     rows = list(walk.rows.values())
     first = walk.first_problem()
-    if float32_failure and (broken := float32.first_broken(wide)):
+    if in_float32 and (broken := in_float32.first) and not (first and first.kind == "overflows"):
         first = Problem("fails in float32", walk.rows[broken.op, broken.module], None)
-    return Comparison(chosen.dtype, error, failure, first, rows, checked, problem, float32_failure)
+    extras = in_float32.text if in_float32 else "", attempt.integer
+    return Comparison(
+        chosen.dtype, attempt.error(), failure, first, rows, checked, problem, *extras
+    )
 
 
 class _Walk:

@@ -61,6 +61,8 @@ class Comparison:
     """Where backward first goes wrong."""
     float32_failure: str = ""
     """Where an output's NaN or infinity comes from, if float32 gives one too."""
+    integer_error: float | None = None
+    """The share that differs in the worst integer output, if there is one."""
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that `json.dumps` accepts."""
@@ -72,12 +74,16 @@ class Comparison:
             return f"{start}. The run raised {self.failure}"
         if math.isinf(self.error) and not self.float32_failure:
             return f"{start}. An output has a new NaN or infinity, or another shape."
+        if self.integer_error:
+            return f"{start}. In an integer output, {self.integer_error:.1%} of the values differ."
         return start
 
     def _problem(self) -> list[str]:
-        if self.float32_failure:
-            ops = [self.first_problem.op] if self.first_problem else []
-            return [self.float32_failure, *(f"  {x}" for op in ops for x in (op.source, op.code))]
+        first = self.first_problem
+        if first and first.kind == "fails in float32":
+            return [f"  {first.op.source}", f"  {first.op.code}"]
+        if self.float32_failure and not first:
+            return []
         if not any(row.headroom is not None for row in self.rows):
             return ["No op runs in half. fxcast.explain gives the reasons."]
         if self.first_problem is None:
@@ -134,7 +140,7 @@ class Comparison:
         width = terminal_width()
         parts = [
             fit_lines([self._headline()], width),
-            fit_lines(self._problem(), width),
+            fit_lines([self.float32_failure, *self._problem()], width),
             *self._tables(width),
             fit_lines(self._gradients(), width),
         ]

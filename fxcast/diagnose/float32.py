@@ -2,18 +2,19 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from fxcast.diagnose.outputs import tensors_of
 from fxcast.diagnose.probes import Reading, Readings
-from fxcast.diagnose.statistics import is_broken
+from fxcast.diagnose.statistics import has_nan
 from fxcast.diagnose.tracing import Call
 
 
-def first_broken(readings: Readings) -> Reading | None:
-    return next((x for x in readings.values() if x.op.row and x.result.is_broken), None)
+class Failure(NamedTuple):
+    text: str
+    first: Reading | None
 
 
 def _given(model: Any, call: Call) -> Iterator[tuple[str, Tensor]]:
@@ -24,13 +25,24 @@ def _given(model: Any, call: Call) -> Iterator[tuple[str, Tensor]]:
         yield from ((f"weight {name}", tensor) for name, tensor in state)
 
 
-def failure(model: Any, call: Call, outputs: list[Tensor], readings: Readings) -> str:
-    """Empty if no output is broken."""
-    if not is_broken(outputs):
-        return ""
-    text = "float32 fails too: an output is NaN or infinite without any half."
-    broken = [name for name, tensor in _given(model, call) if is_broken(tensor)]
-    if (reading := first_broken(readings)) and (row := reading.op.row):
-        broken.sort(key=lambda name: not name.startswith(f"weight {reading.module}."))
-        text += f" The first op to give one is {row.op} in {reading.module or 'the model itself'}."
-    return f"{text} The {broken[0]} already holds one." if broken else text
+def failure(model: Any, call: Call, outputs: list[Tensor], readings: Readings) -> Failure | None:
+    """An infinity beside finite values may be a mask, and is no failure."""
+    results = [reading for reading in readings.values() if reading.op.row]
+    floating = [x.to_dense() for x in outputs if x.is_floating_point() and x.numel()]
+    # An index of NaN looks like any other.
+    is_nan = has_nan(outputs) if floating else any(x.result.has_nan for x in results[-1:])
+    if not is_nan and all(x.isfinite().any() for x in floating):
+        return None
+    text = f"float32 fails too: it gives {'NaN' if is_nan else 'infinity'} without any half."
+    first = next(
+        (x for x in results if (x.result.has_nan if is_nan else x.result.not_finite)), None
+    )
+    broken = [
+        name
+        for name, tensor in _given(model, call)
+        if has_nan(tensor) or (isinstance(tensor, nn.Parameter) and has_nan(tensor * 0))
+    ]
+    if first and (row := first.op.row):
+        broken.sort(key=lambda name: not name.startswith(f"weight {first.module}."))
+        text += f" The first op to do so is {row.op} in {first.module or 'the model itself'}."
+    return Failure(f"{text} The {broken[0]} is not finite." if broken else text, first)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from fxcast.diagnose.statistics import relative
 from fxcast.diagnose.strict_recurrence import round_activations
 from fxcast.diagnose.tracing import Call, Runner, Traced, Tracer
 from fxcast.policy import Policy
-from fxcast.torch_internals import fx_graphs
+from fxcast.torch_internals import fx_graphs, subclasses
 
 # A value of this size that rounding did not change is a mask, and would drown the error.
 _SMALLEST_MASK = 1e4
@@ -61,11 +61,27 @@ def tensor_error(actual: Tensor, expected: Tensor) -> float:
     return relative(distance, float(expected.norm())) if math.isfinite(distance) else math.inf
 
 
-def error(actual: list[Tensor], expected: list[Tensor]) -> float:
-    """That of the worst output."""
+class Attempt(NamedTuple):
+    """The errors of a run's worst outputs. None if it has no output of that kind."""
+
+    floating: float | None
+    integer: float | None = None
+    failure: str = ""
+
+    def error(self, integer_weight: float = 1.0) -> float:
+        """The weight applies beside a floating output."""
+        if self.floating is None:
+            return self.integer or 0.0
+        return max(self.floating, integer_weight * (self.integer or 0.0))
+
+
+def _errors(actual: list[Tensor], expected: list[Tensor]) -> Attempt:
     if len(actual) != len(expected):
-        return math.inf
-    return max(map(tensor_error, actual, expected))
+        return Attempt(math.inf)
+    pairs = list(zip(actual, expected, strict=True))
+    floating = (tensor_error(*pair) for pair in pairs if _is_inexact(pair[1]))
+    integer = (tensor_error(*pair) for pair in pairs if not _is_inexact(pair[1]))
+    return Attempt(max(floating, default=None), max(integer, default=None))
 
 
 def plain_runner(policy: Policy, half: bool = True, is_strict: bool = False) -> Runner:
@@ -91,7 +107,7 @@ class Subject:
 
     def _run(self, call: Call, runner: Runner) -> list[Tensor]:
         with torch.set_grad_enabled(self._needs_grad), self.tracer.running(call, runner) as output:
-            return [tensor.detach().clone() for tensor in compared(output)]
+            return [subclasses.whole(tensor.detach()).clone() for tensor in compared(output)]
 
     def expected(self, call: Call, runner: Runner) -> list[Tensor]:
         """The outputs of a run in float32, which has to succeed."""
@@ -106,12 +122,12 @@ class Subject:
             raise ValueError("the model returns no tensor or number, so its error is unknown")
         return outputs
 
-    def attempt(self, call: Call, runner: Runner, expected: list[Tensor]) -> tuple[float, str]:
+    def attempt(self, call: Call, runner: Runner, expected: list[Tensor]) -> Attempt:
         """The error of a run in half, and what it raised: NaN can make a solver or a check fail."""
         try:
-            return error(self._run(call, runner), expected), ""
+            return _errors(self._run(call, runner), expected)
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
             first_line = str(failure).strip().partition("\n")[0]
-            return math.inf, f"{type(failure).__name__}: {first_line}"
+            return Attempt(math.inf, failure=f"{type(failure).__name__}: {first_line}")

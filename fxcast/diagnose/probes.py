@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
 from torch.fx import GraphModule, Node
 
 from fxcast.analysis import nodes, operands
@@ -19,7 +20,7 @@ from fxcast.diagnose.statistics import Statistics
 from fxcast.diagnose.strict_recurrence import round_activations
 from fxcast.diagnose.tracing import Runner, Traced, running_module_name
 from fxcast.policy import Policy, lists
-from fxcast.reporting import Row
+from fxcast.reporting import Row, coverage
 from fxcast.torch_internals import dispatcher, fx_graphs
 
 
@@ -80,6 +81,12 @@ class Probes:
         self._readings: Readings = {}
         self._calls: collections.Counter[Op] = collections.Counter()
         self._caller = ""
+
+    def warn_of_unmatched(self, model: object) -> None:
+        """Of the rules and pins that have matched nothing in any graph so far."""
+        found = [x.meta["fxcast_record"].unmatched_rules for _, x in self._versions.values()]
+        unmatched = (rule for rules in found[:1] for rule in rules if all(rule in x for x in found))
+        coverage.warn_of_unmatched(unmatched, model if isinstance(model, nn.Module) else None)
 
     def runner(self, readings: Readings, half: bool) -> Runner:
         """For one run of the model, which fills `readings`."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxcast.analysis.nodes import tensors_in
+from fxcast.torch_internals import subclasses
 
 # Masks are -1e9 or less. They would drown the error of the values around them.
 _MASK_SIZE = 1e8
@@ -25,7 +26,7 @@ class Statistics(NamedTuple):
     norm: float
     sketch: Tensor
     """Sums of the values under fixed random signs. Two sketches lie as far apart as the values."""
-    is_broken: bool = False
+    has_nan: bool = False
 
     def overflowed(self, reference: "Statistics") -> bool:
         return self.not_finite > reference.not_finite + reference.masked
@@ -42,7 +43,7 @@ def relative(distance: float, norm: float) -> float:
 
 def _real_tensors(value: Any) -> list[Tensor]:
     dense = [
-        tensor.detach()
+        subclasses.whole(tensor.detach())
         for tensor in tensors_in(value)
         if tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_meta)
@@ -57,9 +58,8 @@ def _largest(tensor: Tensor) -> float:
     return float(torch.stack(torch.aminmax(tensor)).abs().max())
 
 
-def is_broken(value: Any) -> bool:
-    """Whether it holds NaN or infinity. Minus infinity may be a mask."""
-    return any(not tensor.float().max() < math.inf for tensor in _real_tensors(value))
+def has_nan(value: Any) -> bool:
+    return any(tensor.isnan().any() for tensor in _real_tensors(value))
 
 
 def peak(value: Any) -> float:
@@ -84,13 +84,13 @@ def summarize(value: Any) -> Statistics | None:
     if not parts:
         return None
     values = parts[0] if len(parts) == 1 else torch.cat([x.to(parts[0].device) for x in parts])
-    largest, not_finite, masked, broken = _largest(values), 0, 0, False
+    largest, not_finite, masked, is_nan = _largest(values), 0, 0, False
     if not largest < _MASK_SIZE:
-        largest, finite, broken = peak(values), values.isfinite(), is_broken(values)
+        largest, finite, is_nan = peak(values), values.isfinite(), has_nan(values)
         not_finite, masked = int((~finite).sum()), int((finite & (values <= -_MASK_SIZE)).sum())
         values = values.where(values.abs() < _MASK_SIZE, 0)
     rows = F.pad(values, (0, -len(values) % _BUCKETS)).view(-1, _BUCKETS)
     sketch = (_signs(len(rows), rows.device) @ rows).cpu()
     return Statistics(
-        largest, not_finite, masked, len(values), float(values.norm()), sketch, broken
+        largest, not_finite, masked, len(values), float(values.norm()), sketch, is_nan
     )

@@ -11,7 +11,7 @@ import torch
 
 from fxcast.analysis import guards
 from fxcast.enabled.state import current
-from fxcast.torch_internals import patches, regions
+from fxcast.torch_internals import dispatcher, patches, regions
 
 
 def _askers(frame: FrameType | None) -> Iterator[guards.Asker]:
@@ -26,19 +26,20 @@ def _look_up(frame: FrameType, name: str) -> Any:
 
 
 @regions.untraced
-def _is_guard() -> bool:
+def _is_guard(query: str) -> bool:
     frame, running = inspect.currentframe(), current.running
     if running is None or current.is_planned() or not (frame and frame.f_back):
         return False
-    return guards.is_guard(_askers(frame.f_back.f_back), lambda: running.session.model)
+    return guards.is_guard(query, _askers(frame.f_back.f_back), lambda: running.session.model)
 
 
-def _answering(query: Callable[..., bool]) -> Callable[..., bool]:
+def _answering(query: Callable[..., Any]) -> Callable[..., Any]:
     @regions.untraced
-    def ask(*args: Any, **kwargs: Any) -> bool:
-        if torch.compiler.is_dynamo_compiling():
-            return query(*args, **kwargs)
-        return query(*args, **kwargs) or _is_guard()
+    def ask(*args: Any, **kwargs: Any) -> Any:
+        truth = query(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or dispatcher.any_autocast_enabled():
+            return truth
+        return guards.QUERIES[query.__name__] if _is_guard(query.__name__) else truth
 
     return functools.wraps(query)(ask)
 

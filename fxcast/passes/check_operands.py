@@ -37,7 +37,11 @@ def _entry_of(operand: Node) -> tuple[Any, Any] | None:
 
 
 def _rounded(operand: Node) -> Node:
-    operand = entry[1] if (entry := _entry_of(operand)) else operand
+    """An operand as it was before it was widened for an emulated product."""
+    if entry := _entry_of(operand):
+        return _rounded(entry[1])
+    if operand.target is casts.reuse and operand.all_input_nodes[-1].target is half.emulated:
+        operand = operand.all_input_nodes[-1]
     return operand.all_input_nodes[0] if operand.target is half.emulated else operand
 
 

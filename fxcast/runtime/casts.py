@@ -137,7 +137,7 @@ def reuse(source: Any, copy: Any) -> Any:
     """The value of `copy`, an earlier cast of `source`, with its own gradient edge to `source`."""
     if isinstance(source, tuple | list):
         return [reuse(*pair) for pair in zip(source, copy, strict=True)]
-    if not is_narrowed(source):
+    if copy is source or not is_narrowed(source):
         return source
     # Export keeps no custom backward, and `torch.func` would need one of its own.
     if dispatcher.in_function_transform() or torch.compiler.is_exporting():

@@ -1,6 +1,7 @@
 """Code that asks whether autocast is on: guards hear yes, and all other code the truth."""
 
 import contextlib
+import functools
 import itertools
 
 import pytest
@@ -57,6 +58,22 @@ def through_a_predicate(self, x):
         with full_precision():
             return self.fc(x)
     return self.fc(x)
+
+
+def only_for_float16(self, x):
+    dtype = torch.get_autocast_dtype("cpu")
+    if dtype == torch.float16 and torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=not self.training):
+            return self.fc(x.float() if x.dtype == torch.float16 else x)
+    return self.fc(x)
+
+
+switched_off = functools.partial(torch.autocast, "cpu", enabled=False)
+
+
+def with_a_partial(self, x):
+    with (switched_off if torch.is_autocast_enabled("cpu") else contextlib.nullcontext)():
+        return self.fc(x)
 
 
 def with_a_decorated_helper(self, x):
@@ -124,6 +141,7 @@ WAYS = pytest.mark.parametrize("wrap", [compiled, enabled, uncompiled])
 
 
 GUARDS = [
+    *(only_for_float16, with_a_partial),
     *(through_a_helper, in_a_variable, with_an_early_return, through_a_predicate),
     *(with_a_decorated_helper, decorated, in_a_function, in_a_checkpoint, with_a_graph_break),
 ]
@@ -157,7 +175,7 @@ def casts_down_with_autocast_off(self, x):
     y = self.fc(x)
     if torch.is_autocast_enabled("cpu"):
         with torch.autocast("cpu", enabled=False):
-            return y.half()
+            return y.to(self.low)
     return y
 
 
@@ -196,7 +214,14 @@ def decorated_to_cast_down(self, x):
 )
 def test_other_code_hears_the_truth(forward, wrap):
     model, x = net(forward), rows()
-    expected, actual = model(x), wrap(model)(x)
+    model.low = torch.bfloat16
+    is_also_a_guard = forward is casts_down_with_autocast_off
+    with (
+        pytest.warns(FxcastWarning, match="also uses")
+        if is_also_a_guard
+        else contextlib.nullcontext()
+    ):
+        expected, actual = model(x), wrap(model)(x)
     assert actual.dtype == torch.float32 and 1e-6 < error(actual, expected) < 2e-3
 
 

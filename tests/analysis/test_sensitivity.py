@@ -46,6 +46,7 @@ SENSITIVE = {
         lambda self, x: (self.fc(x) ** 2 + self.fc(-x) ** 2).sqrt(),
         lambda self, x: self.fc(x).abs() ** 0.3,
         lambda self, x: 1 / self.fc(x),
+        lambda self, x: F.conv1d(x[:, None], self.basis).pow(2).sum(1).log(),
         lambda self, x: x / (self.fc(x) + 9),
         lambda self, x: (F.conv1d(x[:, None], self.basis).square().mT @ self.filters).log(),
     ],
@@ -66,11 +67,18 @@ SENSITIVE = {
         lambda self, x: torch.addmm((x * x).sum(1, keepdim=True), x, self.fc.weight, alpha=-2),
         lambda self, x: torch.einsum("ij,ij->i", x, x)[:, None] - x @ x.t(),
         gram_distances,
+        lambda self, x: (
+            F.conv1d(x[:, None] ** 2, self.basis) - F.conv1d(x[:, None], self.basis) ** 2
+        ),
     ],
 }
 HARMLESS = [
     lambda self, x: layer_norm(x + self.fc(x)),
     lambda self, x: rms_norm(x + self.fc(x)),
+    lambda self, x: ((y := self.fc(x)) - 1) * ((y - 1) * (y - 1)).mean(-1, keepdim=True).rsqrt(),
+    lambda self, x: ((y := self.fc(x)) - y.min()) / (y.max() - y.min()),
+    lambda self, x: (y := self.fc(x)) / (1 + y.abs()),
+    lambda self, x: layer_norm(x[:, :8] @ self.filters),
     lambda self, x: sum_to_one(self.fc(x).abs()),
     lambda self, x: x / self.fc(x).norm(dim=-1, keepdim=True),
     lambda self, x: self.fc(x).softmax(-1).log(),

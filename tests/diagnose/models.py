@@ -5,6 +5,11 @@ import random
 import torch
 from torch import nn
 
+from fxcast import Policy
+
+ALL_MATMULS = Policy(whitelist="matmul")
+"""Also those that the plan would keep in float32 for their consumers."""
+
 
 class Broken(nn.Module):
     """Two graphs."""

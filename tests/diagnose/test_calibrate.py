@@ -39,7 +39,7 @@ def pinned_rows():
 )
 def test_one_pin_on_an_op_without_a_module_fixes_other_inputs_too(kind, code, reason):
     model = kind()
-    policy = fxcast.calibrate(model, [torch.randn(32, 16)])
+    policy = fxcast.calibrate(model, [torch.randn(32, 16)], policy=models.ALL_MATMULS)
     assert [pin[:3] for pin in policy.pins] == [("", "matmul", code)]
     assert compiled_error(model, torch.randn(24, 16), policy) < 1e-2
     (row,) = pinned_rows()

@@ -56,14 +56,14 @@ def test_an_operand_that_overflows_counts():
 
 
 def test_cancellation_is_traced_to_the_half_op_before_it():
-    comparison = fxcast.compare(models.Distances(), torch.randn(8, 16))
+    comparison = fxcast.compare(models.Distances(), torch.randn(8, 16), policy=models.ALL_MATMULS)
     kind, op, cause = comparison.first_problem
     assert (kind, op.op, cause.op) == ("diverges", "sub", "matmul")
     assert max(comparison.rows, key=lambda row: row.error_added).op == "sub"
 
 
 def test_a_failure_in_half_is_reported_and_one_in_float32_is_raised(capsys):
-    comparison = fxcast.compare(models.Factor(), torch.randn(32, 16))
+    comparison = fxcast.compare(models.Factor(), torch.randn(32, 16), policy=models.ALL_MATMULS)
     assert "not positive-definite" in comparison.failure
     kind, op, cause = comparison.first_problem
     assert (kind, op.op, cause.op) == ("raises", "linalg_cholesky", "matmul")

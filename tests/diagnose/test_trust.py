@@ -17,8 +17,8 @@ def logarithm(self, x):
 @pytest.mark.parametrize(
     ("culprit", "text"),
     [
-        ("weight", "is linear in head. The weight head.weight already"),
-        ("input", "is linear in fc. The input 0 already"),
+        ("weight", "is linear in head. The weight head.weight is not"),
+        ("input", "is linear in fc. The input 0 is not"),
         ("op", "is log in the model itself."),
     ],
 )
@@ -33,10 +33,49 @@ def test_a_model_that_fails_in_float32_gets_no_clean_bill(culprit, text):
         fxcast.calibrate(model, [x])
 
 
-def test_a_mask_in_an_output_is_no_failure():
-    model = net(lambda self, x: self.fc(x).masked_fill(x > 0, -math.inf))
-    result = fxcast.compare(model, rows())
+@pytest.mark.parametrize("mask", [math.inf, -math.inf])
+def test_a_mask_in_an_output_is_no_failure(mask):
+    result = fxcast.compare(net(lambda self, x: self.fc(x).masked_fill(x > 0, mask)), rows())
     assert result.first_problem is None and not result.float32_failure
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.fc(x).log().argmax(-1),
+        lambda self, x: (0 * self.fc(x).sigmoid()).log().sum(),
+    ],
+)
+def test_a_failure_is_seen_behind_an_index_and_in_an_infinite_loss(forward):
+    assert "log in the model itself" in fxcast.compare(net(forward), rows()).float32_failure
+
+
+def test_a_failure_of_float32_does_not_hide_an_overflow():
+    result = fxcast.compare(net(lambda self, x: (x.log(), self.fc(x))), 1e6 * rows())
+    assert "float32 fails too" in str(result) and "linear in fc overflows" in str(result)
+
+
+def test_near_ties_in_a_ranking_are_shown_and_need_no_pin():
+    model = net(lambda self, x: (y := self.head(x), y.topk(20)[1]), head=nn.Linear(16, 2000))
+    x = rows(64)
+    assert "In an integer output" in str(fxcast.compare(model, x))
+    assert not fxcast.calibrate(model, [x]).pins
+
+
+def test_a_pin_on_a_modules_own_call_spares_its_children():
+    def forward(self, x):
+        hidden = self.fc(x)
+        return nn.functional.linear(hidden, self.large)
+
+    model = nn.Sequential(net(forward, large=nn.Parameter(1e5 * rows())))
+    policy = fxcast.calibrate(model, [rows()])
+    assert dtypes(fxcast.explain(model, rows(), policy=policy), "linear") == ["float16", "float32"]
+
+
+@pytest.mark.parametrize("diagnose", [fxcast.compare, fxcast.calibrate])
+def test_a_rule_that_matches_nothing_warns(diagnose):
+    with pytest.warns(UserWarning, match="'typo' matches nothing"):
+        diagnose(nn.Linear(16, 16), [rows()], policy=fxcast.Policy(float_modules="typo"))
 
 
 OPTIONS = {"backend": "fxcast", "options": {"compiler": "eager", "dtype": "bf16"}}

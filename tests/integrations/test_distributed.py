@@ -117,6 +117,8 @@ def split_tensors_beside_one_process(shape, keeps_dtensors, enables=False, **opt
         output.square().mean().mul(LOSS_WEIGHT).backward()
     for ours, theirs in zip(model.parameters(), single.parameters(), strict=True):
         assert error(whole(ours.grad), theirs.grad) < 1e-2
+    if options.get("kernels") is False:
+        assert 1e-5 < fxcast.compare(parallel, x).error < 2e-3
     assert {row.dtype for row in fxcast.report().rows if row.op == "linear"} == {"float16"}
 
 

@@ -11,7 +11,19 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 import fxcast
-from tests.programs import compiled, error, functionalized, inductor, net, report_of, rows, traced
+from fxcast.runtime import casts
+from tests.passes.test_scale_gradients import PROGRAMS
+from tests.programs import (
+    compiled,
+    error,
+    exported,
+    functionalized,
+    inductor,
+    net,
+    report_of,
+    rows,
+    traced,
+)
 
 
 class Stingy(torch.Tensor):
@@ -156,3 +168,17 @@ def test_a_nested_tensor_is_left_alone(layout):
     model = net(lambda self, x: self.fc(x))
     x = torch.nested.nested_tensor([1e6 * rows(2), rows(3)], layout=layout)
     assert all(map(torch.equal, traced(model)(x).unbind(), model(x).unbind()))
+
+
+@pytest.mark.parametrize("fields", [{}, {"dtype": "bf16"}, {"kernels": False}])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_plain_operands_are_taken_in_half(name, fields):
+    """Taking the float32 ones would pass any test of accuracy."""
+
+    class Checking(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            result = super().call_function(target, args, kwargs)
+            assert target is not casts.half_or_source or result is args[0]
+            return result
+
+    Checking(exported(PROGRAMS[name](), [rows()], **fields)).run(rows())

@@ -76,7 +76,7 @@ def large_fill_into_a_product(self, x):
 
 
 def tiny_clamp(self, x):
-    return self.fc(self.fc(x).relu().clamp(min=1e-12).log())
+    return self.fc(self.fc(x).relu().clamp(min=1e-12).sign())
 
 
 def tiny_scale(self, x):
