@@ -22,6 +22,8 @@ class Window(NamedTuple):
 @dataclasses.dataclass
 class Context(Facts):
     plan: dict[Node, Decision] = dataclasses.field(default_factory=dict)
+    half_results: set[Node] = dataclasses.field(default_factory=set)
+    """The nodes that give half, noted before later passes hide their operands."""
     shared: dict[Node, int] = dataclasses.field(default_factory=dict)
     """How many of a planned node's operands come from an earlier cast."""
     formats: dict[Node, WeightFormat] = dataclasses.field(default_factory=dict)

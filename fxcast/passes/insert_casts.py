@@ -65,6 +65,7 @@ class _Inserter:
         node.kwargs = {key: arguments[key] for key in node.kwargs}
 
     def widen_result(self, node: Node) -> None:
+        self.context.half_results.add(node)
         traced = value(node)
         with self.graph.inserting_after(node):
             self.widened[node] = widened = builder.call(

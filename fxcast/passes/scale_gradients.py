@@ -22,7 +22,6 @@ from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
 from fxcast.passes import builder
 from fxcast.passes.context import Context
-from fxcast.passes.plan import gives_half
 from fxcast.policy import lists
 from fxcast.runtime import casts, gains, half, modules, scales
 from fxcast.runtime.convolutions import leave_convolution
@@ -172,7 +171,7 @@ class _Scaler:
             else:
                 exit = self.exit(node, region)
         self.exits[node] = exit
-        gives_float32 = op_name(node) in lists.RECURRENT and not gives_half(node, self.context.plan)
+        gives_float32 = op_name(node) in lists.RECURRENT and node not in self.context.half_results
         for user in users:
             if user.target is casts.widen:
                 user.args = (exit, user.args[1], True)

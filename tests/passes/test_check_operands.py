@@ -170,9 +170,14 @@ def test_a_nested_tensor_is_left_alone(layout):
     assert all(map(torch.equal, traced(model)(x).unbind(), model(x).unbind()))
 
 
+def sru_that_gives_half():
+    sru = fxcast.nn.SRU(16, 16, amp_recurrence_fp16=True)
+    return net(lambda self, x: self.fc(self.sru(x[:, None])[0]), sru=sru)
+
+
 @pytest.mark.parametrize("fields", [{}, {"dtype": "bf16"}, {"kernels": False}])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_plain_operands_are_taken_in_half(name, fields):
+@pytest.mark.parametrize("program", [*PROGRAMS.values(), sru_that_gives_half])
+def test_plain_operands_are_taken_in_half(program, fields):
     """Taking the float32 ones would pass any test of accuracy."""
 
     class Checking(torch.fx.Interpreter):
@@ -181,4 +186,4 @@ def test_plain_operands_are_taken_in_half(name, fields):
             assert target is not casts.half_or_source or result is args[0]
             return result
 
-    Checking(exported(PROGRAMS[name](), [rows()], **fields)).run(rows())
+    Checking(exported(program(), [rows()], **fields)).run(rows())
