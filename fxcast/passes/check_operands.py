@@ -40,8 +40,6 @@ def _rounded(operand: Node) -> Node:
     """An operand as it was before it was widened for an emulated product."""
     if entry := _entry_of(operand):
         return _rounded(entry[1])
-    if operand.target is casts.reuse and operand.all_input_nodes[-1].target is half.emulated:
-        operand = operand.all_input_nodes[-1]
     return operand.all_input_nodes[0] if operand.target is half.emulated else operand
 
 

@@ -93,9 +93,18 @@ class _Scaler:
 
     def cut(self, node: Node, crossing: list[Node]) -> None:
         """For a node with no scale: its half operands send their gradients to their exits."""
-        copies = {x: (self.exits[origin(x)], x) for x in crossing if origin(x) in self.exits}
-        new = {x: builder.call(node, casts.reuse, *copies[x], traced=value(x)) for x in copies}
+        new = {}
+        for operand in (x for x in crossing if origin(x) in self.exits):
+            # Where no gradient is recorded, an exit is half, and must still be widened.
+            is_emulated = operand.target is half.emulated
+            copy = operand.all_input_nodes[0] if is_emulated else operand
+            edge = builder.call(
+                node, casts.reuse, self.exits[origin(copy)], copy, traced=value(copy)
+            )
+            new[operand] = builder.call(node, half.emulated, edge) if is_emulated else edge
         self.replace_operands(node, new)
+        for operand in (x for x in new if x.target is half.emulated and not x.users):
+            self.graph.erase_node(operand)
 
     def enter(self, node: Node, crossing: list[Node]) -> None:
         sources = list(map(self.source, crossing))

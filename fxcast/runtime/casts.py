@@ -74,7 +74,7 @@ def records_gradient(tensor: Any) -> bool:
         and tensor.requires_grad
         and torch.is_grad_enabled()
         and not (dispatcher.in_function_transform() or in_autocast(tensor))
-        and not (torch.compiler.is_exporting() or torch.jit.is_tracing())
+        and not (dispatcher.is_exporting() or torch.jit.is_tracing())
     )
 
 
@@ -140,7 +140,7 @@ def reuse(source: Any, copy: Any) -> Any:
     if copy is source or not is_narrowed(source):
         return source
     # Export keeps no custom backward, and `torch.func` would need one of its own.
-    if dispatcher.in_function_transform() or torch.compiler.is_exporting():
+    if dispatcher.in_function_transform() or dispatcher.is_exporting():
         return source.to(copy.dtype)
     if source.requires_grad and torch.is_grad_enabled():
         return _Reuse.apply(source, copy)

@@ -35,5 +35,5 @@ def intercepting(without: str, wrap: Callable[[Apply, object], Apply]) -> patche
     def apply(undo: contextlib.ExitStack) -> None:
         patches.replace(undo, Function, "apply", _Descriptor(wrap))
 
-    relies_on = ["torch.autograd:Function.apply.__func__"]
+    relies_on = ["torch.autograd:Function.apply.__self__"]
     return patches.Patch("autograd: intercept Function.apply", without, apply, relies_on)

@@ -7,6 +7,8 @@ import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
+from torch.utils import checkpoint
+
 from fxcast.torch_internals import patches
 
 Function = Callable[..., Any]
@@ -26,9 +28,12 @@ def carrying(carry: Carrier) -> list[patches.Patch]:
             yield from steps(carried, *args, **kwargs)
 
     without = "a checkpoint that is not compiled may be recomputed in float32"
+    steps = "_checkpoint_without_reentrant_generator"
+    if hasattr(checkpoint, f"{steps}_impl"):  # From torch 2.15.
+        steps += "_impl"
     hooks: dict[str, tuple[str, Function]] = {
         "reentrant": ("checkpoint:CheckpointFunction.forward", reentrant),
-        "non-reentrant": ("checkpoint._checkpoint_without_reentrant_generator", non_reentrant),
+        "non-reentrant": (f"checkpoint.{steps}", non_reentrant),
     }
     return [
         patches.wrapping(f"checkpoint: {kind} recomputation", without, f"torch.utils.{path}", hook)

@@ -7,6 +7,8 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
+from fxcast.torch_internals import regions
+
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
@@ -57,6 +59,12 @@ def recording_gradients() -> Iterator[None]:
 def in_function_transform() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+@regions.at_trace_time
+def is_exporting() -> bool:
+    """Traced by the Dynamo of torch 2.11, torch's own function always says yes."""
+    return torch.compiler.is_exporting()
 
 
 def is_recording_ops() -> bool:

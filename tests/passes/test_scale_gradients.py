@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import fxcast
@@ -221,6 +222,17 @@ def test_a_transformed_module_can_be_stored_and_compiled(compiler):
     expected = gradients(model, model, [x])
     actual = gradients(torch.compile(loaded, backend=compiler, fullgraph=True), loaded, [x], 1e-15)
     assert max(error(actual[key], expected[key]) for key in expected) < 1e-2
+
+
+@pytest.mark.parametrize("fields", [{}, {"kernels": False}])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_transformed_module_gives_the_same_result_with_no_gradient(name, fields):
+    module, x = traced(PROGRAMS[name](), **fields), rows()
+    expected = tree_leaves(module(x))
+    with torch.no_grad():
+        assert all(
+            error(*pair) < 1e-3 for pair in zip(tree_leaves(module(x)), expected, strict=True)
+        )
 
 
 def test_a_transformed_module_that_is_made_half_stays_half():

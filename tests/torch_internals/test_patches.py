@@ -37,8 +37,8 @@ def hide(monkeypatch, path):
     owner = pkgutil.resolve_name(owner)
     if owner is torch._dynamo.config or owner is torch._inductor.config:
         monkeypatch.delitem(owner._config, name)
-    elif name == "__func__":
-        monkeypatch.setattr(torch.autograd.Function, "apply", staticmethod(print))
+    elif name == "__self__":
+        monkeypatch.setattr(torch.autograd.Function, "apply", staticmethod(lambda: None))
     else:
         for holder in getattr(owner, "__mro__", [owner]):
             if name in vars(holder):
