@@ -105,3 +105,12 @@ def test_without_kernels_no_fxcast_op_runs(wrap):
     with torch.profiler.profile() as profile:
         wrapped(*args)
     assert [event.name for event in profile.events() if "fxcast::" in event.name] == []
+
+
+def test_a_zero_state_that_is_written_is_kept():
+    def forward(self, x):
+        state = x.new_zeros(1, 16)
+        state[:, :8] = 1
+        return self.rnn(x, state)
+
+    assert_same_program(net(forward, rnn=nn.GRU(16, 16)), (torch.randn(5, 16),))

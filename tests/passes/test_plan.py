@@ -265,3 +265,13 @@ def test_bias_overflows_as_it_would_on_a_gpu(wrap):
     nn.init.constant_(model.fc.weight, -4e3)
     nn.init.constant_(model.fc.bias, 7e4)
     assert wrap(model, (x,))(x).isinf().all()
+
+
+@every_tracer
+def test_a_returned_view_of_a_half_operand_keeps_its_alias(wrap):
+    def forward(self, x):
+        hidden = self.fc(x).relu()
+        view = hidden.view(2, 2, 16)
+        return hidden, view, self.fc(view)
+
+    assert_same_program(net(forward), (rows(),), wrap, gradients=False)
