@@ -5,6 +5,7 @@ graph, the wrapper runs as plain Python and sets the ambient rule, which each gr
 guarded on.
 """
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -94,14 +95,14 @@ class _Region:
         self.length = len(self.graph.nodes) if self.graph else 0
         # A graph break must not change the dtypes of a compiled program.
         self.is_planned = self.rule == "half" and backends.is_ours(callback)
+        self.patches = contextlib.ExitStack()
         if self.is_planned:
-            _untraced_kernels.PATCH.hold()
+            self.patches.enter_context(_untraced_kernels.PATCH.held())
 
     @regions.untraced
     def leave(self) -> None:
         rules.ambient.rule = self.outer
-        if self.is_planned:
-            _untraced_kernels.PATCH.release()
+        self.patches.close()
         if self.graph:
             added = max(len(self.graph.nodes) - self.length, 0)
             rules.mark(itertools.islice(reversed(self.graph.nodes), added), self.rule)

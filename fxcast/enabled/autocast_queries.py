@@ -1,6 +1,5 @@
 """Answer yes to a guard that asks whether autocast is on, in an enabled model's uncompiled code."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -44,17 +43,5 @@ def _answering(query: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(query)(ask)
 
 
-_ANSWERING = {name: _answering(getattr(torch, name)) for name in guards.QUERIES}
-
-
-def _replace(undo: contextlib.ExitStack) -> None:
-    for name, function in _ANSWERING.items():
-        patches.replace(undo, torch, name, function)
-
-
-PATCH = patches.Patch(
-    "torch: answer guards that ask for autocast",
-    "float32 guards in uncompiled code do not hold",
-    _replace,
-)
+ANSWERS = patches.Swap(torch, {name: _answering(getattr(torch, name)) for name in guards.QUERIES})
 """Held while an enabled model runs. A function mode is not told of these queries."""

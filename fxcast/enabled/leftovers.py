@@ -112,12 +112,12 @@ def call_in(running: Running, function: Function, args: Any, kwargs: dict[str, A
     if not was_active:
         modes.push(_MODE)
     if outer is None:
-        autocast_queries.PATCH.hold()
+        autocast_queries.ANSWERS.hold()
     try:
         return function(*args, **kwargs)
     finally:
         if outer is None:
-            autocast_queries.PATCH.release()
+            autocast_queries.ANSWERS.release()
         if not was_active:
             modes.pop()
         current.running, current.is_in_graph = outer, was_in_graph

@@ -94,6 +94,8 @@ class Session:
         self.model, self.options, self.token = model, options, f"session {next(_tokens)}"
         self.modules = {module: name for name, module in model.named_modules()}
         self.products = weakref.WeakKeyDictionary[nn.Module, dict[Call, Product]]()
+        self.entry_codes: set[int] = set()
+        """The `id` of each code object that is compiled for an entry."""
         self._backend = backend.fxcast
         self._compiled: dict[tuple[nn.Module, Function], Function | None] = {}
         patches.install(*_PATCHES, leftovers.PATCH, mixed_dtypes.PATCH)
@@ -107,6 +109,7 @@ class Session:
         has_rules = policy.pins or policy.half_modules or policy.float_modules
         backend = _Backend(f"{self.token} {place if has_rules else ''}", self._backend)
         frame = regions.with_own_frame(function, f"{name}_{next(_tokens)}")
+        self.entry_codes.add(id(frame.__code__))
         return torch.compile(frame, backend=backend, options=self.options._asdict())
 
     @regions.untraced

@@ -50,7 +50,9 @@ class _Current(threading.local):
 
     def region(self) -> Region | None:
         """The autocast block around the code that runs now."""
-        if regions.is_compiling_frame() and self.running is not None:
+        # An entry is not compiled where autocast is disabled, and the guard takes microseconds.
+        code = regions.code_being_compiled()
+        if code and self.running and id(code) not in self.running.session.entry_codes:
             regions.guard_on(__name__, "current", "disables_autocast")
         return Region("cpu", enabled=False) if self.disables_autocast else callers_autocast()
 

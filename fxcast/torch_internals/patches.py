@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -66,17 +67,19 @@ class Patch:
                 self._try()
                 self.remove()
 
-    def hold(self) -> None:
-        """It is in place until every thread that holds it has released it."""
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """In place for as long as any thread is inside such a block."""
         with _lock:
             install(self)
             self._holders += 1
-
-    def release(self) -> None:
-        with _lock:
-            self._holders -= 1
-            if not self._holders:
-                self.remove()
+        try:
+            yield
+        finally:
+            with _lock:
+                self._holders -= 1
+                if not self._holders:
+                    self.remove()
 
 
 def install(*patches: Patch) -> None:
@@ -122,3 +125,27 @@ def wrapping(
         replace(undo, pkgutil.resolve_name(owner), method, wrapper)
 
     return Patch(name, without, apply, (path, *relies_on))
+
+
+class Swap:
+    """Other values for public attributes of a module, while any thread holds it.
+
+    Unlike a `Patch`, it is cheap enough to hold for each call of a model.
+    """
+
+    def __init__(self, module: ModuleType, values: dict[str, Any]) -> None:
+        self._attributes, self._values, self._holders = vars(module), values, 0
+        self._replaced: dict[str, Any] = {}
+
+    def hold(self) -> None:
+        with _lock:
+            if not self._holders:
+                self._replaced = {name: self._attributes[name] for name in self._values}
+                self._attributes.update(self._values)
+            self._holders += 1
+
+    def release(self) -> None:
+        with _lock:
+            self._holders -= 1
+            if not self._holders:
+                self._attributes.update(self._replaced)

@@ -85,6 +85,10 @@ def is_compiling_frame() -> bool:
     return _translator() is not None
 
 
+def code_being_compiled() -> CodeType | None:
+    return getattr(_translator(), "f_code", None)
+
+
 @never_a_frame
 def frame_callback() -> object:
     return _eval_frame.get_eval_frame_callback()

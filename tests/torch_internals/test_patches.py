@@ -127,14 +127,13 @@ def test_a_held_patch_goes_with_its_last_holder(owner):
     patch = wrapping(lambda original, self, x: 2 * original(self, x))
 
     def hold():
-        patch.hold()
-        patch.release()
+        with patch.held():
+            pass
 
-    patch.hold()
-    (other := threading.Thread(target=hold)).start()
-    other.join()
-    assert owner().method(3) == 6
-    patch.release()
+    with patch.held():
+        (other := threading.Thread(target=hold)).start()
+        other.join()
+        assert owner().method(3) == 6
     assert owner().method(3) == 3
 
 
@@ -145,7 +144,6 @@ def test_inductors_lowerings_come_back(withdrawn):
     patches.install(patch)
     withdrawn(patch)
     stock = lowerings[op]
-    patch.hold()
-    assert lowerings[op] is not stock
-    patch.release()
+    with patch.held():
+        assert lowerings[op] is not stock
     assert lowerings[op] is stock
