@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fxcast
+from fxcast.analysis.sensitivity import Use
 from tests.programs import compiled, error
 
 pytestmark = pytest.mark.slow
@@ -103,6 +104,7 @@ def test_model_is_as_accurate_as_under_autocast(name):
         assert error(compiled(model, compiler=compiler)(**inputs)[0], expected) <= limit, compiler
         report = fxcast.report()
         assert report.half_flops_share >= 0.95
+        assert {row.reason for row in report.rows}.isdisjoint(use.value for use in Use)
         assert report.graphs <= len(stock_graphs)
 
     if name in SEPARATE_PROJECTIONS:
