@@ -60,10 +60,8 @@ def _name(expression: ast.AST) -> str:
 
 class _Source:
     def __init__(self, text: str) -> None:
-        self._tree = ast.parse(text)
-        self._parents = {
-            x: node for node in ast.walk(self._tree) for x in ast.iter_child_nodes(node)
-        }
+        tree = ast.parse(text)
+        self._parents = {x: node for node in ast.walk(tree) for x in ast.iter_child_nodes(node)}
 
     def calls(self, line: int, name: str) -> list[ast.Call]:
         return [
@@ -189,14 +187,16 @@ def _switches(branch: Iterable[ast.AST], look_up: LookUp, depth: int = 1) -> Ite
 def _helper(callee: ast.AST, look_up: LookUp) -> list[ast.AST]:
     """The definition of a function or a method, with its decorators."""
     function = _value(callee, look_up)
-    return _definition(function) if inspect.isfunction(function) else []
+    body = inspect.unwrap(function) if inspect.isfunction(function) else None
+    return _definition(body.__code__) if inspect.isfunction(body) else []
 
 
 @functools.lru_cache(maxsize=256)
-def _definition(function: Callable[..., Any]) -> list[ast.AST]:
+def _definition(code: CodeType) -> list[ast.AST]:
+    """By code, because a function's closure may hold a model."""
     try:
-        return [ast.parse(textwrap.dedent(inspect.getsource(function)))]
-    except (OSError, SyntaxError, TypeError):  # The last is for a wrapper of a built-in.
+        return [ast.parse(textwrap.dedent(inspect.getsource(code)))]
+    except (OSError, SyntaxError):
         return []
 
 

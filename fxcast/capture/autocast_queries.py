@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fxcast.analysis import guards
+from fxcast.torch_internals import dispatcher
 
 
 def is_query(function: Any) -> bool:
@@ -50,7 +51,7 @@ def answer(tx: Any, query: str) -> Any:
     """None where the truth will do."""
     from fxcast.torch_internals.frames import running_modules
 
-    if torch._C._is_any_autocast_enabled():
+    if dispatcher.any_autocast_enabled():
         return None
     if guards.is_guard(query, _askers(tx), lambda: running_modules()[0]):
         return torch._dynamo.variables.ConstantVariable.create(guards.QUERIES[query])

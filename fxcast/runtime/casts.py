@@ -104,10 +104,11 @@ def half_or_source(
 ) -> list[Any]:
     """An op's operands: `halves`, unless one that was to be `rounded` could not be."""
     for x in rounded:
-        if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex() or not is_plain(x)):
-            if x.dtype != dtype or not is_plain(x):
-                is_wide = any(getattr(y, "dtype", None) == torch.float32 for y in sources)
-                return [widen(y, torch.float32 if is_wide else None) for y in sources]
+        if not isinstance(x, Tensor):
+            continue
+        if not is_plain(x) or (x.dtype != dtype and (x.is_floating_point() or x.is_complex())):
+            is_wide = any(getattr(y, "dtype", None) == torch.float32 for y in sources)
+            return [widen(y, torch.float32 if is_wide else None) for y in sources]
     return halves
 
 
