@@ -43,6 +43,8 @@ def _measure(row: rows.Row, device: str, effort: Effort) -> Result:
             # torch never flattens a bfloat16 model.
             warnings.filterwarnings("ignore", "RNN module weights are not", module="torch")
             result |= row.measure(device, effort)
+    except machine.Unsupported as error:
+        result["notes"] = [f"skipped: {error}"]
     except ImportError as error:
         result["notes"] = [f"skipped: {error}. Install the `benchmarks` extra"]
     except Exception as error:

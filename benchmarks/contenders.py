@@ -1,4 +1,4 @@
-"""Ways to run a model. Each returns a function of the model's inputs, or raises ImportError."""
+"""Ways to run a model. Each gives a function of its inputs, or raises one of `ABSENT`."""
 
 import copy
 from collections.abc import Callable
@@ -6,16 +6,24 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from benchmarks import machine
 from benchmarks.onnx_peer import onnx_runtime
+from benchmarks.openvino_peer import openvino
 
-Forward = Callable[..., Tensor]
+Forward = Callable[..., Any]
+
+ABSENT = (ImportError, machine.Unsupported)
 
 
 class Setup(NamedTuple):
     device: str
-    dtype: torch.dtype
+    dtype: torch.dtype | str
     compiler: str
+
+
+Peer = Callable[[Any, Setup], Forward]
 
 
 def fxcast(model: Any, setup: Setup, **fields: Any) -> Forward:
@@ -37,8 +45,9 @@ class HalfModel:
     def __init__(self, model: Any, setup: Setup) -> None:
         self.model, self.dtype = copy.deepcopy(model).to(setup.dtype), setup.dtype
 
-    def __call__(self, input: Tensor) -> Tensor:
-        return self.model(input.to(self.dtype))
+    def __call__(self, input: Tensor, *state: Any) -> Any:
+        state = state and tree_map_only(Tensor, lambda x: x.to(self.dtype), state)
+        return self.model(input.to(self.dtype), *state)
 
 
 def _inductor(model: Any, setup: Setup) -> Forward:
@@ -78,7 +87,17 @@ def _sru_scan(model: Any, setup: Setup) -> Forward:
     return forward
 
 
-PEERS: dict[str, Callable[[Any, Setup], Forward]] = {
+def _in_bfloat16(peer: Peer) -> Peer:
+    """Whatever the row's dtype, and only on a CPU where that is a way to be fast."""
+
+    def build(model: Any, setup: Setup) -> Forward:
+        machine.require_bfloat16()
+        return peer(model, setup._replace(dtype=torch.bfloat16))
+
+    return build
+
+
+PEERS: dict[str, Peer] = {
     "eager": _eager,
     "autocast": _autocast,
     "cuDNN autocast": _autocast,
@@ -87,6 +106,10 @@ PEERS: dict[str, Callable[[Any, Setup], Forward]] = {
     "Inductor autocast": _inductor_autocast,
     "Inductor frozen": _inductor_frozen,
     "ONNX Runtime": lambda model, setup: onnx_runtime(model.inner),
+    "oneDNN bfloat16": _in_bfloat16(HalfModel),
+    "OpenVINO bfloat16": _in_bfloat16(lambda model, setup: openvino(model.inner, setup.dtype)),
+    "autocast bfloat16": _in_bfloat16(_autocast),
+    "Inductor autocast bfloat16": _in_bfloat16(_inductor_autocast),
     "FBGEMM": _fbgemm,
     "sru": _eager,
     "sru kernel": _sru_scan,

@@ -17,8 +17,19 @@ from benchmarks.timing import Effort, Step, seconds
 from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.runtime.casts import HALF_DTYPES
 
+_BFLOAT16_FEATURES = ("amx_bf16", "avx512_bf16", "bf16")
 _FMA_REPEATS = 10_000_000
 _BYTES_BEYOND_CACHES = 2**29
+
+
+class Unsupported(Exception):
+    """The hardware lacks what a row or a peer is about."""
+
+
+def require_bfloat16() -> None:
+    features = torch.cpu.get_capabilities()
+    if not any(features.get(name) for name in _BFLOAT16_FEATURES):
+        raise Unsupported("this CPU has no bfloat16 instructions")
 
 
 class Roofline(NamedTuple):

@@ -3,7 +3,7 @@
 An exporter would surround that node with transposes and state set-up, and slow the peer down.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,13 @@ def _stacked(layer: nn.RNNBase, name: str) -> Tensor:
     return torch.stack([torch.cat([gates[i] for i in order]) for gates in directions]).detach()
 
 
-def _serialize(layer: nn.RNNBase) -> bytes:
+def serialize(layer: nn.RNNBase, shape: Sequence[int] | None = None) -> bytes:
+    """For inputs of one `shape`; or of any, and then with each sequence's length beside them."""
     from onnx import TensorProto, helper, numpy_helper
 
+    inputs = [helper.make_tensor_value_info("input", TensorProto.FLOAT, shape)]
+    if shape is None:
+        inputs.append(helper.make_tensor_value_info("lengths", TensorProto.INT32, None))
     kind = type(layer).__name__
     weights = {
         "W": _stacked(layer, "weight_ih"),
@@ -30,7 +34,7 @@ def _serialize(layer: nn.RNNBase) -> bytes:
     }
     node = helper.make_node(
         kind,
-        ["input", *weights, "lengths"],
+        ["input", *weights, *(x.name for x in inputs[1:])],
         ["hidden"],
         hidden_size=layer.hidden_size,
         direction="bidirectional" if layer.bidirectional else "forward",
@@ -39,10 +43,7 @@ def _serialize(layer: nn.RNNBase) -> bytes:
     graph = helper.make_graph(
         [node],
         kind,
-        [
-            helper.make_tensor_value_info("input", TensorProto.FLOAT, None),
-            helper.make_tensor_value_info("lengths", TensorProto.INT32, None),
-        ],
+        inputs,
         [helper.make_tensor_value_info("hidden", TensorProto.FLOAT, None)],
         [numpy_helper.from_array(weight.numpy(), name) for name, weight in weights.items()],
     )
@@ -56,7 +57,7 @@ def onnx_runtime(layer: nn.RNNBase) -> Callable[..., Tensor]:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_serialize(layer), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(serialize(layer), options, ["CPUExecutionProvider"])
 
     def forward(input: Tensor, lengths: Tensor | None = None) -> Tensor:
         steps, batch, _ = input.shape

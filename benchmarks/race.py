@@ -20,6 +20,7 @@ from fxcast.ops.routes import tuning
 from fxcast.ops.routes.cuda import ROUTES, force_route
 
 _WEIGHT_DECAY = 0.9999
+BFLOAT16_TOLERANCE = 0.08
 
 
 def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -35,6 +36,10 @@ def disagreement(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return float((errors / scales.clamp(min=scales.max() / 100)).max())
 
 
+def _first(outputs: Any) -> Tensor:
+    return outputs if isinstance(outputs, Tensor) else outputs[0]
+
+
 class _Task:
     """The call that is timed, and what happens between two of them."""
 
@@ -47,7 +52,7 @@ class _Task:
         """The leaves of each contender that has weights of its own."""
         self.reset()
         with torch.no_grad():
-            self.grad_output = torch.randn_like(workload.model(*workload.inputs))
+            self.grad_output = torch.randn_like(_first(workload.model(*workload.inputs)))
 
     def enter(self, forward: contenders.Forward) -> None:
         if isinstance(forward, contenders.HalfModel) and self.train:
@@ -65,7 +70,7 @@ class _Task:
                 weight.mul_(_WEIGHT_DECAY)
 
     def step(self, forward: contenders.Forward) -> Tensor:
-        output = forward(*self.workload.inputs)
+        output = _first(forward(*self.workload.inputs))
         if self.train:
             output.backward(self.grad_output)
         return output
@@ -95,12 +100,16 @@ class Race:
     peers: tuple[str, ...]
     must: float | None = None
     aim: float | None = None
-    dtype: torch.dtype = torch.float16
+    dtype: torch.dtype | str = torch.float16
     tolerance: float = 1e-2
     route: str = ""
     """A CUDA route to force, or "tuned" for the one that wins fxcast's own timing."""
+    in_bfloat16: tuple[str, ...] = ()
+    """Less accurate peers, which are timed too but count for neither the figure nor the targets."""
 
     def measure(self, device: str, effort: Effort) -> dict[str, Any]:
+        if device == "cpu" and self.dtype != torch.float16:
+            machine.require_bfloat16()
         with contextlib.ExitStack() as stack:
             for remembered in (fallback.failures, fallback.detours, tuning.winners):
                 stack.callback(remembered.clear)
@@ -120,13 +129,14 @@ class Race:
         roofline = machine.roofline(device, effort)
         task = _Task(self.build(device), self.train)
         model, setup = task.workload.model, contenders.Setup(device, self.dtype, effort.compiler)
-        forwards, notes = {"fxcast": contenders.fxcast(model, setup)}, []
-        for peer in self.peers:
+        forwards, absent = {"fxcast": contenders.fxcast(model, setup)}, {}
+        for peer in (*self.peers, *self.in_bfloat16):
             try:
                 forwards[peer] = contenders.PEERS[peer](model, setup)
-            except ImportError as error:
-                notes.append(f"{peer} is absent: {error}")
-        if self.peers and len(forwards) == 1:
+            except contenders.ABSENT as error:
+                absent[peer] = f"{peer} is absent: {error}"
+        notes = [absent.pop(peer) for peer in self.peers if peer in absent]
+        if self.peers and len(notes) == len(self.peers):
             raise ImportError("; ".join(notes))
 
         with torch.set_grad_enabled(self.train):
@@ -139,7 +149,7 @@ class Race:
             raise RuntimeError("Dynamo never called fxcast, so the model ran in eager mode")
         floor = task.floor(roofline)
         rivals = {name: timing.median for name, timing in timings.items() if name != "fxcast"}
-        fastest = min(rivals, key=rivals.__getitem__, default=None)
+        fastest = min(rivals.keys() & self.peers, key=rivals.__getitem__, default=None)
         return {
             "contenders": {x: {**timings[x]._asdict(), "error": errors[x]} for x in forwards},
             "peer": fastest,
@@ -149,6 +159,8 @@ class Race:
             "floor": floor,
             "roofline": roofline._asdict(),
             "kernels": sorted({row.kernel for row in report.rows if row.family}),
+            "unraced": list(absent.values()),
+            "in_bfloat16": min(rivals.keys() - self.peers, key=rivals.__getitem__, default=None),
             "notes": notes + [note for note in report.notes if "fell back" in note],
         }
 
@@ -159,9 +171,10 @@ class Race:
             task.enter(forward)
             task.results(forward)  # Compiles, and fills the caches that the timed calls will use.
             errors[name] = disagreement(task.results(forward), expected)
-            if not errors[name] <= self.tolerance:
+            tolerance = max(self.tolerance, BFLOAT16_TOLERANCE * (name in self.in_bfloat16))
+            if not errors[name] <= tolerance:
                 raise RuntimeError(
                     f"{name} disagrees with the reference: a relative error of "
-                    f"{errors[name]:.1e}, where {self.tolerance:.0e} is allowed"
+                    f"{errors[name]:.1e}, where {tolerance:.0e} is allowed"
                 )
         return errors

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import costs, workloads
 from benchmarks.costs import Cost
-from benchmarks.race import Race
+from benchmarks.race import BFLOAT16_TOLERANCE, Race
 from benchmarks.workloads import Workload
 
 Row = Race | Cost
@@ -23,12 +23,17 @@ _WORKLOADS: dict[str, Callable[..., Workload]] = {
     "decoder": workloads.decoder,
     "packed": workloads.packed,
     "cells": workloads.cells,
+    "step": workloads.step,
+    "frame": workloads.frame,
     "sru": workloads.sru,
     "scan": workloads.scan,
     "linear": workloads.linear,
     "distilgpt2": workloads.distilgpt2,
     "minilm": workloads.minilm,
-    "resnet50": workloads.resnet50,
+    "resnet18": functools.partial(
+        workloads.resnet, layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
+    ),
+    "resnet50": workloads.resnet,
 }
 # Rounding flips some ReLUs, and each flip changes its gradient entirely.
 _TOLERANCES = {"resnet50-train": 0.2}
@@ -40,6 +45,7 @@ def _races(
     peers: tuple[str, ...],
     must: float | None = None,
     aim: float | None = None,
+    in_bfloat16: tuple[str, ...] = (),
 ) -> list[Race]:
     workload, mode, *_ = family.split("-")
     return [
@@ -51,16 +57,21 @@ def _races(
             must,
             aim,
             tolerance=_TOLERANCES.get(f"{workload}-{mode}", Race.tolerance),
+            in_bfloat16=in_bfloat16,
         )
         for shape in shapes
     ]
 
 
-def _in_bfloat16(races: Iterable[Race]) -> list[Race]:
+def _in_dtype(suffix: str, dtype: torch.dtype | str, races: Iterable[Race]) -> list[Race]:
     return [
-        dataclasses.replace(x, name=f"{x.name}-bf16", dtype=torch.bfloat16, tolerance=0.08)
+        dataclasses.replace(x, name=f"{x.name}-{suffix}", dtype=dtype, tolerance=BFLOAT16_TOLERANCE)
         for x in races
     ]
+
+
+_in_bfloat16 = functools.partial(_in_dtype, "bf16", torch.bfloat16)
+_in_auto = functools.partial(_in_dtype, "auto", "auto")
 
 
 def _on_route(route: str, races: Iterable[Race]) -> list[Race]:
@@ -70,35 +81,51 @@ def _on_route(route: str, races: Iterable[Race]) -> list[Race]:
 _SINGLE = [(100, 1, 256), (100, 1, 512)]
 _BATCHED = [(100, 16, 256), (35, 20, 650), (128, 64, 128)]
 _ODD = [(97, 1, 250), (53, 13, 333)]
+_FEW_ROWS = [(1, 768, 3072), (4, 768, 3072)]
 _LONG = [(1000, 16, 256)]
 _ONNX, _EAGER, _INDUCTOR = ("ONNX Runtime", "eager"), ("eager",), ("Inductor", "eager")
 _UNSCALED = ("fxcast unscaled",)
+_ONEDNN = ("oneDNN bfloat16",)
+_RUNTIMES = (*_ONEDNN, "OpenVINO bfloat16")
+_TRAINERS = ("autocast bfloat16",)
+_COMPILERS = ("Inductor autocast bfloat16",)
 
 _CPU: list[Row] = [
-    *_races("lstm-infer", _SINGLE, _ONNX, 1.5, 2.2),
-    *_races("lstm-infer", _BATCHED, _ONNX, 1.0, 1.3),
-    *_races("gru-infer", _SINGLE, _ONNX, 1.8, 2.7),
-    *_races("gru-infer", _BATCHED, _ONNX, 1.15, 1.6),
-    *_races("rnn-infer", _SINGLE + _BATCHED, _ONNX, 1.8, 3),
-    *_races("lstm-train", _SINGLE, _EAGER, 2.8, 4.5),
-    *_races("lstm-train", _BATCHED, _EAGER, 1.05, 1.5),
-    *_races("gru-train", _SINGLE, _EAGER, 4, 7),
-    *_races("gru-train", _BATCHED, _EAGER, 1.4, 2.2),
+    *_races("lstm-infer", _SINGLE, _ONNX, 1.6, 2.2, _RUNTIMES),
+    *_races("lstm-infer", _BATCHED, _ONNX, 1.1, 1.3, _RUNTIMES),
+    *_races("gru-infer", _SINGLE, _ONNX, 1.9, 2.7, _RUNTIMES),
+    *_races("gru-infer", _BATCHED, _ONNX, 1.3, 1.6, _RUNTIMES),
+    *_races("rnn-infer", _SINGLE + _BATCHED, _ONNX, 1.8, 3, _ONEDNN),
+    *_races("lstm-train", _SINGLE, _EAGER, 2.8, 4.5, _TRAINERS),
+    *_races("lstm-train", _BATCHED, _EAGER, 1.2, 1.6, _TRAINERS),
+    *_races("gru-train", _SINGLE, _EAGER, 4, 7, _TRAINERS),
+    *_races("gru-train", _BATCHED, _EAGER, 1.4, 2.2, _TRAINERS),
+    *_races("step-infer", [(1, 256)], _INDUCTOR, 1.5, 2.2, _ONEDNN),
+    *_races("step-infer", [(1, 64)], _INDUCTOR, 0.75, 1.0, _ONEDNN),
+    *_races("frame-infer", [(1, 256)], _EAGER, 1.6, 2.5, _ONEDNN),
     *_races("packed-infer", [(100, 16, 256)], _ONNX, 1.4, 2.3),
     *_races("packed-train", [(100, 16, 256)], _EAGER, 3, 6),
-    *_races("cells-infer", [(50, 1, 512)], _INDUCTOR, 5, 9),
-    *_races("cells-infer", [(50, 16, 512)], _INDUCTOR, 1.7, 2.2),
-    *_races("cells-train", [(50, 16, 512)], _INDUCTOR, 1.4, 2.4),
+    *_races("cells-infer", [(50, 1, 512)], _INDUCTOR, 5, 9, _ONEDNN),
+    *_races("cells-infer", [(50, 16, 512)], _INDUCTOR, 1.7, 2.2, _ONEDNN),
+    *_races("cells-train", [(50, 16, 512)], _INDUCTOR, 1.4, 2.4, _TRAINERS),
     *_races("sru-infer", [(128, 1, 512), (128, 32, 512)], ("sru",), 1.6, 2.2),
     *_races("sru-train", [(128, 1, 512)], ("sru",), 4, 8),
     *_races("sru-train", [(128, 32, 512)], ("sru",), 1.8, 3),
     *_races("scan-infer", [(128, 32, 512)], ("sru kernel",), 8, 14),
-    *_races("linear-infer", [(1, 768, 3072), (4, 768, 3072)], ("FBGEMM", "autocast"), 1.2, 1.7),
-    *_races("distilgpt2-infer", [(1,)], ("Inductor frozen", "eager"), 1.6, 2.5),
-    *_races("minilm-infer", [(8, 128)], _INDUCTOR, 0.9, 1.1),
-    *_races("minilm-train", [(8, 128)], _INDUCTOR, 0.9, 1.1),
-    *_races("resnet50-infer", [(4,)], _INDUCTOR, 0.9, 1.1),
+    *_races("linear-infer", _FEW_ROWS, ("FBGEMM", "autocast"), 1.2, 1.7, _ONEDNN),
+    *_races("distilgpt2-infer", [(1,)], ("Inductor frozen", "eager"), 1.6, 2.5, _COMPILERS),
+    *_races("minilm-infer", [(8, 128)], _INDUCTOR, 0.9, 1.1, _COMPILERS),
+    *_races("minilm-train", [(8, 128)], _INDUCTOR, 0.9, 1.1, _COMPILERS),
+    *_races("resnet50-infer", [(4,)], _INDUCTOR, 0.9, 1.1, _COMPILERS),
     *_races("resnet50-train", [(4,)], _INDUCTOR, 0.9, 1.1),
+    *_in_bfloat16(_races("lstm-infer", _SINGLE, _RUNTIMES + _ONNX, 1.8, 2.6)),
+    *_in_bfloat16(_races("lstm-infer", _BATCHED, _RUNTIMES + _ONNX, 1.25, 1.7)),
+    *_in_bfloat16(_races("gru-infer", _SINGLE, _RUNTIMES + _ONNX, 1.8, 2.6)),
+    *_in_bfloat16(_races("gru-infer", _BATCHED, _RUNTIMES + _ONNX, 1.25, 1.7)),
+    *_in_bfloat16(_races("lstm-train", _BATCHED, _TRAINERS + _EAGER, 1.3, 1.8)),
+    *_in_bfloat16(_races("linear-infer", _FEW_ROWS, (*_ONEDNN, "FBGEMM"))),
+    *_in_auto(_races("minilm-infer", [(8, 128)], _COMPILERS + _INDUCTOR, 1.0, 1.15)),
+    *_in_auto(_races("resnet18-infer", [(4,)], _COMPILERS + _INDUCTOR, 1.0, 1.15)),
     *_races("lstm-train-scale", [(100, 16, 256)], _UNSCALED, 1 / 1.05),
     *_races("minilm-train-scale", [(8, 128)], _UNSCALED, 1 / 1.05),
     *_races("resnet50-train-scale", [(4,)], _UNSCALED, 1 / 1.05),

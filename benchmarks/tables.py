@@ -15,20 +15,38 @@ _TARGET_COLUMNS = ("Must, aim", "Limit", "Met")
 
 def _milliseconds(timing: dict[str, float]) -> str:
     value = 1e3 * timing["median"]
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} ±{timing['spread'] / 2:.0%}"
+    decimals = sum(value < limit for limit in (0.2, 10, 100))
+    return f"{value:.{decimals}f} ±{timing['spread'] / 2:.0%}"
+
+
+def _timed(contender: dict[str, float]) -> str:
+    error = f"{contender['error']:.0e}".replace("e-0", "e-") if contender["error"] else "0"
+    return f"{_milliseconds(contender)} ({error})"
+
+
+def _bfloat16_cells(result: Result) -> dict[str, str]:
+    if not (peer := result.get("in_bfloat16")):
+        return {}
+    ours, theirs = result["contenders"]["fxcast"], result["contenders"][peer]
+    return {
+        "Fastest in bfloat16": peer.removesuffix(" bfloat16"),
+        "Its ms (error)": _timed(theirs),
+        "Its ratio": f"{theirs['median'] / ours['median']:.2f}",
+    }
 
 
 def _race_cells(result: Result) -> dict[str, str]:
     ours, peer = result["contenders"]["fxcast"], result["peer"]
     return {
         "Row": result["name"],
-        "fxcast, ms": _milliseconds(ours),
+        "fxcast, ms (error)": _timed(ours),
         "Fastest peer": peer or "the floor",
-        "Peer, ms": _milliseconds(result["contenders"][peer]) if peer else "",
+        "Peer, ms (error)": _timed(result["contenders"][peer]) if peer else "",
         "Ratio": f"{result['ratio']:.2f}",
         "Must, aim": ", ".join(f"{result[key]:g}" for key in ("must", "aim") if result[key]),
         "Met": verdict(result),
         "Roofline": f"{result['floor'] / ours['median']:.0%}",
+        **_bfloat16_cells(result),
     }
 
 
@@ -65,6 +83,17 @@ def _table(rows: Iterable[dict[str, str]], hidden: Sequence[str]) -> str:
     return tabulate(shown, "keys", "github", disable_numparse=True) if shown else ""
 
 
+def _notes(results: Sequence[Result]) -> str:
+    """Each note once, after the rows that it is about. An absent extra peer concerns many."""
+    rows: dict[str, list[str]] = {}
+    for result in results:
+        for note in result["notes"]:
+            rows.setdefault(note, []).append(result["name"])
+    unraced = dict.fromkeys(note for result in results for note in result.get("unraced", ()))
+    lines = [*(f"{', '.join(names)}: {note}" for note, names in rows.items()), *unraced]
+    return "\n".join(f"- {line}" for line in lines)
+
+
 def _section(machine: str, results: Sequence[Result], hidden: Sequence[str]) -> list[str]:
     races = [result for result in results if "ratio" in result]
     costs = [result for result in results if "value" in result]
@@ -72,7 +101,7 @@ def _section(machine: str, results: Sequence[Result], hidden: Sequence[str]) -> 
         _heading(machine, races),
         _table(map(_race_cells, races), hidden),
         _table(map(_cost_cells, costs), hidden),
-        "\n".join(f"- {result['name']}: {note}" for result in results for note in result["notes"]),
+        _notes(results),
     ]
 
 

@@ -19,7 +19,7 @@ _IMAGE_SIZE = 224
 @dataclass
 class Workload:
     model: nn.Module
-    """Returns one tensor."""
+    """Returns one tensor, or that and then its state."""
     inputs: tuple[Any, ...]
     flops: int
     """Of the products in one forward."""
@@ -31,7 +31,7 @@ class Workload:
     """Undoes what a call did to the inputs."""
 
 
-def _with_tokens(model: nn.Module, tokens: int, *inputs: Tensor) -> Workload:
+def _with_tokens(model: nn.Module, tokens: int, *inputs: Any) -> Workload:
     """For a model that multiplies each token by each of its matrices once."""
     weights = sum(weight.numel() for weight in model.parameters() if weight.dim() == 2)
     return Workload(model, inputs, 2 * weights * tokens)
@@ -91,6 +91,19 @@ class Decoder(nn.Module):
         return fed_back
 
 
+class Frame(nn.Module):
+    """A streaming model, such as a noise suppressor, whose caller keeps the state."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.before, self.after = nn.Linear(size, size), nn.Linear(size, size)
+        self.gru = nn.GRU(size, size, num_layers=2)
+
+    def forward(self, input: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        output, hidden = self.gru(self.before(input), hidden)
+        return self.after(output), hidden
+
+
 class Scan(nn.Module):
     """The SRU recurrence without the product before it."""
 
@@ -124,6 +137,16 @@ def cells(steps: int, batch: int, size: int, device: str) -> Workload:
 def decoder(steps: int, batch: int, size: int, device: str) -> Workload:
     model = Decoder(size).to(device)
     return _with_tokens(model, steps * batch, _features(device, steps, batch, size))
+
+
+def step(batch: int, size: int, device: str) -> Workload:
+    input, *state = (torch.randn(batch, size, device=device) for _ in range(3))
+    return _with_tokens(nn.LSTMCell(size, size).to(device), batch, input, tuple(state))
+
+
+def frame(batch: int, size: int, device: str) -> Workload:
+    input, hidden = (torch.randn(count, batch, size, device=device) for count in (1, 2))
+    return _with_tokens(Frame(size).to(device), batch, input, hidden)
 
 
 def sru(steps: int, batch: int, size: int, device: str) -> Workload:
@@ -187,12 +210,11 @@ def minilm(batch: int, steps: int, device: str) -> Workload:
     return _counted(model, torch.randint(config.vocab_size, (batch, steps), device=device))
 
 
-def resnet50(batch: int, device: str) -> Workload:
+def resnet(batch: int, device: str, **architecture: Any) -> Workload:
     from transformers import ResNetConfig, ResNetForImageClassification
 
-    model = FirstOutput(
-        ResNetForImageClassification(ResNetConfig(id2label={i: str(i) for i in range(1000)}))
-    )
+    config = ResNetConfig(id2label={i: str(i) for i in range(1000)}, **architecture)
+    model = FirstOutput(ResNetForImageClassification(config))
     for name, weight in model.named_parameters():
         if name.endswith("layer.2.normalization.weight"):
             # With residual branches at full scale, the gradients of a random ResNet are chaotic.

@@ -1,6 +1,7 @@
 """The benchmark harness, on tiny workloads. No time is asserted."""
 
 import functools
+import importlib.util
 import json
 from pathlib import Path
 
@@ -9,9 +10,12 @@ import torch
 
 from benchmarks import contenders, machine, results, rows, timing, workloads
 from benchmarks.__main__ import main
+from benchmarks.openvino_peer import openvino
 from benchmarks.race import Race, disagreement
+from benchmarks.tables import line
 
 TINY_GRU = functools.partial(workloads.sequence, "gru", 5, 3, 8)
+TINY_STEP = functools.partial(workloads.step, 2, 8)
 
 
 def absent(model, setup):
@@ -25,6 +29,8 @@ def tiny_rows(monkeypatch):
         Race("gru-infer", TINY_GRU, False, ("absent", "eager"), must=1),
         Race("gru-train", TINY_GRU, True, ("eager",), must=1, aim=2),
         Race("alone", TINY_GRU, False, ("absent",)),
+        Race("halves", TINY_STEP, False, ("eager",), must=1, in_bfloat16=("oneDNN bfloat16",)),
+        Race("in-half", TINY_GRU, False, ("eager",), dtype=torch.bfloat16, tolerance=0.08),
         Race("scan-train", functools.partial(workloads.scan, 5, 3, 8), True, (), must=0.6),
     ]
     monkeypatch.setitem(rows.ROWS, "cpu", races + rows.ROWS["cpu"])
@@ -82,6 +88,38 @@ def test_the_peer_of_a_bfloat16_row_runs_in_bfloat16():
     assert peers and all(x.dtype == torch.float32 for x in model.parameters())
 
 
+def test_without_bfloat16_instructions_the_page_says_what_did_not_run(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "_BFLOAT16_FEATURES", ("no such feature",))
+    path, page = tmp_path / "results.json", tmp_path / "page.md"
+    page.write_text("<!-- results --><!-- end of results -->")
+    assert main(["--quick", "halves", "in-half", "--json", str(path), "--docs", str(page)]) == 0
+    text, reason = page.read_text(encoding="utf-8"), "this CPU has no bfloat16 instructions"
+    assert f"in-half: skipped: {reason}" in text and f"oneDNN bfloat16 is absent: {reason}" in text
+    assert results.verdict(by_name(path)["halves"])
+
+
+def test_a_peer_in_bfloat16_is_shown_with_its_error_and_leaves_the_ratio(monkeypatch, tmp_path):
+    monkeypatch.setattr(machine, "require_bfloat16", lambda: None)
+    path = tmp_path / "results.json"
+    assert main(["--quick", "halves", "--json", str(path)]) == 0
+    found = by_name(path)["halves"]
+    ours, _, theirs = found["contenders"].values()
+    assert (found["peer"], found["in_bfloat16"]) == ("eager", "oneDNN bfloat16")
+    assert 4 * ours["error"] < theirs["error"] and f"{theirs['error']:.0e}"[0] + "e-3)" in line(
+        found
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+def test_openvino_runs_the_same_layer(kind):
+    if not importlib.util.find_spec("openvino"):
+        pytest.skip("only the benchmarks extra has OpenVINO")
+    workload = workloads.sequence(kind, 5, 3, 8, "cpu")
+    found = openvino(workload.model.inner, torch.float32)(*workload.inputs)
+    assert disagreement([found], [workload.model(*workload.inputs).detach()]) < 1e-5
+
+
 def test_a_later_result_replaces_one_from_the_same_machine(tmp_path):
     path = tmp_path / "results.json"
     for name, ratio in (("one", 1), ("other", 2), ("one", 3)):
@@ -106,7 +144,8 @@ def test_disagreement_sees_one_wrong_tensor_and_nan():
 def test_rows_have_their_own_names_and_known_peers(device):
     table = rows.ROWS[device]
     assert len({row.name for row in table}) == len(table)
-    assert {peer for row in table for peer in getattr(row, "peers", ())} <= set(contenders.PEERS)
+    races = [row for row in table if isinstance(row, Race)]
+    assert {peer for row in races for peer in row.peers + row.in_bfloat16} <= set(contenders.PEERS)
 
 
 def test_an_unknown_row_names_the_valid_ones(capsys):
