@@ -20,6 +20,7 @@ from fxcast.kernels.cpu import has_half_arithmetic
 from fxcast.ops import library, linear
 from fxcast.ops.routes import tuning
 from fxcast.passes.lift_copies import lift_copies
+from fxcast.passes.lower_loops import lower_loops
 from fxcast.policy.options import Options, parse
 from fxcast.reporting import coverage, records
 from fxcast.runtime.casts import HALF_DTYPES
@@ -71,6 +72,7 @@ def compile_graph(
     # Taken out, because the module's attributes are part of Inductor's cache key.
     record = module.meta.pop("fxcast_record")
     record.notes += notes
+    lower_loops(module, record, _step_options(chosen) if target is Target.INDUCTOR else None)
     compiled = lift_copies(subclasses.without_labels(compiler), module, example_inputs)
     if _is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
@@ -100,6 +102,13 @@ def _gave_up(give_up: records.GiveUp) -> None:
 def _is_set(name: str, options: Options) -> bool:
     is_inductor = options.compiler == "inductor"
     return is_inductor and inductor.option(name, options.mode, options.inductor)
+
+
+def _step_options(options: Options) -> dict[str, Any]:
+    """What Inductor compiles the step of a scan with."""
+    step_compiler = inductor.backend(options.mode, options.inductor)
+    inductor.mark_cacheable(step_compiler, (), _source_hash())
+    return step_compiler.config  # type: ignore[attr-defined]
 
 
 def _compiler(options: Options) -> Callable[..., Any]:

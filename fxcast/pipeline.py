@@ -16,12 +16,15 @@ from torch.fx import Graph, GraphModule, Node
 from fxcast import ops
 from fxcast.analysis import nodes, selectors
 from fxcast.analysis.facts import Region, Target
+from fxcast.analysis.loops import Group, Loop, is_loop
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import printable, unknown, warn
 from fxcast.passes.chain_gradients import chain_gradients
 from fxcast.passes.check_operands import check_operands
 from fxcast.passes.choose_formats import choose_formats
 from fxcast.passes.context import Context
+from fxcast.passes.defer_weight_gradients import defer_weight_gradients
+from fxcast.passes.hoist_casts import hoist_casts
 from fxcast.passes.hoist_weights import hoist_weights
 from fxcast.passes.infer_values import infer_values
 from fxcast.passes.insert_casts import insert_casts
@@ -56,11 +59,13 @@ PLANNING: list[Pass] = [
     infer_values,
     out_of_place,
     plan,
+    defer_weight_gradients,
 ]
 REWRITING: list[Pass] = [
     insert_casts,
     share_casts,
     legalize,
+    hoist_casts,
     choose_formats,
     hoist_weights,
     chain_gradients,
@@ -71,7 +76,7 @@ REWRITING: list[Pass] = [
 
 # A custom autograd function is absent on purpose: its backward was written for the traced dtypes.
 _PLANNED_BODIES = lists.ops("""
-    cond invoke_subgraph map_impl scan tag_activation_checkpoint while_loop wrap
+    cond invoke_subgraph loop map_impl scan tag_activation_checkpoint while_loop wrap
     wrap_activation_checkpoint wrap_with_autocast wrap_with_set_grad_enabled
 """)
 
@@ -224,13 +229,18 @@ def _body_contexts(outer: Context) -> list[Context]:
 def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
     module = fx_graphs.copy_graph_module(body)
     context = Context(module, outer.policy, outer.target, outer.scopes, outer.exact, tensors={})
-    context.trains, region = outer.trains, outer.regions.get(call)
+    context.outer, context.trains, region = outer, outer.trains, outer.regions.get(call)
     if nodes.op_name(call) == "wrap_with_autocast":
         region = Region(str(call.args[0]), bool(call.args[2]))
     if region:
         context.regions[None] = region
-    operands = [x for x in nodes.nodes_in(call.args) if x not in nodes.bodies(call)]
-    placeholders = module.graph.find_nodes(op="placeholder")
+    if is_loop(call):
+        # A state or a row is another tensor at each step.
+        context.loop = Loop(call)
+        operands = list(context.loop.operands(Group.CONSTANTS).values())
+    else:
+        operands = [x for x in nodes.nodes_in(call.args) if x not in nodes.bodies(call)]
+    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     for inner, operand in zip(reversed(placeholders), reversed(operands), strict=False):
         if operand in outer.fixed:
             context.fixed.add(inner)

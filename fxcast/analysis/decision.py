@@ -21,7 +21,7 @@ class Kernel(NamedTuple):
     calls: tuple[str, str, str] = ("", "", "")
     """Of an fxcast kernel: the op, device and layer under which a change of route is noted."""
     rewrite: Rewrite = Rewrite.NONE
-    formats: tuple[WeightFormat, ...] = ()
+    formats: tuple[WeightFormat | None, ...] = ()
     """For each rounded weight, the format in which a CPU reads it fastest."""
     buffer: Flat | None = None
     """The format of the weights that one cuDNN call reads."""

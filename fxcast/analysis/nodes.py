@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from fxcast.errors import is_library_file, is_own_file
 from fxcast.policy import lists, names
+from fxcast.runtime.loops import loop
 from fxcast.torch_internals import aten, nn_modules
 
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n?(?!\s*File ")(.*)')
@@ -132,8 +133,8 @@ def option(node: Node, keyword: str) -> Any:
 
 
 def bodies(node: Node) -> list[Node]:
-    """The `get_attr` nodes of the subgraphs that a higher-order op calls."""
-    if not aten.is_higher_order(node.target):
+    """The `get_attr` nodes of the subgraphs that a higher-order op or a loop calls."""
+    if not aten.is_higher_order(node.target) and node.target is not loop:
         return []
     attributes = (operand for operand in node.all_input_nodes if operand.op == "get_attr")
     return [operand for operand in attributes if isinstance(attribute(operand), GraphModule)]

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from fxcast.analysis import nodes, operands
 from fxcast.analysis.facts import Facts, Target
+from fxcast.analysis.loops import Group, is_loop
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
 from fxcast.policy import lists
@@ -82,6 +83,8 @@ def wants_value_only(user: Node, position: int | str) -> bool:
         return position == 1
     if user.target in (half.linear, half.matmul):
         return position == 3
+    if is_loop(user):
+        return position == Group.COPIES
     return op_name(user) in lists.RECURRENT and operands.roles(user).get(position) is Role.ROUNDED
 
 

@@ -5,9 +5,9 @@ An op that multiplies by a weight takes it twice: `rounded` is the value that it
 are computed and summed in float32. `rounded` has the shape of `weight`, or another `WeightFormat`.
 """
 
-from fxcast.ops import linear, pack_weight, packed_sequence, recurrent, sru_scan
+from fxcast.ops import linear, pack_weight, packed_sequence, recurrent, scan, sru_scan
 
-__all__ = ["linear", "pack_weight", "packed_sequence", "recurrent", "sru_scan"]
+__all__ = ["linear", "pack_weight", "packed_sequence", "recurrent", "scan", "sru_scan"]
 
 
 def register_flop_counts() -> None:

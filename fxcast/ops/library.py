@@ -37,6 +37,7 @@ def primitive(
     check: Op = lambda *args: None,
     layout: torch.Tag = torch.Tag.flexible_layout,
     reads_host_data: bool = False,
+    draws: bool = False,
 ) -> Op:
     """An op that no compiler looks into. `run` takes the type of device before the arguments.
 
@@ -44,9 +45,11 @@ def primitive(
     was compiled for those may skip it, and the dispatcher too, by calling `op.prechecked_on_cpu`.
 
     `layout` tells Inductor which strides to give the operands. An op that `reads_host_data` is
-    kept out of CUDA graphs, which would replay the values that they were captured with.
+    kept out of CUDA graphs, which would replay the values that they were captured with. One that
+    `draws` random numbers is run again, as for a checkpoint, only from the same seed.
     """
-    name, op = _define(schema, layout, *[torch.Tag.cudagraph_unsafe] * reads_host_data)
+    tags = [torch.Tag.cudagraph_unsafe] * reads_host_data
+    name, op = _define(schema, layout, *tags, *[torch.Tag.nondeterministic_seeded] * draws)
 
     def checked_run(device: str, *args: Any) -> Any:
         check(*args)

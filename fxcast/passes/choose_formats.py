@@ -56,7 +56,7 @@ def _window(view: Node, shape: torch.Size) -> Window | None:
     return None
 
 
-def _wanted(user: Node, cast: Node, context: Context) -> WeightFormat | None:
+def wanted_format(user: Node, cast: Node, context: Context) -> WeightFormat | None:
     """The format in which `user` reads the result of `cast` fastest, if it can read any."""
     places = [key for key, x in nodes.arguments(user).items() if cast in nodes.nodes_in(x)]
     if user not in context.plan or not all(weight_casts.wants_value_only(user, x) for x in places):
@@ -77,7 +77,7 @@ def _choose(
     votes = collections.Counter[WeightFormat]()
     for cast, window in windows.items():
         for user in cast.users:
-            if (wanted := _wanted(user, cast, context)) is None:
+            if (wanted := wanted_format(user, cast, context)) is None:
                 return None
             votes[_as_seen(wanted, window)] += 1
     is_whole = len(votes) == 1 and all(_is_weight(x.all_input_nodes[0]) for x in windows)

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from fxcast.analysis.decision import Decision
 from fxcast.analysis.facts import Facts
+from fxcast.analysis.loops import Loop
 from fxcast.formats.plain import Spans, WeightFormat
 
 
@@ -35,6 +36,10 @@ class Context(Facts):
     trains: bool = False
     """Whether a backward may run through the graph."""
     notes: list[str] = dataclasses.field(default_factory=list)
+    outer: "Context | None" = None
+    """That of the graph around a subgraph."""
+    loop: Loop | None = None
+    """Whose step the graph is."""
 
     @property
     def rounds_gradients(self) -> bool:

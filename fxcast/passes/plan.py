@@ -8,7 +8,7 @@ start with all of them half, and drop those that fail until none does.
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import nodes, operands, ranges, recurrences
+from fxcast.analysis import loops, nodes, operands, ranges, recurrences
 from fxcast.analysis.decision import Decision
 from fxcast.analysis.effects import Effects
 from fxcast.analysis.facts import Region, Target
@@ -157,6 +157,8 @@ class _Planner:
         return _FOLLOWS
 
     def decide(self, node: Node) -> Decision:
+        if loops.is_loop(node):
+            return Decision(False, "keeps the dtypes of its states")
         name, decision = op_name(node), self.user_rule(node)
         if decision is None:
             if name in lists.BLACKLIST:

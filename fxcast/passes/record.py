@@ -9,6 +9,7 @@ from fxcast.passes.context import Context
 from fxcast.policy import names
 from fxcast.reporting import GraphRecord, Row
 from fxcast.runtime import casts, copies
+from fxcast.torch_internals import fakes
 
 
 def describe_plan(context: Context) -> dict[Node, Row]:
@@ -39,11 +40,21 @@ def describe_plan(context: Context) -> dict[Node, Row]:
     return rows
 
 
+def _runs(context: Context) -> int:
+    """How often a graph runs in one call, at the traced lengths of the loops around it."""
+    steps = fakes.size_hint(context.loop.traced_length or 1) if context.loop else 1
+    return steps * (_runs(context.outer) if context.outer else 1)
+
+
 def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
     inserted = (casts.narrow, casts.narrow_mask, casts.widen, copies.pack_weight)
+    runs = _runs(context)
     return GraphRecord(
         policy=context.policy,
-        rows=[row._replace(shared=context.shared.get(node, 0)) for node, row in rows.items()],
+        rows=[
+            row._replace(shared=context.shared.get(node, 0), flops=row.flops and row.flops * runs)
+            for node, row in rows.items()
+        ],
         casts_inserted=sum(node.target in inserted for node in context.module.graph.nodes)
         + len(context.cached),
         cached={id(x): x.numel() * context.policy.dtype.itemsize for x in context.cached.values()},

@@ -21,7 +21,7 @@ from torch.nn import Parameter
 from fxcast import formats
 from fxcast.kernels.cuda.layer import product
 from fxcast.ops import linear
-from fxcast.runtime.casts import is_plain, is_understood, records_gradient, traceable
+from fxcast.runtime.casts import HALF_DTYPES, is_plain, is_understood, records_gradient, traceable
 from fxcast.runtime.half import is_emulated
 from fxcast.torch_internals import aten, regions, subclasses
 
@@ -133,6 +133,21 @@ def _scaled_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | N
     if input is not None:
         grad_weight = product(rows.t(), linear.rows(input)) * inverse
     return grad_input, grad_weight
+
+
+def summed_product(grads: Tensor, inputs: Tensor) -> Tensor:
+    """The gradient of a linear layer's weight over any number of rows, summed in float32."""
+    grads, inputs = linear.rows(grads).t(), linear.rows(inputs)
+    if inputs.dtype not in HALF_DTYPES:
+        inputs = inputs.to(grads.dtype)  # Under autocast, the product rounded its own input.
+    if inputs.dtype not in HALF_DTYPES:
+        return grads @ inputs
+    if is_emulated(inputs, inputs.dtype):
+        return linear.matmul(grads, inputs, None, torch.float32)
+    if grads.dtype == inputs.dtype:
+        return product(grads, inputs)
+    scale, inverse = scale_for(peak(grads))
+    return product((grads * scale).to(inputs.dtype), inputs) * inverse
 
 
 def _enter(*args: Any) -> Any:

@@ -1,0 +1,60 @@
+"""A step is traced for dense operands, and gets them so whatever the strides of the scan's."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxcast.torch_internals import fakes
+
+
+def order_of(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions from the outermost in memory. Those that broadcast keep their place."""
+    strides = [fakes.size_hint(stride) for stride in tensor.stride()]
+    placed = [
+        d for d, stride in enumerate(strides) if stride and fakes.size_hint(tensor.size(d)) > 1
+    ]
+    moved = dict(zip(placed, sorted(placed, key=lambda d: -strides[d]), strict=True))
+    return tuple(moved.get(d, d) for d in range(tensor.dim()))
+
+
+def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """`tensor` itself if it is dense in that order, and else a copy that is."""
+    places = tuple(sorted(range(len(order)), key=order.__getitem__))
+    if places == tuple(range(len(order))):
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute(places)
+
+
+class Layout(NamedTuple):
+    """Of one of a step's arguments. With no dtype it is an integer, which is its one size."""
+
+    sizes: tuple[int | str, ...]
+    """One that changes from call to call is a name."""
+    order: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    device: torch.device | None = None
+
+    @classmethod
+    def of(cls, traced: Any) -> "Layout":
+        if not isinstance(traced, Tensor):
+            return cls((_named(traced),))
+        return cls(tuple(map(_named, traced.shape)), order_of(traced), traced.dtype, traced.device)
+
+    def conform(self, argument: Any) -> Any:
+        return in_order(argument, self.order) if self.dtype else argument
+
+    def conform_rows(self, rows: Tensor) -> Tensor:
+        return in_order(rows, (0, *(dim + 1 for dim in self.order)))
+
+    def empty(self, named: Mapping[str, Any]) -> Any:
+        sizes: list[Any] = [named[size] if isinstance(size, str) else size for size in self.sizes]
+        if self.dtype is None:
+            return sizes[0]
+        return torch.empty_permuted(sizes, self.order, dtype=self.dtype, device=self.device)
+
+
+def _named(size: int | torch.SymInt) -> int | str:
+    text = str(size)
+    return int(text) if text.isdigit() else text

@@ -1,0 +1,1 @@
+"""The parts of `split_loops`. Each edits one loop, together with the graph around it."""

@@ -1,0 +1,81 @@
+"""Change what a loop takes and gives. After each edit, the call and its step agree again."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from fxcast.analysis.loops import Group, Loop
+from fxcast.analysis.nodes import value
+from fxcast.passes import builder
+from fxcast.torch_internals import fakes
+
+
+def stacked_value(loop: Loop, traced: Any) -> Any:
+    """The traced value of all the steps, from that of one."""
+
+    def stack(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        with torch.enable_grad(), fakes.keeping_sizes_symbolic():
+            expanded = x.expand(loop.traced_length, *x.shape)
+            return expanded.clone(memory_format=torch.contiguous_format)
+
+    return map_aggregate(traced, stack)
+
+
+def _set_operands(loop: Loop, groups: dict[Group, dict[Node, Any]]) -> None:
+    loop.node.args = (
+        *loop.node.args[: Group.STATES],
+        *(tuple(x.values()) for x in groups.values()),
+    )
+    for placeholder in reversed([x for group in groups.values() for x in group]):
+        if placeholder is not (first := next(iter(loop.graph.nodes))):
+            first.prepend(placeholder)
+
+
+def add_operand(loop: Loop, group: Group, operand: Node, like: Node) -> Node:
+    """A new placeholder of the step, with the name and the traced value of the node `like`."""
+    groups = {each: loop.operands(each) for each in Group}
+    with loop.graph.inserting_before(None):
+        placeholder = loop.graph.placeholder(like.name)
+    placeholder.target = placeholder.name
+    builder.set_value(placeholder, value(like), like)
+    groups[group][placeholder] = operand
+    _set_operands(loop, groups)
+    return placeholder
+
+
+def drop_operands(loop: Loop, placeholders: Collection[Node]) -> None:
+    groups = {
+        group: {x: operand for x, operand in loop.operands(group).items() if x not in placeholders}
+        for group in Group
+    }
+    for placeholder in placeholders:
+        loop.graph.erase_node(placeholder)
+    _set_operands(loop, groups)
+
+
+def add_output(loop: Loop, inner: Node) -> Node:
+    """A node just after the loop that has `inner` for all the steps."""
+    results, traced = loop.results, stacked_value(loop, value(inner))
+    loop.graph.output_node().args = ((*results, inner),)
+    builder.set_value(loop.node, (*value(loop.node), traced), loop.node)
+    with loop.node.graph.inserting_after(loop.node):
+        return builder.call(loop.node, operator.getitem, loop.node, len(results), traced=traced)
+
+
+def drop_results(loop: Loop, indices: Collection[int]) -> None:
+    """Nothing may use them. The placeholder of a state that is among them must be dropped next."""
+    kept = [index for index in range(len(loop.results)) if index not in indices]
+    for item in list(loop.node.users):
+        if item.args[1] in indices:
+            item.graph.erase_node(item)
+        else:
+            item.update_arg(1, kept.index(item.args[1]))  # type: ignore[arg-type]
+    loop.graph.output_node().args = (tuple(loop.results[index] for index in kept),)
+    builder.set_value(loop.node, tuple(value(loop.node)[index] for index in kept), loop.node)

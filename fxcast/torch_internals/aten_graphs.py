@@ -1,0 +1,98 @@
+"""Trace a function to a graph of ATen ops, and have Inductor compile such a graph."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from fxcast.torch_internals import aten, fakes, modes
+
+
+def _writes(module: GraphModule) -> bool:
+    schemas = (aten.operator_schema(node.target) for node in module.graph.nodes)
+    return any(schema.is_mutable for schema in schemas if schema)
+
+
+def trace(function: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
+    """What `function` does to fake tensors, as a graph in which no op writes to an operand."""
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    mode, versions = fakes.fake_mode_of(tensors[0]), [x._version for x in tensors]
+    assert mode is not None
+    assert mode.shape_env is not None
+    with mode, fakes.keeping_sizes_symbolic(), mode.shape_env.ignore_fresh_unbacked_symbols():
+        module = make_fx(function)(*args)
+        if versions != [x._version for x in tensors]:
+            raise NotImplementedError("it writes to an argument")
+        if _writes(module):
+            with torch.no_grad():
+                module = make_fx(dispatch_functionalize(module, FunctionalTensorMode()))(*args)
+    return module
+
+
+@contextlib.contextmanager
+def _apart_from_running_code(options: dict[str, Any]) -> Iterator[None]:
+    from torch._dynamo import convert_frame, utils
+    from torch._inductor import config
+
+    # Without AOTAutograd before it, Inductor leaves random numbers to ATen.
+    overrides = {"fallback_random": True, "triton.cudagraphs": False, "cpp_wrapper": False}
+    with (
+        convert_frame.compile_lock,
+        modes.without_dispatch_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._PreserveDispatchKeyGuard(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        utils.preserve_rng_state(),
+        utils.get_metrics_context(),
+        config.patch(options | overrides),
+    ):
+        yield
+
+
+class Compiled:
+    """Inductor's code for a graph, without the checks and wrappers that surround each call.
+
+    `make_examples` gets a symbol for each of `sizes`, and gives the graph's fake arguments.
+    """
+
+    def __init__(
+        self,
+        module: GraphModule,
+        sizes: Sequence[int],
+        make_examples: Callable[[Sequence[Any]], Sequence[Any]],
+        options: dict[str, Any],
+    ) -> None:
+        from torch._inductor.compile_fx import compile_fx_inner
+        from torch._inductor.decomposition import select_decomp_table
+        from torch._inductor.virtualized import V
+
+        self._shapes = ShapeEnv()
+        mode = FakeTensorMode(shape_env=self._shapes, allow_non_fake_inputs=True)
+        context = torch._guards.TracingContext(mode)
+        with _apart_from_running_code(options), torch._guards.tracing(context):
+            symbols = [self._symbol(index, size) for index, size in enumerate(sizes)]
+            with mode, fakes.keeping_sizes_symbolic():
+                examples = make_examples(symbols)
+                decomposed = make_fx(module, select_decomp_table())(*examples)
+            output = decomposed.graph.output_node()
+            output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+            with V.set_fake_mode(mode):
+                compiled = compile_fx_inner(decomposed, examples, is_inference=True)
+            self._guards = self._shapes.produce_guards_expression(symbols, ignore_static=False)
+        self.call: Callable[[list[Any]], Any] = compiled.current_callable  # type: ignore[attr-defined]
+
+    def _symbol(self, index: int, size: int) -> Any:
+        source = torch._dynamo.source.LocalSource(f"size{index}")
+        symbol = self._shapes.create_symbol(size, source, DimDynamic.DYNAMIC, positive=size >= 0)
+        return self._shapes.create_symintnode(symbol, hint=size, source=source)
+
+    def serves(self, sizes: Sequence[int]) -> bool:
+        return not self._guards or self._shapes.evaluate_guards_expression(self._guards, sizes)
