@@ -40,6 +40,7 @@ from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
+from fxcast.passes.split_loops import split_loops
 from fxcast.policy import Policy, PolicyOrPath, lists, resolve
 from fxcast.reporting import coverage
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
@@ -56,6 +57,7 @@ PLANNING: list[Pass] = [
     open_attention,
     lower,
     roll_loops,
+    split_loops,
     infer_values,
     out_of_place,
     plan,

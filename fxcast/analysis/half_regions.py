@@ -17,6 +17,7 @@ from fxcast.analysis import nodes, operands, recurrences
 from fxcast.analysis.decision import Decision
 from fxcast.analysis.facts import Facts, Target
 from fxcast.analysis.kernel_choice import matrix_product
+from fxcast.analysis.loops import spans_steps
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
 from fxcast.policy import lists
@@ -105,7 +106,7 @@ def _is_linear(node: Node, decision: Decision, facts: Facts) -> bool:
     weight = facts.tensors.get(product[1], value(product[1]))
     is_matrix = getattr(weight, "ndim", 0) == 2 or op_name(node) in ("addmm", "mm")
     has_wide_sums = facts.device_of(node).type == "cuda" and not facts.is_distributed(node)
-    return is_matrix and (decision.kernel.name != "torch" or has_wide_sums)
+    return is_matrix and (decision.kernel.name != "torch" or has_wide_sums or spans_steps(node))
 
 
 def convolution_arguments(node: Node) -> dict[str, Any] | None:

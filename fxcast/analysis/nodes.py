@@ -55,6 +55,12 @@ def stands_for(node: Node) -> tuple[str, ...]:
     return (op_name(node), *node.meta.get("fxcast_part_of", ()))
 
 
+def pinned_as(node: Node) -> str:
+    """The op that a pin names. A cell is opened in a long loop, and is one op in a short one."""
+    cells = (op for op in stands_for(node) if op in lists.RECURRENT)
+    return next(cells, op_name(node)) if op_name(node) in lists.PRODUCTS else op_name(node)
+
+
 def is_fxcast_op(node: Node) -> bool:
     return (aten.operator_name(node.target) or "").startswith("fxcast::")
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from fxcast.analysis import nodes
@@ -39,6 +40,19 @@ def is_on_cuda(node: Node) -> bool:
 def steps(node: Node) -> int:
     call = traced_call(node)
     return (call.steps_first() if call.batch_sizes is None else call.batch_sizes).shape[0]
+
+
+def takes_one_step(node: Node) -> bool:
+    """Whether a sequence op takes a single step forward, from a state that it is given."""
+    call = call_of(node)
+    return (
+        call.batch_sizes is None
+        and call.bidirectional is False
+        and bool(call.state)
+        and value(call.input).dim() == 3
+        and not any(isinstance(x, Node) for x in (call.layers, call.dropout, call.batch_first))
+        and statically_known_true(steps(node) == 1)
+    )
 
 
 def goes_to_cudnn(node: Node, dtype: torch.dtype) -> bool:

@@ -71,6 +71,12 @@ class Call(NamedTuple):
     def directions(self) -> int:
         return 1 + self.bidirectional
 
+    def over(self, steps: Any) -> "Call":
+        """The sequence op that calls this single step on each of `steps`, from the same state."""
+        is_known = isinstance(self.state, list)
+        state = [part.unsqueeze(0) for part in self.state] if is_known else self.state
+        return self._replace(op=self.cell.name, input=steps, state=state)
+
     def steps_first(self) -> Tensor:
         """The input as `[steps, batch, input_size]`, unless it is packed."""
         input = self.input

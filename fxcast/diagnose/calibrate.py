@@ -144,7 +144,7 @@ class _Calibration:
             for reading in readings.values():
                 op, row = reading.op, reading.op.row
                 if row and op.is_half and (row.op in names.known() or "::" in row.op):
-                    site = _Site(frozenset(op.modules), row.op, op.code)
+                    site = _Site(frozenset(op.modules), op.pinned_as, op.code)
                     self._lines[site[:2]].add(site.code)
                     self._sites.setdefault(site, _Usage(reading.module))
                     self._sites[site].add(reading, row.flops or 0)

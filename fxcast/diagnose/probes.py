@@ -34,6 +34,7 @@ class Op:
     code: str
     is_half: bool
     operands: list["Op"]
+    pinned_as: str
 
 
 class Reading(NamedTuple):
@@ -140,7 +141,8 @@ class Probes:
             row = twins[key].meta.get("fxcast_row")
             is_half = twins[key].meta.get("fxcast_is_half", False)
             modules = node.meta.get("fxcast_modules", ("",))
-            ops[node] = Op(row, modules, nodes.source(node)[1], is_half, _producers(node, ops))
+            code, producers = nodes.source(node)[1], _producers(node, ops)
+            ops[node] = Op(row, modules, code, is_half, producers, nodes.pinned_as(node))
             rounded: list[Node] = (
                 operands.with_role(node, Role.HALF, Role.ROUNDED, Role.EITHER) * is_half
             )

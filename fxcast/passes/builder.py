@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, Proxy
+from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
@@ -70,8 +70,8 @@ class Retyper:
 class Splicer(GraphAppendingTracer):
     """Traces Python code on proxies into the graph, in the place of `origin`."""
 
-    def __init__(self, origin: Node) -> None:
-        super().__init__(origin.graph)
+    def __init__(self, origin: Node, graph: Graph | None = None) -> None:
+        super().__init__(graph or origin.graph)
         self.origin = origin
         self.result: Any = origin
         self.created: list[Node] = []

@@ -34,7 +34,7 @@ def _state(op: str, hx: Any) -> Any:
     return list(hx) if isinstance(hx, tuple | list) else hx if CELL_OF[op].has_cell_state else [hx]
 
 
-def _step_call(node: Node, op: str) -> Call | None:
+def step_call(node: Node, op: str) -> Call | None:
     given = nodes.named_arguments(node)
     weights = [given["w_ih"], given["w_hh"]]
     biases = [given[name] for name in ("b_ih", "b_hh") if given[name] is not None]
@@ -61,7 +61,7 @@ def _lower(node: Node) -> None:
     op = op_name(node)
     if nodes.spelling(node) != op or nodes.is_fxcast_op(node) or not _gains(node):
         return
-    if call := (_step_call if op in STEPS else _sequence_call)(node, op):
+    if call := (step_call if op in STEPS else _sequence_call)(node, op):
         node.target, node.args, node.kwargs = recurrent.OPS[op], call.args, {}
 
 
@@ -82,9 +82,9 @@ def _drop_zero_state(node: Node) -> None:
                 node.graph.erase_node(part)
 
 
-def _open_step(node: Node) -> None:
+def open_step(node: Node, call: Call) -> None:
     with builder.splicing(node) as splicer:
-        call = Call.of(op_name(node), splicer.proxies(node.args))
+        call = Call.of(call.op, splicer.proxies(call.args))
         cell, state, weights, biases = call.cell, call.state, call.weights, call.biases
         if not isinstance(state, list) or not state:
             state = splicer.call(modules.state_or_zeros, call.input, state, weights[1], cell.name)
@@ -96,7 +96,7 @@ def _open_step(node: Node) -> None:
 def _replace_with_stock(node: Node) -> None:
     name = op_name(node)
     if name in STEPS:
-        _open_step(node)
+        open_step(node, recurrences.call_of(node))
     elif name in CELLS:
         node.target, node.args = modules.stock_sequence, (*node.args, name)
     elif name == "sru":

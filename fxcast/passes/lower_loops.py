@@ -24,6 +24,7 @@ from fxcast.ops.scan.joint import Body, Product, stand_in
 from fxcast.ops.scan.step import LAYER, InductorOptions
 from fxcast.passes import builder
 from fxcast.passes.defer_weight_gradients import deferred_products
+from fxcast.passes.loops import edits
 from fxcast.passes.scale_gradients import with_true_gradient
 from fxcast.reporting import GraphRecord
 from fxcast.runtime import loops, scales
@@ -135,9 +136,7 @@ def _lower(loop: Loop, regions: Sequence[Autocast], options: InductorOptions | N
     varying = len(loop.operands(Group.STATES, Group.ROWS))
     constants = [operands[inner] for inner in arguments.passed[varying:]]
     node.target, node.args = scan.call, (key, *node.args[1 : Group.CONSTANTS], constants)
-    if not attribute.users:
-        node.graph.erase_node(attribute)
-        node.graph.owning_module.delete_submodule(str(attribute.target))  # type: ignore[union-attr]
+    edits.release(attribute)
     return ""
 
 

@@ -20,7 +20,7 @@ from fxcast.analysis.kernel_choice import (
 )
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
-from fxcast.analysis.sensitivity import sensitive_products
+from fxcast.analysis.risks import find_risks
 from fxcast.passes.context import Context
 from fxcast.policy import lists, rules
 from fxcast.torch_internals import memory
@@ -55,8 +55,7 @@ def _label(rule: type | str) -> str:
 class _Planner:
     def __init__(self, graph: Graph, context: Context) -> None:
         self.context, self.policy, self.effects = context, context.policy, context.effects
-        self.out_of_range = ranges.out_of_range(graph, context)
-        self.sensitive = sensitive_products(graph, context)
+        self.out_of_range, self.sensitive = find_risks(graph, context)
 
     def user_rule(self, node: Node) -> Decision | None:
         context, policy, name = self.context, self.policy, op_name(node)
@@ -73,8 +72,9 @@ class _Planner:
             scopes = context.scopes_of(node)
             if rule := context.scopes.matching(scopes, policy.float_modules, every=False):
                 return Decision(False, f"float module {_label(rule)}")
-            if pin := context.scopes.pin_of(scopes, name, nodes.source_lines(node), policy.pins):
-                return Decision(False, f"pinned: {pin.reason}" if pin.reason else "pinned")
+            for op in dict.fromkeys([name, nodes.pinned_as(node)]):
+                if pin := context.scopes.pin_of(scopes, op, nodes.source_lines(node), policy.pins):
+                    return Decision(False, f"pinned: {pin.reason}" if pin.reason else "pinned")
             rule = context.scopes.matching(scopes, policy.half_modules, every=True)
             if rule and name in _FORCEABLE:
                 return Decision(True, f"half module {_label(rule)}")
@@ -146,6 +146,8 @@ class _Planner:
             return Decision(False, "written in place")
         if self.effects.is_exposed(node):
             return Decision(False, "seen by the caller")
+        if loops.spans_steps(node) and self.context.trains and self.policy.dtype == torch.float16:
+            return Decision(False, "spans the steps of a loop")
         if name == "getitem" and not _is_basic_index(node):
             return Decision(False, "indexed by a tensor")
         if name == "add" and not _is_plain_sum(node):

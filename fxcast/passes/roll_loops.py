@@ -201,12 +201,9 @@ def _sequence_for(
 ) -> tuple[Any, list[Any], Any]:
     """The sequence op's output, each step's hidden state, and an LSTM's last cell state."""
     call = Call.of(op_name(cells[0]), splicer.proxies(cells[0].args))
-    if isinstance(call.state, list):
-        state = [part.unsqueeze(0) for part in call.state]
-    else:
-        state = modules.layer_state(call.state)
-    input = _stacked([call_of(cell).input for cell in cells], splicer, effects)
-    call = call._replace(op=call.cell.name, input=input, state=state)
+    if not isinstance(call.state, list):
+        call = call._replace(state=modules.layer_state(call.state))
+    call = call.over(_stacked([call_of(cell).input for cell in cells], splicer, effects))
     results = splicer.call(recurrent.OPS[call.op], *call.args)
     output = results[0]
     # Copies, because the cells' results were separate tensors that may be written or returned.
@@ -276,8 +273,9 @@ def roll_loops(graph: Graph, context: Context) -> None:
             if len(run.cells) > 1:
                 leftovers += [cell.all_input_nodes[0] for cell in run.cells] + _roll(run, effects)
                 context.notes.append(f"Rolled up {len(run.cells)} calls of {name} in {where}.")
+        fate = "is not rolled up" if obstacles.total() == len(chain) else "is rolled up in parts"
         context.notes += [
-            f"A chain of {len(chain)} calls of {name} in {where} is not rolled up: {obstacle}."
+            f"A chain of {len(chain)} calls of {name} in {where} {fate}: {obstacle}."
             for obstacle in filter(None, obstacles)
         ]
     unused = {x for x in leftovers if op_name(x) in _ERASABLE}

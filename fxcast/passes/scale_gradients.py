@@ -18,6 +18,7 @@ from fxcast.analysis import half_regions, nodes, operands, recurrences
 from fxcast.analysis.decision import Rewrite
 from fxcast.analysis.half_regions import HalfRegion, Kind, origin, result_of
 from fxcast.analysis.kernel_choice import matrix_product
+from fxcast.analysis.loops import spans_steps
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
 from fxcast.passes import builder
@@ -151,10 +152,8 @@ class _Scaler:
                 product = (*node.args[:2], node.args[4])
             rounded = node.args[3] if half_regions.is_rewritten(node) else product[1]
             args = map_arg(list(product), self.source), product[0], rounded
-            is_transposed = op_name(node) == "linear"
-            return builder.call(
-                node, scales.leave_linear, result, *args, is_transposed, traced=traced
-            )
+            options = op_name(node) == "linear", spans_steps(node)
+            return builder.call(node, scales.leave_linear, result, *args, *options, traced=traced)
         if region.kind is Kind.CONVOLUTION:
             return builder.call(
                 node, leave_convolution, result, *self.convolved(node), traced=traced

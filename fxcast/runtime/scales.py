@@ -107,7 +107,7 @@ class _LeaveLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> Tensor:
-        _, weight, bias, rounded, input, result = operands
+        _, weight, bias, rounded, input, ctx.scales_rows, result = operands
         ctx.set_materialize_grads(False)
         linear.save_operands(ctx, input, weight, rounded)
         ctx.bias_shape = None if bias is None else bias.shape
@@ -116,10 +116,16 @@ class _LeaveLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or torch.is_grad_enabled():  # The layer's own has second derivatives.
-            return *[None] * 5, grad
+            return *[None] * 6, grad
         multiply = linear.gradients if is_emulated(grad, torch.float16) else _scaled_gradients
         grad_bias = grad.sum_to_size(ctx.bias_shape) if ctx.needs_input_grad[2] else None
-        return *multiply(ctx, grad), grad_bias, None, None, None
+        return *multiply(ctx, grad), grad_bias, None, None, None, None
+
+
+def _each_scaled(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """In float16, with a scale for each row; and the column of their inverses."""
+    scale, inverse = scale_for(peak(rows, [1]).unsqueeze(1))
+    return (rows * scale).half(), inverse
 
 
 def _scaled_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -128,7 +134,8 @@ def _scaled_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | N
     scale, inverse = scale_for(peak(grad))
     rows, grad_input, grad_weight = linear.rows(grad * scale).half(), None, None
     if rounded is not None:
-        grad_input = product(rows, formats.unpack(rounded, weight.shape)) * inverse
+        own, own_inverse = _each_scaled(linear.rows(grad)) if ctx.scales_rows else (rows, inverse)
+        grad_input = product(own, formats.unpack(rounded, weight.shape)) * own_inverse
         grad_input = grad_input.view(*grad.shape[:-1], weight.shape[1])
     if input is not None:
         grad_weight = product(rows.t(), linear.rows(input)) * inverse
@@ -221,12 +228,22 @@ def leave(result: Any, tokens: Sequence[Tensor | None], gain: Tensor | float | N
 
 @traceable
 def leave_linear(
-    result: Any, sources: Sequence[Any], input: Tensor, rounded: Tensor, is_transposed: bool
+    result: Any,
+    sources: Sequence[Any],
+    input: Tensor,
+    rounded: Tensor,
+    is_transposed: bool,
+    scales_rows: bool = False,
 ) -> Any:
-    """`result` in float32. Its gradients go to `sources`: the input, the weight and the bias."""
+    """`result` in float32. Its gradients go to `sources`: the input, the weight and the bias.
+
+    With `scales_rows`, each row of the input's gradient is as accurate as the largest.
+    """
     if not all(_select([result], is_scaled)) or result.dtype != torch.float16:
         return result
     source, weight, bias = sources
     if not is_transposed:
         weight, rounded = weight.t(), formats.transposed(rounded)
-    return _leave_linear(source, weight, bias, rounded.detach(), input.detach(), result)
+    return _leave_linear(
+        source, weight, bias, rounded.detach(), input.detach(), scales_rows, result
+    )

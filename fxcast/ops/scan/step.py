@@ -18,6 +18,8 @@ LAYER = "the step of a loop"
 """In the words of the report."""
 
 InductorOptions = dict[str, Any]
+# A step is small: with Inductor's 512, starting threads for 2,048 elements tripled a kernel's time.
+_DEFAULT_OPTIONS = {"cpp.min_chunk_size": 4096}
 Boxed = Callable[[list[Any]], Sequence[Tensor]]
 
 
@@ -107,7 +109,7 @@ class Step:
         self._steady = inner[states + rows :]
         self._routes: list[_Inductor | _OpByOp] = [_OpByOp(self.body)]
         if options is not None:
-            self._routes.insert(0, _Inductor(self.body, inner, options))
+            self._routes.insert(0, _Inductor(self.body, inner, _DEFAULT_OPTIONS | options))
         self.key = digest(graphs.text_of(module), self.layouts, states, rows, options, is_reversed)
         for node in (*self.prologue.graph.nodes, *self.body.graph.nodes):
             node.meta.clear()  # Fake values would keep the whole compilation alive.

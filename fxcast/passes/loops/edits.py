@@ -10,9 +10,39 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 
 from fxcast.analysis.loops import Group, Loop
-from fxcast.analysis.nodes import value
+from fxcast.analysis.nodes import substitute, value
 from fxcast.passes import builder
-from fxcast.torch_internals import fakes
+from fxcast.torch_internals import fakes, fx_graphs
+
+
+def take_own_step(loop: Loop) -> None:
+    """The graph that the user passed still holds the step, and so may another loop."""
+    graph, old = loop.node.graph, loop.node.all_input_nodes[0]
+    step, name = fx_graphs.copy_graph_module(loop.step), f"step_of_{loop.node.name}"
+    graph.owning_module.add_submodule(name, step)  # type: ignore[union-attr]
+    with graph.inserting_before(loop.node):
+        loop.node.update_arg(0, graph.get_attr(name))
+    release(old)
+    numbers = {x: given for x, given in loop.operands().items() if not isinstance(given, Node)}
+    for placeholder, number in numbers.items():
+        for user in list(placeholder.users):
+            substitute(user, placeholder, number)
+    drop_operands(loop, numbers)
+
+
+def release(attribute: Node) -> None:
+    """Drop a step that no loop calls any more."""
+    graph = attribute.graph
+    if not attribute.users:
+        graph.erase_node(attribute)
+        if all(x.target != attribute.target for x in graph.find_nodes(op="get_attr")):
+            graph.owning_module.delete_submodule(str(attribute.target))  # type: ignore[union-attr]
+
+
+def erase(loop: Loop) -> None:
+    attribute = loop.node.all_input_nodes[0]
+    loop.node.graph.erase_node(loop.node)
+    release(attribute)
 
 
 def stacked_value(loop: Loop, traced: Any) -> Any:
@@ -67,6 +97,25 @@ def add_output(loop: Loop, inner: Node) -> Node:
     builder.set_value(loop.node, (*value(loop.node), traced), loop.node)
     with loop.node.graph.inserting_after(loop.node):
         return builder.call(loop.node, operator.getitem, loop.node, len(results), traced=traced)
+
+
+def gather_items(loop: Loop) -> Node:
+    """Put the nodes that take the loop's results right after it, and give the node after them."""
+    for item in loop.node.users:
+        loop.node.append(item)
+    node = loop.node.next
+    while node in loop.node.users:
+        node = node.next
+    return node
+
+
+def replace_result(loop: Loop, index: int, new: Node) -> None:
+    """With a copy of `new`: a result of a loop has memory of its own, which may be written."""
+    for item in loop.items(index):
+        copy = builder.call(item, torch.clone, new, traced=value(item))
+        if index >= loop.state_count:
+            copy.update_kwarg("memory_format", torch.contiguous_format)
+        builder.replace(item, copy)
 
 
 def drop_results(loop: Loop, indices: Collection[int]) -> None:

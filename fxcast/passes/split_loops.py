@@ -1,0 +1,54 @@
+"""Leave in the step of each loop only what has to wait for the step before it.
+
+What is the same at each step runs once. Products of the rows alone run before the loop for all the
+steps at once, and products that lead only to outputs run after it. A stock cell that needs no
+other state becomes the sequence op.
+"""
+
+import dataclasses
+
+import torch
+from torch.fx import Graph
+
+from fxcast.analysis import nodes
+from fxcast.analysis.facts import Target
+from fxcast.analysis.loops import Group, Loop, loops_in, obstacle_to
+from fxcast.analysis.nodes import value
+from fxcast.passes.context import Context
+from fxcast.passes.loops import edits, moves, parts, purity
+from fxcast.passes.loops.cells import open_cells
+from fxcast.passes.loops.concatenations import split_products
+from fxcast.passes.loops.sequences import move_cells_out
+from fxcast.passes.lower import lower
+
+
+def _split(loop: Loop, context: Context) -> None:
+    # Inductor draws its own random numbers, so their order is not ours to keep.
+    keeps_draws, place = context.target is not Target.INDUCTOR, nodes.source(loop.node)[0]
+    purity.fold_sizes(loop)
+    purity.prune(loop)
+    moves.hoist_steady(loop)
+    lower(loop.graph, dataclasses.replace(context, module=loop.step, tensors={}))
+    for name in move_cells_out(loop, keeps_draws):
+        context.notes.append(f"The calls of {name} in the loop at {place} run as one sequence op.")
+    open_cells(loop)
+    split_products(loop, {*loop.operands(Group.ROWS), *parts.of_rows_alone(loop, keeps_draws)})
+    moves.hoist_steady(loop)
+    early = parts.of_rows_alone(loop, keeps_draws)
+    ends = parts.that_gain(early) + ([] if loop.state_count else loop.results)
+    moves.move_before(loop, parts.leading_to(ends, early))
+    late = parts.for_outputs_alone(loop, keeps_draws)
+    moves.move_after(loop, parts.following(parts.that_gain(late), late))
+    loop.step.recompile()
+    if not loop.results and not any(map(nodes.is_call, loop.graph.nodes)):
+        edits.erase(loop)
+
+
+def split_loops(graph: Graph, context: Context) -> None:
+    for loop in loops_in(graph):
+        context.current = loop.node
+        if not obstacle_to(loop):
+            edits.take_own_step(loop)
+            with torch.set_grad_enabled(any(x.requires_grad for x in value(loop.node))):
+                _split(loop, context)
+    context.current = None
