@@ -1,5 +1,5 @@
-// Reading a call's Python arguments. Tensors are read through their Python methods, so the library
-// needs no torch to build and works with every release. The ops have checked their shapes.
+// Reading a call's Python arguments. Tensors are read through DLPack, so the library needs no torch
+// to build and works with every release. The ops have checked their shapes.
 #pragma once
 
 #include <Python.h>
@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "dlpack.h"
 #include "scratch.h"
 #include "weight.h"
 
@@ -37,20 +38,18 @@ class Owned {
 
 // Looked up once, and kept for the life of the process.
 struct Torch {
-  PyObject *data_ptr, *dtype, *shape, *stride, *get_num_threads;
-  PyObject* dtypes[5];  // In the order of `Dtype`.
+  PyObject* get_num_threads;
+  const dlpack::Exchange* exchange;
 
   void load() {
-    Owned module(PyImport_ImportModule("torch"));
-    auto name = [](const char* text) { return checked(PyUnicode_InternFromString(text)); };
-    auto member = [&](const char* text) { return checked(PyObject_GetAttrString(module, text)); };
-    *this = {name("data_ptr"),
-             name("dtype"),
-             name("shape"),
-             name("stride"),
-             member("get_num_threads"),
-             {member("float32"), member("float16"), member("bfloat16"), member("int64"),
-              member("bool")}};
+    Owned module(PyImport_ImportModule("torch")), tensor(PyObject_GetAttrString(module, "Tensor"));
+    get_num_threads = checked(PyObject_GetAttrString(module, "get_num_threads"));
+    Owned capsule(PyObject_GetAttrString(tensor, "__dlpack_c_exchange_api__"));
+    exchange = static_cast<dlpack::Exchange*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+    if (!exchange) throw PythonError{};
+    if (exchange->major_version == 1) return;
+    PyErr_SetString(PyExc_ImportError, "this torch has a newer DLPack than fxcast reads");
+    throw PythonError{};
   }
 };
 
@@ -64,32 +63,44 @@ inline Index to_index(PyObject* number) {
 
 inline Index torch_threads() { return to_index(Owned(PyObject_CallNoArgs(torch.get_num_threads))); }
 
+inline dlpack::Tensor describe(PyObject* tensor) {
+  dlpack::Tensor description;
+  if (torch.exchange->describe(tensor, &description)) throw PythonError{};
+  return description;
+}
+
+inline Dtype dtype_of(const dlpack::Tensor& tensor) {
+  if (tensor.code == dlpack::kFloat && tensor.bits == 32) return Dtype::float32;
+  if (tensor.code == dlpack::kFloat && tensor.bits == 16) return Dtype::float16;
+  if (tensor.code == dlpack::kBfloat) return Dtype::bfloat16;
+  if (tensor.code == dlpack::kInt && tensor.bits == 64) return Dtype::int64;
+  if (tensor.code == dlpack::kBool) return Dtype::boolean;
+  raise_type_error("a kernel got a tensor of the wrong dtype");
+}
+
 // None is an empty view. A tensor with too few dimensions gets leading ones of size 1.
 template <int Dims>
-View<Dims> to_view(PyObject* tensor) {
-  View<Dims> view;
-  if (tensor == Py_None) return view;
-  Owned dtype(PyObject_GetAttr(tensor, torch.dtype)), shape(PyObject_GetAttr(tensor, torch.shape));
-  Owned stride(PyObject_CallMethodObjArgs(tensor, torch.stride, nullptr));
-  Owned data(PyObject_CallMethodObjArgs(tensor, torch.data_ptr, nullptr));
-  auto found = std::find(std::begin(torch.dtypes), std::end(torch.dtypes), (PyObject*)dtype);
-  const Index missing = Dims - PyTuple_Size(shape);
-  if (found == std::end(torch.dtypes) || missing < 0)
-    raise_type_error("a kernel got a tensor of the wrong dtype or rank");
-  view.dtype = static_cast<Dtype>(found - torch.dtypes);
-  view.data = static_cast<char*>(PyLong_AsVoidPtr(data));
+View<Dims> to_view(PyObject* object) {
+  if (object == Py_None) return {};
+  const dlpack::Tensor tensor = describe(object);
+  const Index missing = Dims - tensor.rank;
+  if (missing < 0) raise_type_error("a kernel got a tensor of the wrong rank");
+  View<Dims> view{tensor.data, dtype_of(tensor)};
   for (Index dim = 0; dim < Dims; ++dim) {
-    view.size[dim] = dim < missing ? 1 : to_index(PyTuple_GetItem(shape, dim - missing));
-    view.stride[dim] = dim < missing ? 0 : to_index(PyTuple_GetItem(stride, dim - missing));
+    view.size[dim] = dim < missing ? 1 : tensor.sizes[dim - missing];
+    view.stride[dim] = dim < missing ? 0 : tensor.strides[dim - missing];
   }
-  if (!view.data && std::count(view.size, view.size + Dims, 0) == 0)
+  if (std::count(view.size, view.size + Dims, 0))
+    view.data = nullptr;
+  else if (view.data)
+    view.data += tensor.byte_offset;
+  else
     raise_type_error("a kernel got a tensor whose storage has been freed");
   return view;
 }
 
 inline Weight to_weight(PyObject* tensor) {
-  const bool is_packed = PyTuple_Size(Owned(PyObject_GetAttr(tensor, torch.shape))) == 4;
-  return is_packed ? Weight(to_view<4>(tensor)) : Weight(to_view<2>(tensor));
+  return describe(tensor).rank == 4 ? Weight(to_view<4>(tensor)) : Weight(to_view<2>(tensor));
 }
 
 // Hands out the arguments in order.
