@@ -32,6 +32,7 @@ from fxcast.torch_internals import (
     lowering,
     patches,
     subclasses,
+    wrappers,
 )
 
 
@@ -73,7 +74,7 @@ def compile_graph(
     record = module.meta.pop("fxcast_record")
     record.notes += notes
     lower_loops(module, record, _step_options(chosen) if target is Target.INDUCTOR else None)
-    compiled = lift_copies(subclasses.without_labels(compiler), module, example_inputs)
+    compiled = lift_copies(subclasses.without_labels(compiler), module, example_inputs, policy)
     if _is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
     fx_graphs.forget_arguments(module)
@@ -128,7 +129,10 @@ def _source_hash() -> str:
 def _skip_dispatcher(undo: contextlib.ExitStack) -> None:
     """A kernel evicts the dispatcher from the CPU's caches, so the next op would wait 0.1 ms."""
     for op in library.primitives:
-        lowering.call_attribute(undo, op, "prechecked_on_cpu")
+        if op in library.fillers:
+            lowering.call_filler(undo, op, library.fillers[op], "prechecked_on_cpu")
+        else:
+            lowering.call_attribute(undo, op, "prechecked_on_cpu")
     lowering.fill_products(
         undo,
         linear.matmul,
@@ -152,9 +156,9 @@ def _inductor(
         if (getattr(node.target, "__module__", None) or "").startswith("fxcast.")
     }
     inductor.mark_cacheable(compiler, functions, key)
-    patches.install(_DIRECT_CALLS)
+    patches.install(_DIRECT_CALLS, wrappers.NO_PROFILER_MARK)
     try:
-        return compiler(module, example_inputs)
+        return wrappers.without_idle_wrappers(compiler(module, example_inputs))
     except Exception as error:
         if "InvalidCxxCompiler" not in str(error):
             raise

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from fxcast import ops
-from fxcast.analysis import nodes, selectors
+from fxcast.analysis import nodes, selectors, weight_casts
 from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.loops import Group, Loop, is_loop
 from fxcast.analysis.scopes import Scopes
@@ -243,7 +243,10 @@ def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
     else:
         operands = [x for x in nodes.nodes_in(call.args) if x not in nodes.bodies(call)]
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+    takes_copies = weight_casts.passes_copies_on(call)
     for inner, operand in zip(reversed(placeholders), reversed(operands), strict=False):
+        if takes_copies:
+            weight_casts.follow_into_body(operand, inner, outer, context)
         if operand in outer.fixed:
             context.fixed.add(inner)
         if operand in outer.tensors:

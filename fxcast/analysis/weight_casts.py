@@ -1,7 +1,7 @@
 """Which casts round a parameter, or a view of one, that stays as it is while the graph runs."""
 
 import collections
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -15,12 +15,35 @@ from fxcast.policy import lists
 from fxcast.runtime import cache, casts, copies, half
 from fxcast.torch_internals import fakes, fx_graphs
 
+_OUTERMOST_INPUT = "fxcast_outermost_input"
+
 
 class Casts(NamedTuple):
     steady: dict[Node, Node]
     """Each with its weight."""
     others: dict[str, list[Node]]
     """Other casts of weights and buffers, by the reason why they must run on every call."""
+
+
+def passes_copies_on(call: Node) -> bool:
+    """Whether a call is a checkpoint with a body of its own, which can be given more operands."""
+    if op_name(call) != "tag_activation_checkpoint":
+        return False
+    body: Any = call.args[0]
+    attributes = call.graph.find_nodes(op="get_attr", sort=False)
+    return sum(len(x.users) for x in attributes if x.target == body.target) == 1
+
+
+def outermost_input(placeholder: Node) -> str:
+    """The name under which the graph around all checkpoints takes it."""
+    return placeholder.meta.get(_OUTERMOST_INPUT, placeholder.target)
+
+
+def follow_into_body(operand: Node, placeholder: Node, outer: Facts, body: Facts) -> None:
+    """Let a checkpoint's body cache an input that the graph around it leaves as it is."""
+    if operand in outer.examples and not outer.effects.is_written(operand):
+        body.examples[placeholder] = outer.examples[operand]
+        placeholder.meta[_OUTERMOST_INPUT] = outermost_input(operand)
 
 
 def _viewed(node: Node) -> Node | None:

@@ -15,10 +15,12 @@ _LIBRARY = torch.library.Library("fxcast", "FRAGMENT")
 _cpu_kernels: dict[Op, Op] = {}
 
 primitives = _cpu_kernels.keys()
+fillers: dict[Op, Op] = {}
+"""For a primitive, the op that writes its results into tensors that it is given."""
 
 
 def _define(schema: str, *tags: torch.Tag) -> tuple[str, Op]:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    name = _LIBRARY.define(schema, tags=[*{torch.Tag.pt2_compliant_tag, *tags}])
     return name, getattr(torch.ops.fxcast, name).default
 
 
@@ -74,6 +76,30 @@ def primitive(
     _LIBRARY.impl(name, outside_autocast, "AutocastCPU")
     _LIBRARY.impl(name, outside_autocast, "AutocastCUDA")
     return op
+
+
+def add_filler(op: Any, fill: Op) -> None:
+    """Let compiled code allocate the results of a primitive, which it does several times faster.
+
+    `fill` takes the type of device, the contiguous results, and then the op's arguments.
+    """
+    name, arguments = dispatcher.name_and_arguments(op)
+    name, filler = _define(f"{name}_into(Tensor(a!)[] results, {arguments}) -> ()", *op.tags)
+
+    def by_copying(results: Sequence[Tensor], *args: Any) -> None:
+        for result, value in zip(results, op(*args), strict=True):
+            result.copy_(value)
+
+    def prechecked_on_cpu(*args: Any) -> None:
+        if dispatcher.needs_dispatcher():
+            by_copying(*args)
+        else:
+            fill("cpu", *args)
+
+    _LIBRARY.impl(name, by_copying, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fxcast::{name}", lambda *args: None, lib=_LIBRARY)
+    filler.prechecked_on_cpu = prechecked_on_cpu  # type: ignore[attr-defined]
+    fillers[op] = filler
 
 
 def resolved(grads: Sequence[Tensor]) -> list[Tensor]:

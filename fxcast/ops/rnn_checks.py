@@ -15,7 +15,8 @@ Tensors = Sequence[Tensor]
 
 
 def _check_steps(layer: Layer) -> None:
-    if layer.batch_sizes is None and guard_or_false(layer.input.shape[0] == 0):
+    is_empty = layer.batch_sizes is None and layer.input.shape[0] == 0
+    if is_empty is not False and guard_or_false(is_empty):
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
 
 

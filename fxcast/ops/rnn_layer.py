@@ -12,35 +12,39 @@ from fxcast.ops.rnn_checks import check_gradients, check_layer, check_lengths
 Tensors = Sequence[Tensor]
 
 
-def _allocate(device: str, layer: Layer, train: bool) -> list[Tensor]:
-    implementation = dispatch.implementation("rnn", device if train else "reference")
-    return [*layer.new_results(), implementation.new_saved(layer)]
-
-
 def _layer(*args: Any) -> Layer:
     """What the kernels read of the op's arguments: `rounded` in place of `weights`."""
     kind, input, batch_sizes, state, _, biases, rounded, _ = args
     return Layer(kind, input, batch_sizes, state, rounded, biases)
 
 
-def _forward(device: str, *args: Any) -> list[Tensor]:
+def _allocate(device: str, *args: Any) -> list[Tensor]:
     layer, train = _layer(*args), args[-1]
-    *results, saved = _allocate(device, layer, train)
+    implementation = dispatch.implementation("rnn", device if train else "reference")
+    return [*layer.new_results(), implementation.new_saved(layer)]
+
+
+def _fill(device: str, results: Tensors, *args: Any) -> None:
+    layer, saved = _layer(*args), results[-1] if args[-1] else None
     check_lengths(layer)
-    dtype = layer.input.dtype
-    dispatch.run("rnn", "forward", device, dtype, layer, results, saved if train else None)
-    return [*results, saved]
+    dispatch.run("rnn", "forward", device, layer.input.dtype, layer, results[:-1], saved)
+
+
+def _forward(device: str, *args: Any) -> list[Tensor]:
+    _fill(device, results := _allocate(device, *args), *args)
+    return results
 
 
 rnn_layer = library.primitive(
     "rnn_layer(str kind, Tensor input, Tensor? batch_sizes, Tensor[] state, Tensor[] weights, "
     "Tensor[] biases, Tensor[] rounded, bool train) -> Tensor[]",
     _forward,
-    lambda *args: _allocate(args[1].device.type, _layer(*args), args[-1]),
+    lambda *args: _allocate(args[1].device.type, *args),
     lambda *args: check_layer(_layer(*args), args[4]),
     reads_host_data=True,
 )
 """Returns the output, the last state, and what backward needs if `train` is set."""
+library.add_filler(rnn_layer, _fill)
 
 
 def _backward(device: str, *args: Any) -> list[Tensor]:

@@ -1,14 +1,28 @@
-"""Compile a graph with its cached weights as inputs: a compiler would trace the cache away."""
+"""Compile a graph with its cached weights as inputs: a compiler would trace the cache away.
 
-from collections.abc import Callable, Sequence
-from typing import Any
+The copies that a checkpoint's body reads become its operands, so forward and recomputation share
+them with the rest of the graph.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from fxcast.analysis import nodes, weight_casts
 from fxcast.formats import PLAIN
+from fxcast.formats.plain import Key
+from fxcast.policy import Policy
 from fxcast.runtime import cache, copies
 from fxcast.torch_internals import fakes, fx_graphs
+
+
+class _Packed(NamedTuple):
+    """Weights that are packed together, by their names among the outermost graph's inputs."""
+
+    format: Key
+    weights: tuple[str, ...]
 
 
 def _misaligned(example: Tensor) -> Tensor:
@@ -20,41 +34,70 @@ def _misaligned(example: Tensor) -> Tensor:
     return room.as_strided(example.shape, example.stride(), 1).copy_(example).detach()
 
 
+def _fetched(fetch: Node) -> Iterator[tuple[_Packed, list[Node]]]:
+    """What a `half_copies` node asks for, and the nodes that stand for its results."""
+    args: Any = fetch.args
+    (weights, _, _, layouts), items = args, list(fetch.users)
+    chosen = {index: (format, members) for format, members in layouts for index in members}
+    each = (chosen.get(index, (PLAIN.key, (index,))) for index in range(len(weights)))
+    for format, members in dict.fromkeys(each):
+        names = tuple(weight_casts.outermost_input(weights[index]) for index in members)
+        yield _Packed(format, names), [items[index] for index in members]
+
+
+def _lift(module: GraphModule) -> dict[_Packed, list[Node]]:
+    """Add an input for each copy that the graph reads. They are returned in their order."""
+    graph, lifted = module.graph, dict[_Packed, list[Node]]()
+
+    def inputs_for(packed: _Packed, models: list[Node]) -> list[Node]:
+        if packed not in lifted:
+            first_other = next(node for node in graph.nodes if node.op != "placeholder")
+            with graph.inserting_before(first_other):
+                lifted[packed] = [graph.placeholder(f"half_{name}") for name in packed.weights]
+            for input, model in zip(lifted[packed], models, strict=True):
+                input.meta.update(model.meta)
+                input.target = input.name  # A weight may have copies in two formats.
+                fx_graphs.mark_sourceless(input)
+        return lifted[packed]
+
+    for fetch in graph.find_nodes(op="call_function", target=cache.half_copies):
+        for packed, items in list(_fetched(fetch)):
+            for item, input in zip(items, inputs_for(packed, items), strict=True):
+                item.replace_all_uses_with(input)
+                graph.erase_node(item)
+        graph.erase_node(fetch)
+    for call in filter(weight_casts.passes_copies_on, list(graph.nodes)):
+        for packed, inner in _lift(nodes.attribute(call.args[0])).items():
+            call.args += tuple(inputs_for(packed, inner))
+    if lifted:
+        module.recompile()
+    return lifted
+
+
 def lift_copies(
-    compile_graph: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
+    compile_graph: Callable[..., Any],
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    policy: Policy,
 ) -> Callable[..., Any]:
-    """Turn the results of the `half_copies` node into inputs, and fill them on each call."""
-    graph = module.graph
-    fetches = graph.find_nodes(op="call_function", target=cache.half_copies)
-    if not fetches:
+    """Turn the results of the `half_copies` nodes into inputs, and fill them on each call."""
+    inputs = [node.target for node in module.graph.find_nodes(op="placeholder")]
+    dtype, mode = policy.dtype, policy.weight_cache
+    positions: list[int] = []
+    layouts, examples = [], []
+    for format, weights in _lift(module):
+        layouts.append((format, range(len(positions), len(positions) + len(weights))))
+        for name in weights:
+            positions.append(inputs.index(name))
+            example = copies.pack_weight(example_inputs[positions[-1]], dtype, format)
+            examples.append(example if len(weights) == 1 else _misaligned(example))
+    if not examples:
         return compile_graph(module, example_inputs)
-    (fetch,) = fetches
-    weights, dtype, mode, layouts = fetch.args
-    placeholders = {node: index for index, node in enumerate(graph.find_nodes(op="placeholder"))}
-    positions = [placeholders[weight] for weight in weights]
-
-    for weight, item in zip(weights, list(fetch.users), strict=True):
-        with graph.inserting_before(fetch):
-            copy = graph.placeholder(f"half_{weight.name}")
-        copy.meta.update(item.meta)
-        fx_graphs.mark_sourceless(copy)
-        item.replace_all_uses_with(copy)
-        graph.erase_node(item)
-    graph.erase_node(fetch)
-    module.recompile()
-
-    keys = {index: key for key, members in layouts for index in members}
-    examples = [
-        copies.pack_weight(example_inputs[position], dtype, keys.get(index, PLAIN.key))
-        for index, position in enumerate(positions)
-    ]
-    for index in (index for _, members in layouts if len(members) > 1 for index in members):
-        examples[index] = _misaligned(examples[index])
     with fakes.static_shapes(examples):
         compiled = compile_graph(module, [*example_inputs, *examples])
 
     def run(*args: Any) -> Any:
-        weights = [args[index] for index in positions]
+        weights = [*map(args.__getitem__, positions)]
         return compiled(*args, *cache.half_copies(weights, dtype, mode, layouts))
 
     return run

@@ -4,7 +4,13 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import (
+    DispatchKey,
+    DispatchKeySet,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
+from torch._C._autograd import _profiler_enabled
 from torch.autograd import forward_ad
 
 from fxcast.torch_internals import regions
@@ -31,14 +37,24 @@ leads_straight_to_cpu = _PLAIN_CPU_KEYS.__eq__
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 
 
+running_backward = torch._C._current_graph_task_id
+"""A number for the backward that this thread is in, or -1."""
+
+
 def needs_dispatcher() -> bool:
     """Whether a mode, autocast or the profiler waits to see the ops that run now."""
     return bool(
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
+        _len_torch_dispatch_stack()
+        or _len_torch_function_stack()
         or any_autocast_enabled()
-        or torch._C._autograd._profiler_enabled()
+        or _profiler_enabled()
     )
+
+
+def name_and_arguments(op: torch._ops.OpOverload) -> tuple[str, str]:
+    """As they stand in its schema."""
+    head, _, rest = str(op._schema).partition("(")
+    return head.partition("::")[2], rest.rpartition(") -> ")[0]
 
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:

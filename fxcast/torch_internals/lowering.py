@@ -6,6 +6,7 @@ from a C++ wrapper, and when Inductor does not assert that sizes are as they wer
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,11 @@ RELIES_ON = [
     "torch._inductor.ir:ExternKernel.set_python_kernel_name",
     "torch._inductor.ir:ExternKernelOut",
     "torch._inductor.ir:FallbackKernel",
+    "torch._inductor.lowering:empty",
     "torch._inductor.lowering:get_layout_constraint_tag",
     "torch._inductor.lowering:make_fallback",
     "torch._inductor.lowering:tag_to_layout_constraint",
+    "torch._inductor.utils:convert_shape_to_inductor",
 ]
 
 
@@ -37,31 +40,53 @@ def _may_skip_op(args: Any) -> bool:
     )
 
 
-def _lower_with(undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any]) -> None:
-    """`lower` takes the lowering that it replaces, and then the op's arguments."""
+def _lowering(op: Any) -> Callable[..., Any]:
     from torch._inductor import lowering
 
     if op not in lowering.lowerings:  # As Inductor does on meeting an op that it does not know.
         constraint = lowering.tag_to_layout_constraint(lowering.get_layout_constraint_tag(op))
         lowering.make_fallback(op, constraint, warn=False)
-    call_op = lowering.lowerings[op]
+    return lowering.lowerings[op]
+
+
+def _lower_with(undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any]) -> None:
+    """`lower` takes the lowering that it replaces, and then the op's arguments."""
+    from torch._inductor import lowering
+
+    call_op = _lowering(op)
     undo.callback(lowering.lowerings.update, {op: call_op})
     lowering.lowerings[op] = lambda *args: (
         lower(call_op, *args) if _may_skip_op(args) else call_op(*args)
     )
 
 
-def call_attribute(undo: contextlib.ExitStack, op: Any, attribute: str) -> None:
-    """The attribute takes the op's arguments and returns its results."""
+def _call_attribute(op: Any, attribute: str, call_op: Callable[..., Any], *args: Any) -> Any:
     from torch._inductor import ir, virtualized
 
-    def lower(call_op: Callable[..., Any], *args: Any) -> Any:
-        operations = virtualized.V.graph.operations
-        first_new = len(operations)
-        results = call_op(*args)
-        for call in operations[first_new:]:
-            if isinstance(call, ir.FallbackKernel) and call.op_overload is op:
-                call.set_python_kernel_name(f"torch.ops.{op}.{attribute}")
+    operations = virtualized.V.graph.operations
+    first_new = len(operations)
+    results = call_op(*args)
+    for call in operations[first_new:]:
+        if isinstance(call, ir.FallbackKernel) and call.op_overload is op:
+            call.set_python_kernel_name(f"torch.ops.{op}.{attribute}")
+    return results
+
+
+def call_attribute(undo: contextlib.ExitStack, op: Any, attribute: str) -> None:
+    """The attribute takes the op's arguments and returns its results."""
+    _lower_with(undo, op, functools.partial(_call_attribute, op, attribute))
+
+
+def call_filler(undo: contextlib.ExitStack, op: Any, filler: Any, attribute: str) -> None:
+    """`filler`'s attribute takes room for the op's results, and then the op's arguments."""
+    from torch._inductor import lowering, utils, virtualized
+
+    def lower(_: object, *args: Any) -> Any:
+        results = [
+            lowering.empty(utils.convert_shape_to_inductor(x.shape), dtype=x.dtype, device=x.device)
+            for x in virtualized.V.graph.current_node.meta["val"]
+        ]
+        _call_attribute(filler, attribute, _lowering(filler), results, *args)
         return results
 
     _lower_with(undo, op, lower)

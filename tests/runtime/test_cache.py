@@ -167,12 +167,28 @@ def test_a_copy_made_in_inference_mode_can_be_saved_for_backward():
     assert cache.statistics().misses == 1
 
 
-def test_in_training_a_copy_lives_as_long_as_a_view_of_it():
+def test_in_its_last_round_a_copy_lives_as_long_as_a_view_of_it():
     weight = parameter(30, 20)
+    train(weight)
+    weight.detach().add_(1)
     saved = train(weight).t().detach()
     assert train(weight).data_ptr() == saved.data_ptr()
     del saved
     assert cache.statistics().bytes == 0
+
+
+@pytest.mark.parametrize("mode", ["auto", "frozen"])
+def test_a_copy_outlives_a_backward_only_if_writes_are_seen_without_waiting(memory, mode):
+    weight = parameter(30, 20)
+    cache.half_copies([weight], torch.float16, mode)
+    assert bool(cache.statistics().bytes) == (memory == "host" or mode == "frozen")
+
+
+def test_an_untracked_write_between_two_micro_batches_is_seen():
+    weight = parameter(30, 20)
+    train(weight)
+    weight.data.add_(1)
+    assert is_current(train(weight), weight)
 
 
 def test_in_training_the_copy_of_a_frozen_weight_is_kept():

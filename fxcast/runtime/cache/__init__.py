@@ -2,7 +2,7 @@
 
 `_version` alone would miss fused optimizers and writes through `.data` or NumPy, so optimizer
 steps are hooked and a sample of each weight is compared with what it was at the cast. In training
-a copy is held weakly: it lives as long as a pending backward needs it, and no longer.
+a copy is let go in its last micro-batch, and then lives as long as a pending backward needs it.
 
 Marking storage copy-on-write would see every write, but it alters the user's tensors and fails
 on mapped files.
@@ -15,16 +15,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxcast.formats import FORMATS, PLAIN
 from fxcast.runtime import casts
 from fxcast.runtime.cache.entry import Entry, why_not_cached
-from fxcast.runtime.cache.store import Layout, Request, Store
+from fxcast.runtime.cache.store import Layout, Store, layout_of_each
 from fxcast.runtime.copies import pack_weight
 from fxcast.torch_internals import dispatcher
 
 __all__ = ["Layout", "clear_cache", "half_copies", "shut_down", "statistics", "why_not_cached"]
 
-_ALONE_AND_PLAIN: Layout = (PLAIN.key, ())
 _store = Store()
 
 
@@ -47,23 +45,17 @@ def half_copies(
     not dense float32, or is under the caller's autocast, keeps its dtype. Of `layouts`, those apply
     whose format serves the device that their weights are on.
     """
-    chosen = [_ALONE_AND_PLAIN] * len(weights)
-    for layout in layouts:
-        format, members = layout
-        if FORMATS[format[0]].serves(weights[members[0]]):
-            for index in members:
-                chosen[index] = layout
     on_gpu = len(weights) > 0 and weights[0].is_cuda  # torch 2.11 cannot trace `bool` of a list.
     if (
         dispatcher.is_recording_ops()
         or (dispatcher.any_autocast_enabled() and any(map(casts.in_autocast, weights)))
         or (on_gpu and torch.cuda.is_current_stream_capturing())
     ):
+        chosen = layout_of_each(weights, layouts)
         return [pack_weight(x, dtype, own[0]) for x, own in zip(weights, chosen, strict=True)]
-    # Another stream could read a copy before it is written, or after it is freed.
-    key = (dtype, torch.cuda.current_stream(weights[0].device)) if on_gpu else dtype
+    stream = torch.cuda.current_stream(weights[0].device) if on_gpu else None
     with _store.lock:
-        return _store.fetch(Request(weights, chosen, dtype, mode == "auto", key))
+        return _store.fetch(weights, layouts, dtype, stream, mode == "auto")
 
 
 def statistics(weights: Iterable[Tensor] | None = None) -> Statistics:
@@ -88,13 +80,13 @@ def clear_cache() -> None:
     """
     with _store.lock:
         _store.entries.clear()
+        _store.shortcuts.clear()
         _store.lookups = _store.misses = 0
 
 
 def shut_down() -> None:
-    """Clear the cache and remove its optimizer hook, until it is next used."""
+    """Clear the cache and remove its optimizer hooks, until it is next used."""
     with _store.lock:
         clear_cache()
-        if _store.optimizer_hook is not None:
-            _store.optimizer_hook.remove()
-            _store.optimizer_hook = None
+        while _store.optimizer_hooks:
+            _store.optimizer_hooks.pop().remove()

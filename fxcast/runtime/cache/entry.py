@@ -1,15 +1,36 @@
 """The half copies of one parameter, and whether each still has the parameter's value."""
 
+import collections
 import weakref
 from array import array
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from fxcast.formats.plain import Key
 from fxcast.runtime.cache import sampling
+from fxcast.runtime.cache.demand import Demand
 from fxcast.torch_internals import memory, nn_modules
+
+
+class Use(NamedTuple):
+    """What a copy is asked for."""
+
+    dtype: torch.dtype
+    stream: Hashable
+    """Another stream could read a copy before it is written, or after it is freed."""
+    is_sampled: bool
+    is_recording: bool
+
+    def key(self, format: Key) -> Hashable:
+        """It names one of a weight's copies."""
+        return self.dtype, self.stream, format
+
+    def trains(self, weight: Tensor) -> bool:
+        return self.is_recording and weight.requires_grad
 
 
 class Copy:
@@ -38,10 +59,10 @@ class Copy:
 class Entry:
     """It lasts for as long as its parameter stays in the same memory."""
 
-    def __init__(self, weight: Tensor, owner: dict[int, "Entry"]) -> None:
+    def __init__(self, weight: Tensor, forget: Callable[[int], None]) -> None:
         key = id(weight)
         self.watchers = [
-            weakref.ref(watched, lambda _: owner.pop(key, None))
+            weakref.ref(watched, lambda _: forget(key))
             for watched in (weight, weight.untyped_storage())
         ]
         self.address, self.shape, self.strides = weight.data_ptr(), weight.shape, weight.stride()
@@ -49,40 +70,58 @@ class Entry:
         self.has_version = not weight.is_inference()
         self.obstacle = why_not_cached(weight)
         self.copies: dict[Hashable, Copy] = {}
+        self.demands = collections.defaultdict[Hashable, Demand](Demand)
         self.why_absent = "it is new, or has moved"
         self.lookups = self.misses = 0
         if self.obstacle is None:
             self.probe = sampling.probe(weight)
 
-    def new_copy(self, weight: Tensor, is_sampled: bool, is_training: bool) -> Copy:
+    def new_copy(self, weight: Tensor, use: Use) -> Copy:
         """Made before the cast, so that a write from another thread makes it stale."""
         version = memory.version(weight) if self.has_version else 0
         self.why_absent = "it has no copy yet in this dtype and format, on this stream"
-        if is_sampled and self.on_host:
+        if use.is_sampled and self.on_host:
             return Copy(version, array("i", self.probe.tobytes()))
         # Comparing a sample waits for the device, which a training step should never do.
-        return Copy(version, self.probe.clone() if is_sampled and not is_training else None)
+        takes_sample = use.is_sampled and not use.trains(weight)
+        return Copy(version, self.probe.clone() if takes_sample else None)
 
-    def look_up(
-        self, copy: Copy, weight: Tensor, dtype: torch.dtype, is_sampled: bool, is_training: bool
-    ) -> Tensor | str:
-        """The copy's tensor, or why that is stale. The caller compares a sample on a device."""
+    def look_up(self, key: Hashable, weight: Tensor, use: Use) -> Tensor | str:
+        """A copy's tensor, or why there is none. The caller compares a sample on a device."""
+        if (copy := self.copies.get(key)) is None:
+            return self.why_absent
         if self.has_version and copy.version != memory.version(weight):
-            return "it was written"
-        if (tensor := copy.revive(dtype) if copy.held is None else copy.held) is None:
+            return self.drop_copies("it was written")
+        if use.is_sampled and self.on_host and self.probe != copy.sample:
+            return self.drop_copies("its values changed")
+        if (tensor := copy.revive(use.dtype) if copy.held is None else copy.held) is None:
             return "its copy was freed, since no backward needed it"
         if copy.held is not None and memory.version(tensor) != copy.held_version:
             return "its copy was written"
-        if is_sampled and self.on_host:
-            if self.probe != copy.sample:
-                return "its values changed"
-        elif is_sampled and copy.sample is None and (copy.held is not None or not is_training):
-            return "its copy has no sample to compare"
-        if is_training:
-            copy.held = None
-        elif copy.held is None:
-            copy.hold(tensor)
+        if use.is_sampled and copy.sample is None:
+            if copy.held is not None or not use.trains(weight):
+                return "its copy has no sample to compare"
+        self.keep(key, tensor, weight, use)
         return tensor
+
+    def keep(self, key: Hashable, tensor: Tensor, weight: Tensor, use: Use) -> None:
+        """Hold a copy's tensor if it will be read again. If not, a pending backward still may."""
+        # Only a sample shows an untracked write between two micro-batches.
+        can_be_checked = self.on_host or not use.is_sampled
+        if not use.trains(weight) or (
+            can_be_checked and self.demands[key].outlasts_this_round(weight)
+        ):
+            self.copies[key].hold(tensor)
+        else:
+            self.copies[key].held = None
+
+    def drop_copies(self, reason: str) -> str:
+        """The weight has a new value."""
+        self.copies.clear()
+        for demand in self.demands.values():
+            demand.restart()
+        self.why_absent = reason
+        return reason
 
     def storages(self) -> list[torch.UntypedStorage]:
         return [x for copy in self.copies.values() if (x := copy.storage()) is not None]

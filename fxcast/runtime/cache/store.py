@@ -2,18 +2,24 @@
 
 import logging
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils.hooks import RemovableHandle
 
+from fxcast.formats import FORMATS, PLAIN
 from fxcast.formats.plain import Key
 from fxcast.locks import fork_safe_lock
 from fxcast.runtime.cache import sampling
-from fxcast.runtime.cache.entry import Entry
+from fxcast.runtime.cache.entry import Copy, Entry, Use
+from fxcast.runtime.cache.shortcut import Shortcut
 from fxcast.runtime.copies import fresh_copies
 
 Layout = tuple[Key, Sequence[int]]
@@ -22,67 +28,100 @@ Layout = tuple[Key, Sequence[int]]
 _log = logging.getLogger(__package__)
 
 
-class Request(NamedTuple):
-    weights: Sequence[Tensor]
-    layouts: Sequence[Layout]
-    """One for each weight. With no indices, the weight is packed alone."""
-    dtype: torch.dtype
-    is_sampled: bool
-    key: Hashable
-    """With a format, it names one of a weight's copies."""
+def layout_of_each(weights: Sequence[Tensor], layouts: Sequence[Layout]) -> list[Layout]:
+    """Those apply whose format serves the device. With no indices, a weight is packed alone."""
+    chosen: list[Layout] = [(PLAIN.key, ())] * len(weights)
+    for layout in layouts:
+        format, members = layout
+        if FORMATS[format[0]].serves(weights[members[0]]):
+            for index in members:
+                chosen[index] = layout
+    return chosen
 
 
 class Store:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
+        self.shortcuts: dict[Hashable, Shortcut] = {}
+        """They hold copies, so they all go whenever one may be let go."""
         self.lookups = self.misses = 0
         self.lock = fork_safe_lock()
         self.had_compiled_step = False
-        self.optimizer_hook: RemovableHandle | None = None
+        self.optimizer_hooks: list[RemovableHandle] = []
 
-    def fetch(self, request: Request) -> list[Tensor]:
-        weights, layouts, dtype, is_sampled, key = request
+    def fetch(
+        self,
+        weights: Sequence[Tensor],
+        layouts: Sequence[Layout],
+        dtype: torch.dtype,
+        stream: Hashable,
+        is_sampled: bool,
+    ) -> list[Tensor]:
         if self.had_compiled_step:
             self.had_compiled_step = False
             self._drop_trained(entry.watchers[0]() for entry in self.entries.copy().values())
-        is_recording = torch.is_grad_enabled()
-        results: list[Any] = []
-        stale: dict[int, str] = {}
-        unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
-        self.lookups += len(weights)
-        for weight, (format, _) in zip(weights, layouts, strict=True):
-            entry = self._entry(weight)
-            if entry is None or entry.obstacle:
-                self.lookups -= 1
-                results += fresh_copies([weight], dtype, format)
-                continue
-            entry.lookups += 1
-            is_training = is_recording and weight.requires_grad
-            if (copy := entry.copies.get((key, format))) is None:
-                found: Tensor | str = entry.why_absent
-            else:
-                found = entry.look_up(copy, weight, dtype, is_sampled, is_training)
-            if type(found) is str:
-                stale[len(results)] = found
-            elif is_sampled and not entry.on_host and copy and isinstance(copy.sample, Tensor):
-                check = len(results), entry.probe, copy.sample
-                unchecked.setdefault(weight.device, []).append(check)
-            results.append(found)
-        for group in unchecked.values():
-            stale |= dict.fromkeys(sampling.changed(group), "its values changed")
-        if stale:
-            self._renew(request, stale, results)
+        request = (dtype, stream, is_sampled, *map(id, weights))
+        known = self.shortcuts.get(request)
+        if known is not None and known.holds(layouts, weights, is_sampled):
+            self.lookups += len(weights)
+            for entry in known.entries:
+                entry.lookups += 1
+            return [*known.tensors]
+        use = Use(dtype, stream, is_sampled, torch.is_grad_enabled())
+        chosen = layout_of_each(weights, layouts)
+        results, stale, lasting = self._look_up(weights, chosen, use)
+        if stale or any(map(use.trains, weights)):
+            self.shortcuts.clear()
+            self._renew(weights, chosen, use, stale, results)
+        elif len(lasting) == len(weights):
+            self.shortcuts[request] = Shortcut(layouts, weights, lasting)
         return results
 
-    def _renew(self, request: Request, stale: dict[int, str], results: list[Tensor]) -> None:
+    def forget(self, weight_id: int) -> None:
+        self.entries.pop(weight_id, None)
+        self.shortcuts.clear()
+
+    def _look_up(
+        self, weights: Sequence[Tensor], layouts: Sequence[Layout], use: Use
+    ) -> tuple[list[Any], dict[int, str], list[tuple[Entry, Copy]]]:
+        """The tensors, why some are stale, and the copies that the host alone can vouch for."""
+        results: list[Any] = []
+        stale, lasting = {}, []
+        unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
+        for index, (weight, (format, _)) in enumerate(zip(weights, layouts, strict=True)):
+            entry, key = self._entry(weight), use.key(format)
+            if entry is None or entry.obstacle:
+                results += fresh_copies([weight], use.dtype, format)
+                continue
+            self.lookups += 1
+            entry.lookups += 1
+            results.append(found := entry.look_up(key, weight, use))
+            if isinstance(found, str):
+                stale[index] = found
+            elif entry.on_host or not use.is_sampled:
+                lasting.append((entry, entry.copies[key]))
+            elif isinstance(sample := entry.copies[key].sample, Tensor):
+                unchecked.setdefault(weight.device, []).append((index, entry.probe, sample))
+        for group in unchecked.values():
+            stale |= dict.fromkeys(sampling.changed(group), "its values changed")
+        return results, stale, lasting
+
+    def _renew(
+        self,
+        weights: Sequence[Tensor],
+        layouts: Sequence[Layout],
+        use: Use,
+        stale: dict[int, str],
+        results: list[Tensor],
+    ) -> None:
         """Cast each stale weight into `results`, together with the others in its layout."""
-        weights, made = request.weights, dict[Hashable, Tensor]()
+        made = dict[Hashable, Tensor]()
         for index, cause in stale.items():
             _log.debug("cache miss for a weight of shape %s: %s", [*weights[index].shape], cause)
-            format, members = request.layouts[index]
+            format, members = layouts[index]
             if (id(weights[index]), format) not in made:
                 group = [weights[i] for i in members or [index] if self._keeps(weights[i])]
-                copies = self._cast(group, format, request)
+                copies = self._cast(group, format, use)
                 made |= {(id(x), format): copy for x, copy in zip(group, copies, strict=True)}
             for member in members or [index]:
                 results[member] = made.get((id(weights[member]), format), results[member])
@@ -103,28 +142,36 @@ class Store:
         ):
             if weight.layout != torch.strided or weight.is_nested:
                 return None
-            entry = self.entries[id(weight)] = Entry(weight, self.entries)
+            self.shortcuts.clear()
+            entry = self.entries[id(weight)] = Entry(weight, self.forget)
         return entry
 
-    def _cast(self, weights: list[Tensor], format: Key, request: Request) -> list[Tensor]:
-        if self.optimizer_hook is None:
-            self.optimizer_hook = register_optimizer_step_post_hook(self._after_step)
-        key, is_recording, copies = (request.key, format), torch.is_grad_enabled(), []
-        for weight in weights:
-            entry, is_training = self.entries[id(weight)], is_recording and weight.requires_grad
+    def _cast(self, weights: list[Tensor], format: Key, use: Use) -> list[Tensor]:
+        if not self.optimizer_hooks:
+            self.optimizer_hooks = [
+                register_optimizer_step_pre_hook(self._before_step),
+                register_optimizer_step_post_hook(self._after_step),
+            ]
+        key, entries, copies = use.key(format), [self.entries[id(x)] for x in weights], []
+        for weight, entry in zip(weights, entries, strict=True):
             entry.misses += 1
             self.misses += 1
             entry.copies.pop(key, None)
-            copies.append(entry.new_copy(weight, request.is_sampled, is_training))
+            copies.append(entry.new_copy(weight, use))
         # Always new tensors, which autograd may save: an earlier backward may need the old ones.
         with torch.inference_mode(False):
-            tensors = fresh_copies(weights, request.dtype, format)
-        for weight, copy, tensor in zip(weights, copies, tensors, strict=True):
-            self.entries[id(weight)].copies[key] = copy
+            tensors = fresh_copies(weights, use.dtype, format)
+        for weight, entry, copy, tensor in zip(weights, entries, copies, tensors, strict=True):
+            entry.copies[key] = copy
             copy.watch(tensor)
-            if not (is_recording and weight.requires_grad):
-                copy.hold(tensor)
+            entry.keep(key, tensor, weight, use)
         return tensors
+
+    def _before_step(self, optimizer: Optimizer, args: Sequence[Any], kwargs: Any) -> None:
+        """Make room for the optimizer's own tensors, unless a closure will run the model first."""
+        if not torch.compiler.is_compiling():
+            if not any(map(callable, (*args, *kwargs.values()))):
+                self._after_step(optimizer, args, kwargs)
 
     def _after_step(self, optimizer: Optimizer, args: object, kwargs: object) -> None:
         if torch.compiler.is_compiling():
@@ -138,5 +185,5 @@ class Store:
         for parameter in parameters:
             entry = self.entries.get(id(parameter))
             if entry and (parameter.requires_grad or parameter.grad is not None):
-                entry.copies.clear()
-                entry.why_absent = "an optimizer stepped"
+                self.shortcuts.clear()
+                entry.drop_copies("an optimizer stepped")
