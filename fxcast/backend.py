@@ -21,6 +21,7 @@ from fxcast.ops import library, linear
 from fxcast.ops.routes import tuning
 from fxcast.passes.lift_copies import lift_copies
 from fxcast.passes.lower_loops import lower_loops
+from fxcast.policy import auto
 from fxcast.policy.options import Options, parse
 from fxcast.reporting import coverage, records
 from fxcast.runtime.casts import HALF_DTYPES
@@ -55,7 +56,7 @@ def compile_graph(
     scopes: Scopes,
     region: Region | None,
 ) -> Callable[..., Any]:
-    policy, notes = chosen.policy, []
+    policy, notes = auto.settled(chosen.policy, example_inputs), []
     is_negated = any(isinstance(x, torch.Tensor) and x.is_neg() for x in example_inputs)
     if is_negated and chosen.compiler == "inductor":
         chosen = chosen._replace(compiler="aot_eager")

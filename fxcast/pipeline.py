@@ -41,7 +41,7 @@ from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
 from fxcast.passes.split_loops import split_loops
-from fxcast.policy import Policy, PolicyOrPath, lists, resolve
+from fxcast.policy import Policy, PolicyOrPath, auto, lists, names, resolve
 from fxcast.reporting import coverage
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
 from fxcast.torch_internals import fx_graphs
@@ -137,12 +137,17 @@ def rewrite(
     module = fx_graphs.copy_graph_module(gm)
     mark_module(module)
     exact = any(nodes.value(node) is not None for node in module.graph.nodes)
-    context = Context(module, policy, target, scopes, exact, tensors={})
+    tensors = [*examples, *module.parameters(), *module.buffers()]
+    context = Context(module, auto.settled(policy, tensors), target, scopes, exact, tensors={})
     context.examples = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
     context.trains = target is Target.MODULE or not exact or _records_gradients(module.graph)
     if region:
         context.regions[None] = region
     result = _run(context)
+    result.policy = policy
+    faster = auto.faster_dtype(auto.device_of(tensors))
+    if faster and faster != context.policy.dtype and any(x.planned_half for x in result.rows):
+        result.faster_dtype = names.of_dtype(faster)
     result.unmatched_rules = list(map(selectors.describe, scopes.unmatched(policy)))
     module.meta["fxcast_record"] = result
     return module

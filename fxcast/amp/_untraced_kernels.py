@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fxcast.amp import _eager
-from fxcast.policy import options, rules
+from fxcast.policy import Policy, auto, options, rules
 from fxcast.runtime import casts
 from fxcast.torch_internals import autograd_functions, backends, regions
 
@@ -21,12 +21,12 @@ def in_half(apply: Callable[..., Any], callback: object) -> Callable[..., Any]:
     """`apply`, with casts around it if it is under a half rule between fxcast's graphs."""
     if rules.ambient.rule != "half" or not backends.is_ours(callback):
         return apply
-    dtype = options.parse(backends.options_of(callback)).policy.dtype
-    return functools.partial(_call, apply, dtype)
+    return functools.partial(_call, apply, options.parse(backends.options_of(callback)).policy)
 
 
 @regions.untraced
-def _call(apply: Callable[..., Any], dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+def _call(apply: Callable[..., Any], policy: Policy, /, *args: Any, **kwargs: Any) -> Any:
+    dtype = auto.settled(policy, (*args, *kwargs.values())).dtype
     narrowed = _eager.CastArguments("half", (args, kwargs), dtype)
     args, kwargs = narrowed.arguments
     result = apply(*args, **kwargs)

@@ -16,7 +16,7 @@ from fxcast.diagnose.outputs import Subject, plain_runner
 from fxcast.diagnose.probes import Probes, Reading, Readings
 from fxcast.diagnose.search import Group, Search
 from fxcast.diagnose.snapshot import keeping_random_state
-from fxcast.diagnose.tracing import Call, Runner, as_call, policy_for, tracing
+from fxcast.diagnose.tracing import Call, Runner, as_call, policy_for, settled_for, tracing
 from fxcast.errors import printable, warn
 from fxcast.policy import Pin, Policy, PolicyOrPath, lists, names
 from fxcast.torch_internals import fx_graphs
@@ -57,6 +57,7 @@ def calibrate(
     if not (isinstance(tolerance, numbers.Real) and tolerance > 0):
         raise ValueError(f"a tolerance of {tolerance!r} is out of reach: give a number above 0")
     calls = _calls(batches)
+    start = settled_for(model, start, calls)
     with tracing(model) as tracer, tqdm(desc="calibrating", unit=" runs") as progress:
         calibration = _Calibration(Subject(tracer), calls, start, progress)
         calibration.fit_range(headroom)

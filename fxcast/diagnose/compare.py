@@ -11,7 +11,7 @@ from fxcast.diagnose.gradients import compare_gradients, find_problem
 from fxcast.diagnose.outputs import Subject
 from fxcast.diagnose.probes import Op, Probes, Reading, Readings
 from fxcast.diagnose.statistics import relative
-from fxcast.diagnose.tracing import as_call, policy_for, tracing
+from fxcast.diagnose.tracing import as_call, policy_for, settled_for, tracing
 from fxcast.policy import PolicyOrPath
 
 # In units of the half dtype's epsilon. Ordinary rounding adds up to a few.
@@ -38,6 +38,7 @@ def compare(
         gradients: also compare the gradients of the first scalar output, which should be the loss.
     """
     chosen, call = policy_for(model, policy), as_call(args, kwargs)
+    chosen = settled_for(model, chosen, [call])
     noticeable = _NOTICEABLE_ERROR * torch.finfo(chosen.dtype).eps
     wide: Readings = {}
     narrow: Readings = {}

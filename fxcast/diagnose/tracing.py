@@ -22,7 +22,7 @@ from fxcast.enabled.session import scopes_of_frame
 from fxcast.enabled.state import current
 from fxcast.errors import warn
 from fxcast.passes.mark_rules import mark_module
-from fxcast.policy import Policy, PolicyOrPath, options, resolve
+from fxcast.policy import Policy, PolicyOrPath, auto, options, resolve
 from fxcast.reporting.records import GiveUp
 from fxcast.torch_internals import backends, fx_graphs, nn_modules
 
@@ -69,6 +69,16 @@ def policy_for(model: object, given: PolicyOrPath | None) -> Policy:
     if others:
         warn("Parts of this model have different policies, and the first is used. Pass policy.")
     return first
+
+
+def settled_for(model: object, policy: Policy, calls: Sequence[Call]) -> Policy:
+    """With the one dtype that "auto" means where the model and its arguments are."""
+    if policy.dtype != auto.AUTO:
+        return policy
+    owner = getattr(model, "__self__", model)
+    tensors: list[Any] = [*owner.parameters()] if isinstance(owner, nn.Module) else []
+    fx_graphs.map_tensors(tensors.append, calls)
+    return auto.settled(policy, tensors)
 
 
 class Traced:

@@ -27,7 +27,8 @@ class Policy:
     """How to transform a model. Frozen and hashable.
 
     Args:
-        dtype: `torch.float16` or `torch.bfloat16`, or a name such as "bf16".
+        dtype: `torch.float16` or `torch.bfloat16`, or a name such as "bf16". "auto" takes the
+            faster of them on each graph's device, and float16 on a tie.
         whitelist, blacklist: ops to run in half, or in float32, whatever the default lists say.
             An op is a name, a function, a `torch.ops` op or a `torch.nn` class.
         half_modules, float_modules: classes, their names, or globs over those of `named_modules()`.

@@ -23,7 +23,7 @@ _TYPE_NAMES = {str: "a string", list: "a list", bool: "true or false", dict: "an
 def _format(fields: dict[str, Any]) -> str:
     """One line for each field and for each pin, so that a diff shows what changed."""
     # The oldest version that has every field, so that older releases read what they can.
-    lines, version = [], 2 if "scale_gradients" in fields else 1
+    lines, version = [], 2 if "scale_gradients" in fields or fields["dtype"] == "auto" else 1
     for key, value in {"version": version, **fields}.items():
         text = json.dumps(value, ensure_ascii=False)
         if key == "pins":

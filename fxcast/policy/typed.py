@@ -11,7 +11,9 @@ from fxcast.errors import unknown, warn
 from fxcast.policy import names
 from fxcast.torch_internals import aten
 
-_DTYPES = {
+AUTO = "auto"
+_DTYPES: dict[str, torch.dtype | str] = {
+    AUTO: AUTO,
     **dict.fromkeys(("float16", "fp16", "f16", "half"), torch.float16),
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
 }
@@ -24,7 +26,7 @@ _DOTTED_NAME = re.compile(r"\w+((\.|::)\w+)*")
 _PIN_FIELDS = ("module", "op", "code", "reason")
 
 
-def dtype(given: object) -> torch.dtype:
+def dtype(given: object) -> torch.dtype | str:
     name = str(given).strip().lower().removeprefix("torch.")
     if name in _WIDE_DTYPES:
         raise ValueError(

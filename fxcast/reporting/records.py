@@ -74,6 +74,8 @@ class GraphRecord:
     model: ModelRecord | None = None
     is_graph: bool = True
     """False for a product in code that was not compiled."""
+    faster_dtype: str | None = None
+    """The other half dtype, if the graph's device has faster instructions for it."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A loaded module may be the first in its process to call the ops.

@@ -100,6 +100,7 @@ class Report:
         self.lowered_ops = dict(collections.Counter(x.op for x in self._distinct if x.family))
         scaled = [x.scales_gradients for x in records if x.scales_gradients is not None]
         self.gradients_scaled = all(scaled) if scaled else None
+        self._faster = {x.faster_dtype: None for x in records if x.faster_dtype}
         self.notes = list(dict.fromkeys([*self._gaps(give_ups), *self._notes(records)]))
 
     def _gaps(self, give_ups: Collection[GiveUp]) -> Iterable[str]:
@@ -167,6 +168,7 @@ class Report:
             ("weight cache", self._cache_summary() if self.cached_weights else "unused"),
             ("lowered", lowered or "nothing"),
             *_GRADIENTS[self.gradients_scaled],
+            *(("faster here", f'{name}, which dtype="auto" would choose') for name in self._faster),
         ]
 
     def _cache_summary(self) -> str:

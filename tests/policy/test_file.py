@@ -31,7 +31,7 @@ def path(tmp_path):
     return tmp_path / "policy.json"
 
 
-def test_only_a_policy_that_turns_the_scale_off_needs_version_2(path):
+def test_a_policy_that_turns_the_scale_off_needs_version_2(path):
     policy = Policy(scale_gradients=False)
     policy.save(path)
     assert json.loads(path.read_text()) == {

@@ -75,6 +75,7 @@ def test_code_runs(page, tmp_path, monkeypatch, request):
 @pytest.mark.slow
 def test_readme_shows_the_report_that_its_code_prints(capsys):
     exec(*blocks(ROOT / "README.md"), {})
-    # The last column, and whether `linear` is lowered, depend on the CPU.
-    lines = [line[:40] for line in capsys.readouterr().out.splitlines() if line[:7] != "lowered"]
+    # The last column, whether `linear` is lowered, and the faster dtype depend on the CPU.
+    printed = capsys.readouterr().out.splitlines()
+    lines = [line[:40] for line in printed if not line.startswith(("lowered", "faster here"))]
     assert lines and all(line in read(ROOT / "README.md") for line in lines)

@@ -42,6 +42,12 @@ def has_half_arithmetic(dtype: torch.dtype) -> bool:
     )
 
 
+def half_speed(dtype: torch.dtype) -> int:
+    """2 with matrix units for `dtype`, 1 with vector instructions, and 0 with neither."""
+    has_matrix_units = any(_has(x) for x in _HALF_FEATURES[dtype] if x.startswith("amx"))
+    return has_half_arithmetic(dtype) * (1 + has_matrix_units)
+
+
 @functools.cache
 def _load() -> tuple[ModuleType | None, str]:
     """The fastest build that runs here, and its name; or None, and why there is none."""
