@@ -28,6 +28,11 @@ def _layer(*args: Any, **kwargs: Any) -> int:
     return _products(args[1], args[4])
 
 
+@register_flop_formula(_OPS.rnn_step)
+def _step(*args: Any, **kwargs: Any) -> int:
+    return _products(args[1], args[3])
+
+
 @register_flop_formula(_OPS.rnn_layer_backward)
 def _layer_backward(*args: Any, **kwargs: Any) -> int:
     kind, input, _, state, rounded = args[:5]

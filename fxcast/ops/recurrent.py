@@ -10,6 +10,7 @@ from torch import Tensor
 from fxcast.cells.call import CELL_OF, Call, schema
 from fxcast.cells.layer import Layer, layer_by_layer
 from fxcast.ops import dispatch, library, rnn_layer, rnn_stack
+from fxcast.ops.rnn_step import rnn_step
 from fxcast.ops.routes import stock
 from fxcast.torch_internals import aten, dispatcher, fakes, subclasses
 
@@ -25,11 +26,23 @@ _zeros = library.primitive(
 )
 
 
+def _is_compiled_for_cpu(tensors: Tensors) -> bool:
+    return (
+        fakes.fake_mode_is_active()
+        and not dispatcher.in_function_transform()
+        and all(x.is_cpu and not subclasses.overrides_dispatch(x) for x in tensors)
+    )
+
+
+def _is_compiled_for_inference(tensors: Tensors) -> bool:
+    is_recorded = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return _is_compiled_for_cpu(tensors) and not is_recorded and not torch.compiler.is_exporting()
+
+
 def _zero_state(call: Call, *leading: int) -> list[Tensor]:
     """For plain zeros Inductor would start a C++ compiler, which can take ten seconds."""
     like = call.weights[1]
-    is_traced = fakes.fake_mode_is_active() and not dispatcher.in_function_transform()
-    if not like.is_cpu or not is_traced or subclasses.overrides_dispatch(like):
+    if not _is_compiled_for_cpu([like]):
         return call.cell.zero_state(like, *leading)
     hidden, *cell = call.cell.state_shapes(like, *leading)
     first = _zeros(like.detach(), hidden)
@@ -65,9 +78,13 @@ def _run_step(call: Call, run: Run) -> Any:
             f"{[x.dim() for x in (input, *state)]} dimensions"
         )
     leading, cell = (None,) * (3 - input.dim()), call.cell
-    state = [part[leading] for part in state or _zero_state(call, *input.shape[:-1])]
+    state, rounded = state or _zero_state(call, *input.shape[:-1]), _follow_autocast(call.rounded)
+    operands = [input, *state, *call.weights, *call.biases]
+    if run is _run_ops and input.dim() == 2 and _is_compiled_for_inference(operands):
+        return cell.as_state(rnn_step(cell.name, input, state, call.weights, call.biases, rounded))
+    state = [part[leading] for part in state]
     layer = Layer(cell.name, input[leading], None, state, call.weights, call.biases)
-    _, *state = run(layer, _follow_autocast(call.rounded), 0.0)
+    _, *state = run(layer, rounded, 0.0)
     return cell.as_state([aten.reshape_temporary(x, x.shape[len(leading) :]) for x in state])
 
 

@@ -96,8 +96,5 @@ def lift_copies(
     with fakes.static_shapes(examples):
         compiled = compile_graph(module, [*example_inputs, *examples])
 
-    def run(*args: Any) -> Any:
-        weights = [*map(args.__getitem__, positions)]
-        return compiled(*args, *cache.half_copies(weights, dtype, mode, layouts))
-
-    return run
+    fetch = cache.fetcher(positions, dtype, mode, layouts)
+    return lambda *args: compiled(*args, *fetch(args))

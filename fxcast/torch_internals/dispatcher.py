@@ -37,6 +37,9 @@ leads_straight_to_cpu = _PLAIN_CPU_KEYS.__eq__
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 
 
+count_modes = _len_torch_dispatch_stack
+
+
 running_backward = torch._C._current_graph_task_id
 """A number for the backward that this thread is in, or -1."""
 

@@ -75,6 +75,10 @@ def is_outrun_by_blas() -> bool:
     return module is not None and _forced_build() is None and is_behind
 
 
+def is_loaded() -> bool:
+    return _load()[0] is not None
+
+
 def library() -> ModuleType:
     module, detail = _load()
     if module is None:

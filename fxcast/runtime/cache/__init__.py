@@ -9,19 +9,29 @@ on mapped files.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fxcast.kernels.cpu import native
 from fxcast.runtime import casts
 from fxcast.runtime.cache.entry import Entry, why_not_cached
+from fxcast.runtime.cache.shortcut import Shortcut
 from fxcast.runtime.cache.store import Layout, Store, layout_of_each
 from fxcast.runtime.copies import pack_weight
 from fxcast.torch_internals import dispatcher
 
-__all__ = ["Layout", "clear_cache", "half_copies", "shut_down", "statistics", "why_not_cached"]
+__all__ = [
+    "Layout",
+    "clear_cache",
+    "fetcher",
+    "half_copies",
+    "shut_down",
+    "statistics",
+    "why_not_cached",
+]
 
 _store = Store()
 
@@ -58,9 +68,38 @@ def half_copies(
         return _store.fetch(weights, layouts, dtype, stream, mode == "auto")
 
 
+def fetcher(
+    positions: Sequence[int], dtype: torch.dtype, mode: str, layouts: Sequence[Layout]
+) -> Callable[[tuple[Any, ...]], Sequence[Tensor]]:
+    """`half_copies` of the weights among the inputs of a graph that Dynamo guards."""
+    graph, first, shortcuts = object(), positions[0], _store.shortcuts
+
+    def fetch(inputs: tuple[Any, ...]) -> Sequence[Tensor]:
+        # One graph may serve many modules.
+        known = shortcuts.get(key := (graph, id(inputs[first])))
+        if known and not (_store.had_compiled_step or dispatcher.count_modes()):
+            if known.holds_for(inputs):
+                known.hits += 1
+                return known.tensors
+        weights = [inputs[position] for position in positions]
+        with _store.lock:
+            if known:
+                _store.drop_shortcuts()
+            tensors = half_copies(weights, dtype, mode, layouts)
+            is_training = torch.is_grad_enabled() and any(x.requires_grad for x in weights)
+            if not is_training and native.is_loaded():
+                found = list(filter(None, map(_store.holder, weights, tensors)))
+                if len(found) == len(weights):
+                    shortcuts[key] = Shortcut(inputs, positions, found, mode == "auto")
+        return tensors
+
+    return fetch
+
+
 def statistics(weights: Iterable[Tensor] | None = None) -> Statistics:
     """Of the whole cache; or of some weights, since each was last moved."""
     with _store.lock:
+        _store.drop_shortcuts()
         entries = _store.entries.copy()
         chosen = list(entries) if weights is None else entries.keys() & set(map(id, weights))
         counters: list[Store | Entry] = (
@@ -79,8 +118,8 @@ def clear_cache() -> None:
     Call it after changing a few elements of a weight through `.data` or NumPy.
     """
     with _store.lock:
+        _store.drop_shortcuts()
         _store.entries.clear()
-        _store.shortcuts.clear()
         _store.lookups = _store.misses = 0
 
 

@@ -1,47 +1,43 @@
-"""The last answer to a request in inference, with all that would make it stale.
+"""The copies that a compiled graph got last time, with all that would make them stale.
 
-It compares what `Entry` and `Store` do, but for all the weights at once, and with no Python frame
-for each. If anything differs, they find out what.
+One C call compares what `Entry` does, for all the weights. If anything differs, `Entry` finds out
+what. Dynamo's guards have already seen to each weight's type, dtype, shape and strides.
 """
 
-import itertools
-import operator
-from collections.abc import Sequence
+import functools
+from array import array
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fxcast.kernels.cpu import native
 from fxcast.runtime.cache.entry import Copy, Entry
 from fxcast.torch_internals import memory
 
-_form = operator.attrgetter("shape", "dtype")
-_requires_grad = operator.attrgetter("requires_grad")
 
-
-def _places(weights: Sequence[Tensor]) -> list[Any]:
-    return [*map(Tensor.data_ptr, weights), *map(Tensor.stride, weights), *map(_form, weights)]
+def _note(position: int, weight: Tensor, entry: Entry, copy: Copy, sample: Any) -> Iterator[int]:
+    """A `Note` of watch.h."""
+    yield from (position, id(weight), entry.address)
+    yield from (copy.version if entry.has_version else -1, copy.held_version)
+    yield from (entry.probe.strides[0] // entry.probe.itemsize, len(sample), *sample)
 
 
 class Shortcut:
     def __init__(
-        self, layouts: object, weights: Sequence[Tensor], found: list[tuple[Entry, Copy]]
+        self,
+        inputs: Sequence[Any],
+        positions: Sequence[int],
+        found: Sequence[tuple[Entry, Copy]],
+        is_sampled: bool,
     ) -> None:
-        self.layouts, self.places = layouts, _places(weights)
         self.entries = [entry for entry, _ in found]
         self.tensors: list[Any] = [copy.held for _, copy in found]
-        self.has_version = [entry.has_version for entry in self.entries]
-        self.versions = [copy.version for entry, copy in found if entry.has_version]
-        self.versions += [copy.held_version for _, copy in found]
-        self.probes = [entry.probe for entry in self.entries]
-        self.samples = [copy.sample for _, copy in found]
-
-    def holds(self, layouts: object, weights: Sequence[Tensor], is_sampled: bool) -> bool:
-        versioned = itertools.compress(weights, self.has_version)
-        return (
-            layouts == self.layouts
-            and not (torch.is_grad_enabled() and any(map(_requires_grad, weights)))
-            and _places(weights) == self.places
-            and [*map(memory.version, [*versioned, *self.tensors])] == self.versions
-            and (not is_sampled or self.probes == self.samples)
+        self.hits = 0
+        notes = array("q")
+        for position, (entry, copy) in zip(positions, found, strict=True):
+            sample = copy.sample if is_sampled else ()
+            notes.extend(_note(position, inputs[position], entry, copy, sample))
+        self.holds_for = functools.partial(
+            native.library().are_as_noted, memory.version, notes.tobytes(), self.tensors
         )

@@ -1,5 +1,6 @@
 """Finds the copies of many weights at once, and renews those that are stale."""
 
+import contextlib
 import logging
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -60,33 +61,40 @@ class Store:
         if self.had_compiled_step:
             self.had_compiled_step = False
             self._drop_trained(entry.watchers[0]() for entry in self.entries.copy().values())
-        request = (dtype, stream, is_sampled, *map(id, weights))
-        known = self.shortcuts.get(request)
-        if known is not None and known.holds(layouts, weights, is_sampled):
-            self.lookups += len(weights)
-            for entry in known.entries:
-                entry.lookups += 1
-            return [*known.tensors]
         use = Use(dtype, stream, is_sampled, torch.is_grad_enabled())
         chosen = layout_of_each(weights, layouts)
-        results, stale, lasting = self._look_up(weights, chosen, use)
+        results, stale = self._look_up(weights, chosen, use)
         if stale or any(map(use.trains, weights)):
-            self.shortcuts.clear()
+            self.drop_shortcuts()
             self._renew(weights, chosen, use, stale, results)
-        elif len(lasting) == len(weights):
-            self.shortcuts[request] = Shortcut(layouts, weights, lasting)
         return results
+
+    def holder(self, weight: Tensor, tensor: Tensor) -> tuple[Entry, Copy] | None:
+        """What holds `tensor`, if that is the copy of a weight on the host."""
+        entry = self.entries.get(id(weight))
+        if entry is None or not entry.on_host:
+            return None
+        return next(((entry, x) for x in entry.copies.values() if x.held is tensor), None)
+
+    def drop_shortcuts(self) -> None:
+        """Their hits are counted now. The collector may call this in any thread, at any time."""
+        with contextlib.suppress(KeyError):
+            while self.shortcuts:
+                _, shortcut = self.shortcuts.popitem()
+                self.lookups += shortcut.hits * len(shortcut.entries)
+                for entry in shortcut.entries:
+                    entry.lookups += shortcut.hits
 
     def forget(self, weight_id: int) -> None:
         self.entries.pop(weight_id, None)
-        self.shortcuts.clear()
+        self.drop_shortcuts()
 
     def _look_up(
         self, weights: Sequence[Tensor], layouts: Sequence[Layout], use: Use
-    ) -> tuple[list[Any], dict[int, str], list[tuple[Entry, Copy]]]:
-        """The tensors, why some are stale, and the copies that the host alone can vouch for."""
+    ) -> tuple[list[Any], dict[int, str]]:
+        """The tensors, and why some of them are stale."""
         results: list[Any] = []
-        stale, lasting = {}, []
+        stale = {}
         unchecked: dict[torch.device, list[tuple[int, Tensor, Tensor]]] = {}
         for index, (weight, (format, _)) in enumerate(zip(weights, layouts, strict=True)):
             entry, key = self._entry(weight), use.key(format)
@@ -98,13 +106,11 @@ class Store:
             results.append(found := entry.look_up(key, weight, use))
             if isinstance(found, str):
                 stale[index] = found
-            elif entry.on_host or not use.is_sampled:
-                lasting.append((entry, entry.copies[key]))
-            elif isinstance(sample := entry.copies[key].sample, Tensor):
+            elif use.is_sampled and isinstance(sample := entry.copies[key].sample, Tensor):
                 unchecked.setdefault(weight.device, []).append((index, entry.probe, sample))
         for group in unchecked.values():
             stale |= dict.fromkeys(sampling.changed(group), "its values changed")
-        return results, stale, lasting
+        return results, stale
 
     def _renew(
         self,
@@ -142,7 +148,7 @@ class Store:
         ):
             if weight.layout != torch.strided or weight.is_nested:
                 return None
-            self.shortcuts.clear()
+            self.drop_shortcuts()
             entry = self.entries[id(weight)] = Entry(weight, self.forget)
         return entry
 
@@ -185,5 +191,5 @@ class Store:
         for parameter in parameters:
             entry = self.entries.get(id(parameter))
             if entry and (parameter.requires_grad or parameter.grad is not None):
-                self.shortcuts.clear()
+                self.drop_shortcuts()
                 entry.drop_copies("an optimizer stepped")

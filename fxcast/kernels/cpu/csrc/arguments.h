@@ -142,12 +142,12 @@ class Arguments {
     return text;
   }
 
- private:
   PyObject* take() {
     if (next_ == end_) raise_type_error("a kernel got too few arguments");
     return *next_++;
   }
 
+ private:
   PyObject* const* next_;
   PyObject* const* end_;
 };

@@ -9,6 +9,7 @@
 #include "rnn_backward.h"
 #include "rnn_forward.h"
 #include "sru.h"
+#include "watch.h"
 
 namespace fxcast {
 
@@ -94,12 +95,19 @@ inline void call_sru_backward(Arguments args) {
   without_gil([&](Index threads) { sru_backward(threads, scan, io); });
 }
 
-template <void (*Call)(Arguments)>
+inline bool call_are_as_noted(Arguments args) {
+  PyObject *version_of = args.take(), *notes = args.take(), *copies = args.take();
+  return are_as_noted(version_of, notes, copies, args.take());
+}
+
+template <auto Call>
 PyMethodDef method(const char* name) {
   auto* function = +[](PyObject*, PyObject* const* items, Py_ssize_t count) -> PyObject* {
     try {
-      Call(Arguments(items, count));
-      return Py_BuildValue("");
+      if constexpr (std::is_void_v<decltype(Call(Arguments(items, count)))>)
+        return Call(Arguments(items, count)), Py_NewRef(Py_None);
+      else
+        return PyBool_FromLong(Call(Arguments(items, count)));
     } catch (const PythonError&) {
       return nullptr;
     } catch (const std::bad_alloc&) {
@@ -118,6 +126,7 @@ inline PyObject* create_module(const char* name) {
       method<call_rnn_backward>("rnn_backward"),
       method<call_sru_forward>("sru_forward"),
       method<call_sru_backward>("sru_backward"),
+      method<call_are_as_noted>("are_as_noted"),
       {"uses_openmp", [](PyObject*, PyObject*) { return PyBool_FromLong(bool(pool)); }, METH_NOARGS,
        nullptr},
       {},
