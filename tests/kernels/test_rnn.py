@@ -320,3 +320,18 @@ def packed(*batch_sizes, dtype=torch.int64):
 def test_bad_operands_are_refused(change, message):
     with pytest.raises(RuntimeError, match=message):
         rnn_layer(*(layer_operands() | change).values())
+
+
+def test_the_op_for_a_step_is_a_layer_of_one_step():
+    cell, x = torch.nn.LSTMCell(5, 7), torch.randn(3, 5, requires_grad=True)
+    state = [torch.randn(3, 7) for _ in range(2)]
+    weights, biases = [cell.weight_ih, cell.weight_hh], [cell.bias_ih, cell.bias_hh]
+    operands = "lstm", x, state, weights, biases, [weight.detach() for weight in weights]
+    found, expected = torch.ops.fxcast.rnn_step(*operands), cell(x, state)
+    torch.testing.assert_close(found, list(expected))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(h.sum(), [x, *weights]) for h, _ in (found, expected))
+    )
+    torch.library.opcheck(
+        torch.ops.fxcast.rnn_step, operands, test_utils=("test_schema", "test_faketensor")
+    )

@@ -288,3 +288,25 @@ def test_weights_can_be_swapped_once_the_cache_is_cleared():
     gc.collect()
     torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.zeros(16, 16)))
     assert not model[0].weight.any()
+
+
+WRITES = {
+    "in place": lambda weight: weight.detach()[3, 5].add_(1),
+    "through data": lambda weight: weight.data[:, -4:].add_(1),
+    "other memory": lambda weight: setattr(weight, "data", weight.data.clone().fill_diagonal_(1)),
+    "to the copy": lambda weight: cache.half_copies([weight], torch.float16, "auto")[0].zero_(),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@torch.no_grad()
+def test_a_warm_call_needs_no_lookup_in_python_and_still_sees_each_write(write, monkeypatch):
+    model, x = MLP(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 8)), torch.randn(4, 16)
+    function = compiled(model, "eager")
+    function(x)
+    with monkeypatch.context() as patch:
+        patch.delattr(cache, "half_copies")
+        function(x)
+    write(model[0].weight)
+    assert_equal(function(x), transformed(model, weight_cache="off")(x))
+    assert cache.statistics([model[2].weight])[:2] == (2, 1)

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fxcast
 from fxcast import ops
+from fxcast.errors import FxcastWarning
 from fxcast.ops import dispatch
 from fxcast.ops.linear import linear
 from fxcast.torch_internals import dispatcher
@@ -163,3 +164,27 @@ def test_a_cpp_wrapper_calls_the_ops_themselves():
     model, x = recurrent_model(), torch.randn(5, 3, 16)
     with torch.no_grad():
         assert error(inductor(model, inductor={"cpp_wrapper": True})(x), model(x)) < 5e-3
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+@torch.no_grad()
+def test_a_step_in_inference_takes_the_cells_own_tensors(kind, calls_skip_the_dispatcher):
+    def forward(self, x, state):
+        return self.cell(x, state)
+
+    model, x = net(forward, cell=kind(16, 20)), rows(3)
+    state, function = model.cell(rows(3)), inductor(model)
+    found, [code] = run_and_get_code(function, x, state)
+    assert "rnn_step_into.default.prechecked_on_cpu(" in code and "reinterpret_tensor(" not in code
+    torch.testing.assert_close(found, model(x, state), atol=2e-3, rtol=0)
+    torch.testing.assert_close(function(x, state), found, atol=0, rtol=0)
+
+
+@pytest.mark.falls_back
+@torch.no_grad()
+def test_the_reference_takes_over_a_compiled_step(monkeypatch, calls_skip_the_dispatcher):
+    model, x = net(lambda self, x: self.cell(x, (x, x)), cell=nn.LSTMCell(16, 16)), rows(3)
+    monkeypatch.setattr(dispatch.implementation("rnn", "cpu"), "forward", None)
+    with pytest.warns(FxcastWarning, match="slower reference route"):
+        found = inductor(model)(x)
+    torch.testing.assert_close(found, model(x), atol=2e-3, rtol=0)

@@ -44,8 +44,9 @@ def has_half_arithmetic(dtype: torch.dtype) -> bool:
 
 def half_speed(dtype: torch.dtype) -> int:
     """2 with matrix units for `dtype`, 1 with vector instructions, and 0 with neither."""
-    has_matrix_units = any(_has(x) for x in _HALF_FEATURES[dtype] if x.startswith("amx"))
-    return has_half_arithmetic(dtype) * (1 + has_matrix_units)
+    if not has_half_arithmetic(dtype):
+        return 0
+    return 1 + any(_has(x) for x in _HALF_FEATURES[dtype] if x.startswith("amx"))
 
 
 @functools.cache
