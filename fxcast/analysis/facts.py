@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from fxcast.analysis import nodes
 from fxcast.analysis.effects import Effects
+from fxcast.analysis.loops import is_loop
 from fxcast.analysis.scopes import Scopes
 from fxcast.analysis.selectors import Scope
 from fxcast.policy import Policy, lists
@@ -89,6 +90,8 @@ class Facts:
         )
 
     def parameters_of(self, node: Node) -> list[Tensor]:
+        if is_loop(node):  # Its operands are those of the layers in its step.
+            return []
         examples = (self.tensors.get(operand) for operand in node.all_input_nodes)
         return [x for x in examples if isinstance(x, nn.Parameter)]
 

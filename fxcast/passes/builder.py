@@ -100,7 +100,7 @@ class Splicer(GraphAppendingTracer):
         self.created.append(node)
         mode = next(map(fakes.fake_mode_of, tensors_in(value(self.origin))), None)
         if mode and kind in ("call_function", "call_method"):
-            with mode, fakes.keeping_sizes_symbolic():
+            with mode, fakes.keeping_sizes_symbolic(), fakes.without_saved_tensor_hooks():
                 set_value(node, evaluate(node), self.origin)
         return node
 

@@ -56,6 +56,12 @@ def _fix_floats(step: GraphModule) -> None:
     step.recompile()
 
 
+def _pass_formats_in(loop: Loop) -> None:
+    """A copy got its format after the step was planned, and an inner loop is traced for that."""
+    for placeholder, copy in loop.operands(Group.COPIES).items():
+        builder.set_value(placeholder, value(copy), placeholder)
+
+
 def _with_factors(step: GraphModule, products: list[Node]) -> GraphModule:
     """A step that also gives each product's input, and the value that gets its true gradient."""
     output, factors = step.graph.output_node(), list[Any]()
@@ -151,6 +157,8 @@ class _Lowering:
                 regions = [*regions, _autocast_of(node)]
             elif op_name(node) == "_exit_autocast":
                 regions = regions[:-1]
+            if is_loop(node):
+                _pass_formats_in(Loop(node))
             for body in map(nodes.attribute, nodes.bodies(node)):
                 if _has_loop(body):
                     self.visit(body, regions)

@@ -11,15 +11,26 @@ import torch
 from torch.fx import Graph
 
 from fxcast.analysis import nodes
+from fxcast.analysis.effects import Effects
 from fxcast.analysis.facts import Target
 from fxcast.analysis.loops import Group, Loop, loops_in, obstacle_to
 from fxcast.analysis.nodes import value
+from fxcast.passes import builder
 from fxcast.passes.context import Context
 from fxcast.passes.loops import edits, moves, parts, purity
 from fxcast.passes.loops.cells import open_cells
 from fxcast.passes.loops.concatenations import split_products
 from fxcast.passes.loops.sequences import move_cells_out
 from fxcast.passes.lower import lower
+
+
+def _copy_what_is_written(loop: Loop, effects: Effects) -> None:
+    """A scan may keep an operand for backward that the user's own ops had no need of."""
+    for operand in loop.node.all_input_nodes:
+        if isinstance(value(operand), torch.Tensor) and effects.is_written(operand):
+            with loop.node.graph.inserting_before(loop.node):
+                copy = builder.call(loop.node, torch.clone, operand, traced=value(operand).clone())
+            loop.node.replace_input_with(operand, copy)
 
 
 def _split(loop: Loop, context: Context) -> None:
@@ -42,6 +53,8 @@ def _split(loop: Loop, context: Context) -> None:
     loop.step.recompile()
     if not loop.results and not any(map(nodes.is_call, loop.graph.nodes)):
         edits.erase(loop)
+    elif torch.is_grad_enabled():
+        _copy_what_is_written(loop, Effects(loop.node.graph, context.tensors))
 
 
 def split_loops(graph: Graph, context: Context) -> None:

@@ -26,7 +26,12 @@ def trace(function: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
     mode, versions = fakes.fake_mode_of(tensors[0]), [x._version for x in tensors]
     assert mode is not None
     assert mode.shape_env is not None
-    with mode, fakes.keeping_sizes_symbolic(), mode.shape_env.ignore_fresh_unbacked_symbols():
+    with (
+        mode,
+        fakes.keeping_sizes_symbolic(),
+        fakes.without_saved_tensor_hooks(),
+        mode.shape_env.ignore_fresh_unbacked_symbols(),
+    ):
         module = make_fx(function)(*args)
         if versions != [x._version for x in tensors]:
             raise NotImplementedError("it writes to an argument")
@@ -91,7 +96,9 @@ class Compiled:
 
     def _symbol(self, index: int, size: int) -> Any:
         source = torch._dynamo.source.LocalSource(f"size{index}")
-        symbol = self._shapes.create_symbol(size, source, DimDynamic.DYNAMIC, positive=size >= 0)
+        symbol = self._shapes.create_symbol(
+            size, source, DimDynamic.DYNAMIC, positive=size >= 0 or None
+        )
         return self._shapes.create_symintnode(symbol, hint=size, source=source)
 
     def serves(self, sizes: Sequence[int]) -> bool:

@@ -36,6 +36,11 @@ def keeping_sizes_symbolic() -> contextlib.AbstractContextManager[object]:
     return torch._C._EnablePythonDispatcher()
 
 
+def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[object]:
+    """The caller's hooks, such as those of a checkpoint, must not be given fake tensors."""
+    return torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
+
+
 def new_fake_mode() -> torch._subclasses.FakeTensorMode:
     return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
 

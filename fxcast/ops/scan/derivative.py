@@ -4,6 +4,7 @@ Its states are the gradients of the states, and the running totals of the consta
 Its rows are the values that forward kept, and the gradients of the outputs.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,17 +16,14 @@ from fxcast.ops.scan import graphs, saving
 from fxcast.ops.scan.joint import Joint
 from fxcast.ops.scan.step import InductorOptions, Step, digest
 
-Scan = Callable[[Step, int, Sequence[Tensor], Sequence[Tensor], Sequence[Any]], list[Tensor]]
+Scan = Callable[..., list[Tensor]]
+"""Runs the op, from a step, a length, states, rows and constants."""
 
 
-def forward_effects(joint: Joint) -> list[Node]:
-    backward = graphs.descendants(joint.module, [*joint.tangents.values(), *joint.totals.values()])
-    return [x for x in joint.module.graph.nodes if graphs.has_effect(x) and x not in backward]
-
-
-def _measure_what_is_at_hand(joint: Joint, forward: set[Node], at_hand: list[Node]) -> None:
+def _measure_what_is_at_hand(joint: Joint, at_hand: list[Node]) -> None:
     """Backward reads each size from a tensor that it has anyway, and keeps none for its shape."""
     graph, sym_size = joint.module.graph, torch.ops.aten.sym_size.int
+    forward = graphs.ancestors([*joint.results, *joint.effects])
     places = {
         str(size): (node, dim)
         for node in filter(graphs.is_tensor, at_hand)
@@ -39,12 +37,28 @@ def _measure_what_is_at_hand(joint: Joint, forward: set[Node], at_hand: list[Nod
             node.replace_all_uses_with(own, lambda user: user not in forward)
 
 
+def _values_to_keep(joint: Joint, wanted: list[Node], states: int, rows: int) -> list[Node]:
+    module, varying = joint.module, joint.arguments[: states + rows]
+    draws = filter(graphs.draws, module.graph.nodes)
+    repeated = graphs.descendants(module, [*varying, *draws]) - joint.backward
+    forward, used = (
+        [x for x in module.graph.nodes if x in repeated],
+        graphs.ancestors(wanted, repeated),
+    )
+    choose = functools.partial(saving.cheapest, forward, used & repeated, varying[states:])
+    kept = choose()
+    # Whoever keeps a state from before each step has it from after each step too.
+    pairs = zip(joint.arguments[:states], joint.results, strict=False)
+    free = [x for pair in pairs if set(pair) & set(kept) for x in pair if not graphs.is_view(x)]
+    return choose(free) if free else kept
+
+
 class Derivative:
     def __init__(
         self, joint: Joint, states: int, rows: int, options: InductorOptions | None
     ) -> None:
-        module, arguments, effects = joint.module, joint.arguments, forward_effects(joint)
-        self._states, self._rows, self._results = states, rows, len(joint.results)
+        module, arguments = joint.module, joint.arguments
+        self._states, self._result_count = states, len(joint.results)
         self.differentiable = list(joint.tangents)
         self._carried = [place for place in joint.tangents if place < states]
         self._totals = {place: node.meta["val"].dtype for place, node in joint.totals.items()}
@@ -52,44 +66,30 @@ class Derivative:
         tangents = [node for place, node in joint.tangents.items() if place >= states]
         updates = [joint.gradients[place] for place in (*self._carried, *self._totals)]
         of_rows = {i: node for i, node in joint.gradients.items() if states <= i < states + rows}
-        wanted = [*of_rows.values(), *(node for _, *pair in joint.factors for node in pair)]
+        stacks = [*of_rows.values(), *(node for _, *pair in joint.factors for node in pair)]
 
-        forward = graphs.ancestors([*joint.results, *effects])
-        constants = arguments[states + rows :]
-        _measure_what_is_at_hand(joint, forward, [*constants, *tangents, *carried])
-        kept = self._choose(joint, [*carried, *tangents], [*updates, *wanted])
-        # A state that is kept both before and after its step is stacked once.
+        _measure_what_is_at_hand(joint, [*arguments[states + rows :], *tangents, *carried])
+        kept = _values_to_keep(joint, [*updates, *stacks], states, rows)
         later = {joint.results[i]: i for i in range(states) if arguments[i] in kept}
-        later = {x: i for x, i in later.items() if x in kept and x not in arguments}
-        stacked = [x for x in kept if x not in later and x not in arguments[states:]]
-        self.forward = Step(
-            graphs.extract(module, arguments, [*joint.results, *stacked], effects),
-            states,
-            rows,
-            options,
-        )
+        later = {node: i for node, i in later.items() if node in kept and node not in arguments}
+        kept = [node for node in kept if node not in later]
+        saved = [node for node in kept if node not in arguments[states:]]
+        forward = graphs.extract(module, arguments, [*joint.results, *saved], joint.effects)
+        self.forward = Step(forward, states, rows, options)
 
-        needed = graphs.ancestors([*updates, *wanted], set(kept))
-        constants = [node for node in constants if node in needed]
-        kept = [*(node for node in kept if node not in later), *later]
-        outputs = [x for x in dict.fromkeys(wanted) if x not in (*kept, *tangents)]
-        inputs = [*carried, *kept, *tangents, *constants]
-        self.backward = Step(
-            graphs.extract(module, inputs, [*updates, *outputs]),
-            len(carried),
-            len(kept) + len(tangents),
-            options,
-            is_reversed=True,
-        )
+        own_rows = [*kept, *later, *tangents]
+        needed = graphs.ancestors([*updates, *stacks], set(own_rows))
+        constants = [node for node in arguments[states + rows :] if node in needed]
+        outputs = [node for node in dict.fromkeys(stacks) if node not in own_rows]
+        backward = graphs.extract(module, [*carried, *own_rows, *constants], [*updates, *outputs])
+        self.backward = Step(backward, len(carried), len(own_rows), options, is_reversed=True)
 
-        # Places in the forward's arguments followed by its results.
-        places = {node: i for i, node in enumerate(arguments)}
-        places |= {x: len(arguments) + self._results + i for i, x in enumerate(stacked)}
-        self._kept = [places[node] for node in kept if node not in later]
+        # Places among forward's arguments, followed by what it stacks for backward.
+        place_of = {node: i for i, node in enumerate([*arguments, *saved])}.__getitem__
+        self._kept, self._constants = list(map(place_of, kept)), list(map(place_of, constants))
         self._later = [(state, kept.index(arguments[state])) for state in later.values()]
-        self._constants = [places[node] for node in constants]
-        # Places in the backward's outputs followed by its rows.
-        place_of = [*outputs, *kept, *tangents].index
+        # Places among backward's outputs, followed by its rows.
+        place_of = {node: i for i, node in enumerate([*outputs, *own_rows])}.__getitem__
         self._of_rows = {row: place_of(node) for row, node in of_rows.items()}
         self._factors = [(x, place_of(grad), place_of(input)) for x, grad, input in joint.factors]
         self.key = digest(
@@ -99,35 +99,18 @@ class Derivative:
             [self._of_rows, [(x.weight, x.is_input_first, i, j) for x, i, j in self._factors]],
         )
 
-    def _choose(self, joint: Joint, given: list[Node], wanted: list[Node]) -> list[Node]:
-        module, states = joint.module, self._states
-        varying = joint.arguments[: states + self._rows]
-        backward = graphs.descendants(module, given)
-        repeated = graphs.descendants(module, [*varying, *filter(graphs.draws, module.graph.nodes)])
-        forward = [node for node in module.graph.nodes if node in repeated - backward]
-        used = graphs.ancestors(wanted, set(forward))
-        needed = [node for node in forward if node in used]
-        kept = saving.cheapest(forward, needed, varying[states:])
-        pairs = zip(joint.arguments[:states], joint.results, strict=False)
-        free = [x for pair in pairs if any(x in kept for x in pair) for x in pair]
-        free = [node for node in free if not graphs.is_view(node)]
-        return saving.cheapest(forward, needed, varying[states:], free) if free else kept
-
     def run_forward(
         self, scan: Scan, length: int, arguments: Sequence[Any]
     ) -> tuple[list[Tensor], list[Any]]:
         """The scan's results, and what `run_backward` needs."""
-        states, end = self._states, self._states + self._rows
-        results = scan(
-            self.forward, length, arguments[:states], arguments[states:end], arguments[end:]
-        )
-        pool = [*arguments, *results]
+        results = scan(self.forward, length, *self.forward.grouped(arguments))
+        pool = [*arguments, *results[self._result_count :]]
         saved = [
             *(pool[place] for place in self._kept),
             *(results[state].clone() for state, _ in self._later),
             *(pool[place] for place in (*self._constants, *self._totals)),
         ]
-        return results[: self._results], saved
+        return results[: self._result_count], saved
 
     def run_backward(
         self, scan: Scan, length: int, saved: Sequence[Any], grads: Sequence[Tensor]

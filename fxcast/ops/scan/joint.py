@@ -1,7 +1,8 @@
 """Trace a step together with its backward, so that autograd and the user's own backwards apply."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,9 +39,6 @@ class Body(NamedTuple):
     """Fake too."""
     products: Sequence[Product] = ()
 
-    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
-        return self.function(*arguments)[: self.states + len(self.outputs)]
-
 
 @dataclasses.dataclass
 class Joint:
@@ -57,6 +55,18 @@ class Joint:
     """Of the arguments. That of a constant is its next total."""
     factors: list[tuple[Product, Node, Node]]
     """Each with its result's gradient and its input."""
+    wanted: list[int]
+    """The arguments that require grad, whether or not they get one."""
+
+    @property
+    def backward(self) -> set[Node]:
+        return graphs.descendants(self.module, [*self.tangents.values(), *self.totals.values()])
+
+    @property
+    def effects(self) -> list[Node]:
+        """Those of forward."""
+        backward = self.backward
+        return [x for x in self.module.graph.nodes if graphs.has_effect(x) and x not in backward]
 
 
 def stand_in(traced: Any, requires_grad: bool = False, dtype: torch.dtype | None = None) -> Any:
@@ -64,13 +74,13 @@ def stand_in(traced: Any, requires_grad: bool = False, dtype: torch.dtype | None
     if not isinstance(traced, Tensor):
         return traced
     with traced.fake_mode:  # type: ignore[attr-defined]
-        options = {"dtype": dtype or traced.dtype, "device": traced.device}
-        empty = torch.empty_permuted(traced.shape, order_of(traced), **options)  # type: ignore[arg-type]
+        order, dtype = order_of(traced), dtype or traced.dtype
+        empty = torch.empty_permuted(traced.shape, order, dtype=dtype, device=traced.device)
     return empty.requires_grad_(requires_grad)
 
 
-def _total_dtype(constant: Tensor) -> torch.dtype:
-    return constant.dtype if constant.is_complex() else wide_dtype(constant)
+def _total_for(constant: Tensor) -> Tensor:
+    return stand_in(constant, dtype=None if constant.is_complex() else wide_dtype(constant))
 
 
 def _like(tensor: Tensor, state: Tensor) -> Tensor:
@@ -79,65 +89,59 @@ def _like(tensor: Tensor, state: Tensor) -> Tensor:
     return in_order(tensor, order_of(state))
 
 
+def _take(items: Iterator[Any], like: Iterable[Any]) -> list[Any]:
+    return [next(items) for _ in like]
+
+
 class _Tracer:
     def __init__(self, body: Body, arguments: list[Any]) -> None:
         self.body, self.arguments = body, arguments
+        self.results = [*arguments[: body.states], *body.outputs]
         self.wanted = [i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False)]
-        self.wanted = [i for i in self.wanted if all(i != x.weight for x in body.products)]
-        self.carried = [i for i in self.wanted if i < body.states]
-        self.summed = [i for i in self.wanted if i >= body.states + body.rows]
-        self.likes = [*arguments[: body.states], *body.outputs]
+        self.sources = [i for i in self.wanted if all(i != x.weight for x in body.products)]
+        self.carried = [i for i in self.sources if i < body.states]
+        self.summed = [i for i in self.sources if i >= body.states + body.rows]
         self.differentiable: list[int] = []
 
     def trace(self) -> Joint:
-        tangents = [stand_in(x) for x in self.likes]
-        totals = [
-            stand_in(x, dtype=_total_dtype(x)) for x in map(self.arguments.__getitem__, self.summed)
-        ]
-        module = aten_graphs.trace(self._joint, [*self.arguments, *tangents, *totals])
+        totals = [_total_for(self.arguments[i]) for i in self.summed]
+        examples = [*self.arguments, *map(stand_in, self.results), *totals]
+        module = aten_graphs.trace(self._joint, examples)
         _drop_aliases(module)
-        given, results = iter(graphs.placeholders(module)), iter(graphs.results(module))
-        arguments, tangents = [next(given) for _ in self.arguments], [next(given) for _ in tangents]
-        forward = [next(results) for _ in self.likes]
-        gradients = {place: node for place in self.wanted if (node := next(results))}
-        factors = [(product, next(results), next(results)) for product in self.body.products]
+        given, found = iter(graphs.placeholders(module)), iter(graphs.results(module))
+        arguments, tangents = _take(given, self.arguments), _take(given, self.results)
+        results = _take(found, self.results)
+        gradients = {place: node for place in self.sources if (node := next(found))}
+        factors = [(product, next(found), next(found)) for product in self.body.products]
         return Joint(
             module,
             arguments,
-            forward,
+            results,
             {place: tangents[place] for place in sorted({*self.carried, *self.differentiable})},
             {i: total for i, total in zip(self.summed, given, strict=True) if i in gradients},
             gradients,
-            [factor for factor in factors if factor[1]],
+            [(product, grad, input) for product, grad, input in factors if grad],
+            self.wanted,
         )
 
-    def _joint(self, *given: Any) -> list[Tensor | None]:
-        body, count, end = self.body, len(self.arguments), len(self.likes)
-        arguments, tangents, totals = (
-            given[:count],
-            given[count : count + end],
-            given[count + end :],
-        )
-        computed = body.function(*arguments)
+    def _joint(self, *examples: Any) -> list[Tensor | None]:
+        given, count, end = iter(examples), self.body.states, len(self.results)
+        arguments, tangents = _take(given, self.arguments), _take(given, self.results)
+        computed = self.body.function(*arguments)
         results, inputs, products = computed[:end], computed[end::2], computed[end + 1 :: 2]
         self.differentiable = [i for i, result in enumerate(results) if result.requires_grad]
-        sources = [*(arguments[i] for i in self.wanted), *products]
         with dispatcher.without_autocast():
-            found = _gradients(results, tangents, sources)
-            by_place = dict(zip(self.wanted, found, strict=False))
+            sources = [*(arguments[i] for i in self.sources), *products]
+            found = iter(_gradients(results, tangents, sources))
+            grads = dict(zip(self.sources, _take(found, self.sources), strict=True))
             for i in self.carried:
-                grad = by_place[i]
-                by_place[i] = _like(
-                    torch.zeros_like(tangents[i]) if grad is None else grad, tangents[i]
-                )
-            for i, total in zip(self.summed, totals, strict=True):
-                if (grad := by_place[i]) is not None:
-                    by_place[i] = _like(total + grad, total)
-            states = map(_like, results, arguments[: body.states])
-            factors = (
-                x for pair in zip(found[len(self.wanted) :], inputs, strict=True) for x in pair
-            )
-            return [*states, *results[body.states :], *by_place.values(), *factors]
+                grad = torch.zeros_like(tangents[i]) if grads[i] is None else grads[i]
+                grads[i] = _like(grad, tangents[i])
+            for i, total in zip(self.summed, given, strict=True):
+                grads[i] = None if grads[i] is None else _like(total + grads[i], total)
+            factors = itertools.chain(*zip(found, inputs, strict=True))
+            states = map(_like, results, arguments[:count])
+            return [*states, *results[count:], *grads.values(), *factors]
 
 
 def _gradients(

@@ -42,6 +42,17 @@ class Layout(NamedTuple):
             return cls((_named(traced),))
         return cls(tuple(map(_named, traced.shape)), order_of(traced), traced.dtype, traced.device)
 
+    def describes(self, argument: Any, is_stacked: bool) -> bool:
+        """As far as sizes that are plain numbers show."""
+        if not isinstance(argument, Tensor):
+            return self.dtype is None
+        shape = argument.shape[is_stacked:]
+        return (argument.dtype, len(shape)) == (self.dtype, len(self.sizes)) and all(
+            size == given
+            for size, given in zip(self.sizes, shape, strict=True)
+            if isinstance(size, int) and isinstance(given, int)
+        )
+
     def conform(self, argument: Any) -> Any:
         return in_order(argument, self.order) if self.dtype else argument
 

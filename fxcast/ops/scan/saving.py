@@ -6,7 +6,7 @@ torch's own partitioner would count the weights, which cost a scan nothing.
 
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 from torch.fx import Node
@@ -45,7 +45,10 @@ def _cost(node: Node, rows: Collection[Node]) -> float:
 
 
 def cheapest(
-    forward: list[Node], needed: Iterable[Node], rows: Collection[Node], free: Collection[Node] = ()
+    forward: list[Node],
+    needed: Collection[Node],
+    rows: Collection[Node],
+    free: Collection[Node] = (),
 ) -> list[Node]:
     """Some of the `forward` nodes, from which the `needed` ones follow with cheap ops alone."""
     import networkx  # type: ignore[import-untyped]
@@ -60,8 +63,7 @@ def cheapest(
         )
         if not _is_cheap(node):
             network.add_edge(_SOURCE, entry)
-    needed = [node for node in needed if node in entries]
-    network.add_edges_from((entries[node] + 1, _SINK) for node in needed)
+    network.add_edges_from((entries[node] + 1, _SINK) for node in forward if node in needed)
     _, (before, _) = networkx.minimum_cut(network, _SOURCE, _SINK)
     cut = {node for node, entry in entries.items() if entry in before and entry + 1 not in before}
     used = graphs.ancestors(needed, cut)

@@ -1,10 +1,12 @@
 """What a scan runs for each row: a graph of ATen ops, which Inductor compiles on the first call."""
 
+import collections
 import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -18,7 +20,7 @@ LAYER = "the step of a loop"
 """In the words of the report."""
 
 InductorOptions = dict[str, Any]
-# A step is small: with Inductor's 512, starting threads for 2,048 elements tripled a kernel's time.
+# A step is small. With Inductor's 512, a kernel of 2,048 elements would start threads.
 _DEFAULT_OPTIONS = {"cpp.min_chunk_size": 4096}
 Boxed = Callable[[list[Any]], Sequence[Tensor]]
 
@@ -64,7 +66,7 @@ class _Inductor:
             for dim, size in enumerate(layout.sizes)
             if isinstance(size, str)
         }
-        self._versions: list[aten_graphs.Compiled] = []
+        self._versions: dict[Hashable, list[aten_graphs.Compiled]] = collections.defaultdict(list)
         self._function_for_sizes = functools.lru_cache(maxsize=1024)(self._find_or_compile)
 
     def describe(self) -> str:
@@ -73,13 +75,17 @@ class _Inductor:
     def function_for(self, arguments: Sequence[Any]) -> Boxed:
         named = ((arguments[index], dim) for index, dim in self._places.values())
         sizes = tuple(x.shape[dim] if isinstance(x, Tensor) else x for x, dim in named)
-        return self._function_for_sizes(sizes)
+        # Inductor builds both into its code, and here no guard of Dynamo's looks after that.
+        settings = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+        return self._function_for_sizes(sizes, settings)
 
-    def _find_or_compile(self, sizes: tuple[int, ...]) -> Boxed:
-        found = next((version for version in self._versions if version.serves(sizes)), None)
+    def _find_or_compile(self, sizes: tuple[int, ...], settings: Hashable) -> Boxed:
+        versions = self._versions[settings]
+        found = next((version for version in versions if version.serves(sizes)), None)
         if found is None:
-            found = aten_graphs.Compiled(self._body, sizes, self._examples, self._options)
-            self._versions.append(found)
+            versions.append(
+                found := aten_graphs.Compiled(self._body, sizes, self._examples, self._options)
+            )
         return found.call
 
     def _examples(self, sizes: Sequence[Any]) -> list[Any]:
@@ -100,6 +106,7 @@ class Step:
     ) -> None:
         """`module` is functional and has traced values. Without `options` it runs op by op."""
         given, self.is_reversed = graphs.placeholders(module), is_reversed
+        self._states, self._rows = states, rows
         self.draws = any(map(graphs.draws, module.graph.nodes))
         self.prologue, self.body = _split(module, given[: states + rows])
         self.layouts, inner = (
@@ -113,6 +120,11 @@ class Step:
         self.key = digest(graphs.text_of(module), self.layouts, states, rows, options, is_reversed)
         for node in (*self.prologue.graph.nodes, *self.body.graph.nodes):
             node.meta.clear()  # Fake values would keep the whole compilation alive.
+
+    def grouped(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+        """As states, rows and constants."""
+        end = self._states + self._rows
+        return arguments[: self._states], arguments[self._states : end], arguments[end:]
 
     def _conform(
         self, states: Sequence[Tensor], rows: Sequence[Tensor], constants: Sequence[Any]

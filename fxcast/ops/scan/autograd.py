@@ -1,0 +1,97 @@
+"""The scan's backward is its traced derivative. Any other derivative is that of the plain loop."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+from fxcast.ops import library
+from fxcast.ops.scan.op import Call, call
+from fxcast.ops.scan.registry import entry_of
+from fxcast.ops.scan.step import Step
+from fxcast.torch_internals import dispatcher, fakes
+
+
+def plain_loop(*args: Any) -> list[Tensor]:
+    given = Call.of(args)
+    if (plain := entry_of(given.key).plain) is None:
+        raise RuntimeError("scan: this step is part of a derivative, and has none of its own")
+    return list(plain(*given[1:]))
+
+
+def _scan(step: Step, *operands: Any) -> list[Tensor]:
+    with dispatcher.below_autograd():
+        return call(step.key, *operands)
+
+
+class _Draws:
+    """The state of the generators before a scan, from which it can draw the same again."""
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._cpu = torch.get_rng_state()
+        self._devices, self._states = get_device_states(*tensors)
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        with torch.random.fork_rng(self._devices):
+            torch.set_rng_state(self._cpu)
+            if self._devices:
+                set_device_states(self._devices, self._states)
+            yield
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, key: str, length: int, *arguments: Any) -> tuple[Tensor, ...]:
+        entry = entry_of(key)
+        assert entry.derivative is not None
+        is_real = not fakes.fake_mode_is_active()
+        ctx.draws = _Draws(arguments) if entry.step.draws and is_real else None
+        results, saved = entry.derivative.run_forward(_scan, length, arguments)
+        # The arguments serve a second derivative. A compiler, which has none, drops them.
+        held = [*saved, *arguments]
+        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in held))
+        ctx.sizes = [None if isinstance(x, Tensor) else x for x in held]
+        ctx.entry, ctx.length, ctx.saved_count = entry, length, len(saved)
+        constant = (x for i, x in enumerate(results) if i not in entry.derivative.differentiable)
+        ctx.mark_non_differentiable(*constant)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        pairs = zip(ctx.saved_tensors, ctx.sizes, strict=True)
+        held = [size if tensor is None else tensor for tensor, size in pairs]
+        saved, arguments = held[: ctx.saved_count], held[ctx.saved_count :]
+        if torch.is_grad_enabled():
+            return None, None, *_differentiable_gradients(ctx, arguments, grads)
+        found = ctx.entry.derivative.run_backward(_scan, ctx.length, saved, library.resolved(grads))
+        needs = ctx.needs_input_grad[2:]
+        return None, None, *(found.get(i) if need else None for i, need in enumerate(needs))
+
+
+def _differentiable_gradients(
+    ctx: Any, arguments: Sequence[Any], grads: Sequence[Tensor]
+) -> list[Tensor | None]:
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    sizes = arguments[len(tensors) :]
+
+    def plain(*given: Tensor) -> Sequence[Tensor]:
+        return ctx.entry.plain(ctx.length, *ctx.entry.step.grouped([*given, *sizes]))
+
+    with ctx.draws.again() if ctx.draws else contextlib.nullcontext():
+        return [*library.differentiable_gradients(plain, tensors, grads), *[None] * len(sizes)]
+
+
+def record(*args: Any) -> list[Tensor]:
+    given = Call.of(args)
+    entry, arguments = entry_of(given.key), given.arguments
+    wanted = (i for i, x in enumerate(arguments) if getattr(x, "requires_grad", False))
+    if not entry.wanted.issuperset(wanted):
+        return plain_loop(*args)
+    if entry.derivative is not None:
+        return list(_Scan.apply(given.key, given.length, *arguments))
+    with dispatcher.below_autograd():
+        return call(*given)

@@ -1,0 +1,84 @@
+"""The schema of the scan, its checks, and its fake."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxcast.ops import library
+from fxcast.ops.scan.registry import step_of
+from fxcast.torch_internals import fakes
+
+_PARAMETERS = (
+    "str step, SymInt length, Tensor[] states, Tensor[] rows, Tensor[] constants, SymInt[] sizes"
+)
+
+
+class Call(NamedTuple):
+    key: str
+    length: int
+    states: Sequence[Tensor]
+    rows: Sequence[Tensor]
+    constants: Sequence[Any]
+    """The tensors, and then the sizes."""
+
+    @classmethod
+    def of(cls, args: Sequence[Any]) -> "Call":
+        key, length, states, rows, tensors, sizes, *_ = args
+        return cls(key, length, states, rows, [*tensors, *sizes])
+
+    @property
+    def arguments(self) -> list[Any]:
+        """In the order of the step's."""
+        return [*self.states, *self.rows, *self.constants]
+
+
+def _check(*args: Any) -> None:
+    given = Call.of(args)
+    fakes.assume(given.length >= 1, lambda: f"scan: length must be at least 1, got {given.length}")
+    for rows in given.rows:
+        is_whole = rows.dim() > 0 and rows.shape[0] == given.length
+        fakes.assume(is_whole, lambda: f"scan: each of rows must have {given.length} rows")
+    layouts, first_row = step_of(given.key).layouts, len(given.states)
+    if len(given.arguments) != len(layouts):
+        raise RuntimeError(
+            f"scan: the step takes {len(layouts)} arguments, got {len(given.arguments)}"
+        )
+    for index, (layout, argument) in enumerate(zip(layouts, given.arguments, strict=True)):
+        if not layout.describes(argument, is_stacked=0 <= index - first_row < len(given.rows)):
+            got = f"{argument.dtype} {argument.shape}" if isinstance(argument, Tensor) else argument
+            wanted = f"{layout.dtype or 'a size'} {list(layout.sizes)}"
+            raise RuntimeError(f"scan: the step takes {wanted} as argument {index}, got {got}")
+
+
+def _run(device: str, *args: Any) -> list[Tensor]:
+    given = Call.of(args)
+    return step_of(given.key).scan(device, *given[1:])
+
+
+def _fake(*args: Any) -> list[Tensor]:
+    given = Call.of(args)
+    return step_of(given.key).allocate(*given[1:])
+
+
+scan = library.primitive(f"scan({_PARAMETERS}) -> Tensor[]", _run, _fake, _check)
+random_scan = library.primitive(
+    f"random_scan({_PARAMETERS}, Tensor token) -> Tensor[]", _run, _fake, _check, draws=True
+)
+
+
+def call(
+    key: str,
+    length: int,
+    states: Sequence[Tensor],
+    rows: Sequence[Tensor],
+    constants: Sequence[Any],
+) -> list[Tensor]:
+    """The op that suits a step. Tensors come first among the constants."""
+    tensors = [x for x in constants if isinstance(x, Tensor)]
+    args = key, length, list(states), list(rows), tensors, list(constants[len(tensors) :])
+    if not step_of(key).draws:
+        return scan(*args)
+    # AOTAutograd merges equal calls of any op that is not torch's, but never two of `empty`.
+    return random_scan(*args, torch.empty(0, device=[*states, *rows, *tensors][0].device))
