@@ -11,7 +11,8 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"
 BUILDS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
-    BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512vl", "-mprefer-vector-width=256"]
+    BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512vl", "-mavx512bw"]
+    BUILDS["avx512_bf16"] = [*BUILDS["avx512"], "-mavx512bf16"]
 # Free-threaded Python has no stable ABI, so there the kernels are built for that one version.
 IS_STABLE = not sysconfig.get_config_var("Py_GIL_DISABLED")
 

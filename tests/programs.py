@@ -124,7 +124,8 @@ class Casts(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        casts = torch.ops.aten._to_copy.default, torch.ops.fxcast.pack_weight.default
+        ours = torch.ops.fxcast
+        casts = torch.ops.aten._to_copy.default, ours.pack_weight.default, ours.pack_pairs.default
         if func in casts and result.dtype in HALVES:
             self.counts[args[0].data_ptr()] += 1
             self._alive.append(args[0])

@@ -2,7 +2,8 @@
 
 On a CPU without half arithmetic a product with a matrix uses fxcast's kernel. Any other product
 widens its rounded operands and calls the float32 kernel. Inductor would drop that rounding, so for
-it the planner leaves such an op in float32.
+it the planner leaves such an op in float32. Where fxcast has bfloat16 dot products, its kernel also
+takes the products of a few rows, and recurrent layers get their weights in pairs.
 """
 
 from typing import Any
@@ -17,13 +18,14 @@ from fxcast.analysis.facts import Facts, Region, Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import Call
 from fxcast.cells.layer import Layer
-from fxcast.formats import Flat, Panels
-from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.formats import Flat, Pairs, Panels
+from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
 from fxcast.kernels.reference import linear, rnn, sru
 from fxcast.ops import dispatch
 from fxcast.ops.routes import cuda
 from fxcast.policy import lists
 from fxcast.runtime.casts import HALF_DTYPES
+from fxcast.runtime.half import outruns_torch
 from fxcast.torch_internals import fakes
 
 _STOCK_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
@@ -75,15 +77,17 @@ def _ours(op: str, layer: str, device: torch.device, dtype: torch.dtype) -> Kern
 
 def _for_product(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
     """A module from `transform` is rewritten on every device, because it may move."""
-    is_slow = _is_slow_in_half(node, dtype, facts)
-    if not is_slow and facts.target is not Target.MODULE:
+    is_slow, product = _is_slow_in_half(node, dtype, facts), matrix_product(node)
+    input = product and value(product[0])
+    is_ours = is_slow or (isinstance(input, torch.Tensor) and outruns_torch(input, dtype))
+    if not is_ours and facts.target is not Target.MODULE:
         return Kernel()
-    if (product := matrix_product(node)) is None:
+    if product is None:
         return Kernel("torch float32, rounded" if is_slow else "torch", rewrite=Rewrite.EMULATED)
     is_transposed = op_name(node) == "linear"
     shape = _shape(product[1], facts)[:: -1 if is_transposed else 1]
     layer = linear.label(*shape) if len(shape) == 2 else ""
-    kernel = _ours("linear", layer, facts.device_of(node), dtype) if is_slow else Kernel()
+    kernel = _ours("linear", layer, facts.device_of(node), dtype) if is_ours else Kernel()
     formats = () if has_half_arithmetic(dtype) else (Panels(0 if is_transposed else 1),)
     return kernel._replace(rewrite=Rewrite.MATRIX_PRODUCT, formats=formats)
 
@@ -97,7 +101,7 @@ def _traced_stack(node: Node, dtype: torch.dtype) -> Layer:
     return Layer(call.cell.name, input, call.batch_sizes, state, weights, call.biases, call.layers)
 
 
-def _with_formats(kernel: Kernel, call: Call) -> Kernel:
+def _with_formats(kernel: Kernel, call: Call, dtype: torch.dtype) -> Kernel:
     known = (
         (call.biases, list),
         (call.rounded, list),
@@ -110,14 +114,15 @@ def _with_formats(kernel: Kernel, call: Call) -> Kernel:
     gates = call.cell.weight_gates(projects=len(call.rounded) == 3 * cells) * cells
     depth = 1 if call.train is True and call.dropout else call.layers
     buffer = None if call.is_step else Flat(call.op, call.directions, bool(call.biases), depth)
-    return kernel._replace(formats=tuple(Panels(0, count) for count in gates), buffer=buffer)
+    format = Pairs if multiplies_pairs(dtype) else Panels
+    return kernel._replace(formats=tuple(format(0, count) for count in gates), buffer=buffer)
 
 
 def _for_recurrence(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
     call, device = recurrences.call_of(node), facts.device_of(node)
     shape = _shape(nodes.nodes_in(call.weights)[0], facts)
     layer = rnn.label(call.cell.name, shape[0] // call.cell.gates) if shape else ""
-    kernel = _with_formats(_ours("rnn", layer, device, dtype), call)
+    kernel = _with_formats(_ours("rnn", layer, device, dtype), call, dtype)
     if not recurrences.is_on_cuda(node):
         return kernel
     is_step = call.batch_sizes is None and statically_known_true(recurrences.steps(node) == 1)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fxcast.cells import CELLS, elman
 from fxcast.cells.layer import Layer
-from fxcast.formats.panels import Panels
+from fxcast.formats import Pairs, Panels
+from fxcast.kernels.cpu import multiplies_pairs
 from fxcast.kernels.reference.rnn import run_layer
 from fxcast.kernels.reference.sru import Scan, run_scan
 from fxcast.ops import dispatch, fallback, rnn_layer, rnn_stack
@@ -79,7 +80,8 @@ def _random(device: torch.device, dtype: torch.dtype, *shape: int, scale: float 
 
 
 def _as_cached(weight: Tensor, gates: int = 1) -> Tensor:
-    return Panels(0, gates).cut(weight, weight.dtype) if weight.is_cpu else weight
+    format = Pairs if multiplies_pairs(weight.dtype) else Panels
+    return format(0, gates).cut(weight, weight.dtype) if weight.is_cpu else weight
 
 
 def _linear_case(device: torch.device, dtype: torch.dtype) -> Case:

@@ -1,4 +1,4 @@
-"""Recurrent ops that round their activations as a GPU does. The CPU's kernels round none."""
+"""Recurrent ops that round their activations as a GPU does. The CPU's kernels round fewer."""
 
 import functools
 from collections.abc import Sequence

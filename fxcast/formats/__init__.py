@@ -6,12 +6,13 @@ from torch import Tensor
 
 from fxcast.cells.layer import Layer
 from fxcast.formats.flat import Flat
+from fxcast.formats.pairs import Pairs
 from fxcast.formats.panels import Panels
 from fxcast.formats.plain import Key, WeightFormat
 
 PLAIN = WeightFormat()
-FORMATS = {format.name: format for format in (Flat, Panels, WeightFormat)}
-# An op is given a tensor and no more. Formats of one rank are read alike.
+FORMATS = {format.name: format for format in (Flat, Panels, Pairs, WeightFormat)}
+# An op is given a tensor and no more. The last format of each rank reads the others too.
 _BY_RANK = {len(format.transposing): format for format in FORMATS.values()}
 
 

@@ -48,7 +48,7 @@ class Panels(WeightFormat):
         return is_wide and all(spans[self.side][0] % WIDTH == 0 for spans in blocks)
 
     def of_transpose(self) -> "Panels":
-        return Panels(1 - self.side, self.gates)
+        return dataclasses.replace(self, side=1 - self.side)
 
     def pack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
         return [self.cut(x, dtype) if self._fits(x) else x.to(dtype) for x in weights]
@@ -85,8 +85,12 @@ class Panels(WeightFormat):
             matrix = copy[0].flatten(1)
         else:
             matrix = copy.permute(Panels.transposing)[0].flatten(1).t()
-        by_gate = matrix.unflatten(0, (gates, matrix.shape[0] // gates))
-        return by_gate[:, : shape[0] // gates, : shape[1]].flatten(0, 1)
+        return without_padding(matrix, shape, gates)
+
+
+def without_padding(matrix: Tensor, shape: Sequence[int], gates: int) -> Tensor:
+    by_gate = matrix.unflatten(0, (gates, matrix.shape[0] // gates))
+    return by_gate[:, : shape[0] // gates, : shape[1]].flatten(0, 1)
 
 
 def new_panels(matrix: Tensor, dtype: torch.dtype, gates: int) -> Tensor:

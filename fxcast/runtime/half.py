@@ -1,14 +1,16 @@
 """Half products on a CPU without half arithmetic, where torch's own are 7-100x slower."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast import ops
 from fxcast.formats import transposed, unpack
-from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
 from fxcast.kernels.reference import rounded_value
 from fxcast.runtime.casts import (
     HALF_DTYPES,
@@ -21,6 +23,9 @@ from fxcast.runtime.casts import (
 from fxcast.torch_internals.regions import at_trace_time
 from fxcast.torch_internals.subclasses import is_distributed, overrides_ops
 
+_FEW_ROWS = 8
+"""Up to here a product waits for its weight, which fxcast's kernel reads once and where it lies."""
+
 
 @at_trace_time
 def _lacks_arithmetic(dtype: torch.dtype) -> bool:
@@ -31,14 +36,31 @@ def is_emulated(like: Tensor, dtype: torch.dtype) -> bool:
     return like.is_cpu and _lacks_arithmetic(dtype)
 
 
-def _is_slow(value: Any) -> bool:
+@at_trace_time
+def _multiplies_pairs(dtype: torch.dtype) -> bool:
+    return multiplies_pairs(dtype)
+
+
+def outruns_torch(input: Tensor, dtype: torch.dtype) -> bool:
+    """Whether fxcast's kernel should multiply `input` though torch has half arithmetic."""
+    return (
+        input.is_cpu
+        and _multiplies_pairs(dtype)
+        and statically_known_true(math.prod(input.shape[:-1]) <= _FEW_ROWS)
+    )
+
+
+def _is_ordinary_half(value: Any) -> bool:
     return (
         isinstance(value, Tensor)
         and value.dtype in HALF_DTYPES
-        and is_emulated(value, value.dtype)
         and (is_distributed(value) or not overrides_ops(value))
         and not in_autocast(value)
     )
+
+
+def _is_slow(value: Any) -> bool:
+    return _is_ordinary_half(value) and is_emulated(value, value.dtype)
 
 
 def _bias(rounded: Tensor | None, source: Tensor | None) -> Tensor | None:
@@ -52,9 +74,10 @@ def _fits_kernel(
     input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor, outputs: int
 ) -> bool:
     return (
-        _is_slow(input)
+        _is_ordinary_half(input)
         and rounded.dtype == input.dtype
         and is_understood(input)
+        and (is_emulated(input, input.dtype) or outruns_torch(input, input.dtype))
         and is_understood(rounded)
         and weight.dim() == 2
         and (bias is None or bias.shape == (weight.shape[outputs],))

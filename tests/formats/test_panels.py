@@ -77,7 +77,8 @@ def check_linear(input, weight, rounded):
     leaves = [tensor.requires_grad_() for tensor in (input, weight, bias)]
     exact = [as_double(tensor) for tensor in leaves]
     result, expected = linear(*leaves, rounded), F.linear(*exact)
-    grad = torch.randn_like(result)
+    # With noise alone, a gradient of one element can cancel to less than float32's error in it.
+    grad = torch.randn_like(result) + result.detach()
     found = torch.autograd.grad(result, leaves, grad)
     wanted = torch.autograd.grad(expected, exact, grad.double())
     for pair in zip((result, *found), (expected, *wanted), strict=True):

@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import sysconfig
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -52,11 +53,19 @@ def runnable_builds():
     """Fastest first."""
     level = torch.backends.cpu.get_cpu_capability().lower()
     builds = ["avx512", "avx2", "portable"]
-    return builds[builds.index(level) if level in builds else -1 :]
+    has_pairs = level == "avx512" and torch.cpu.get_capabilities().get("avx512_bf16")
+    return ["avx512_bf16"] * bool(has_pairs) + builds[
+        builds.index(level) if level in builds else -1 :
+    ]
+
+
+def default_build():
+    is_amd = torch.cpu.get_capabilities()["cpu_name"].startswith("AMD")
+    return next(name for name in runnable_builds() if is_amd or name != "avx512_bf16")
 
 
 def test_native_library_is_loaded():
-    build = os.environ.get("FXCAST_CPU") or runnable_builds()[0]
+    build = os.environ.get("FXCAST_CPU") or default_build()
     assert cpu.summary().startswith(f"C++ {build}, threads"), cpu.summary()
     for op in dispatch.DEVICES:
         assert dispatch.describe(op, "cpu", torch.float16).startswith(f"C++ {build}")
@@ -68,15 +77,80 @@ def test_kernels_share_torch_threads():
         assert cpu.summary().endswith("threads: 3 (OpenMP)")
 
 
-@pytest.mark.parametrize("build", runnable_builds()[1:])
-def test_slower_builds_pass_the_numeric_tests(build):
-    files = [
-        *(f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "sru", "native")),
-        "tests/formats/test_panels.py",
-    ]
-    numeric = "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded"
-    options = ("-q", "-x", "-p", "no:cacheprovider", "-k", numeric)
-    run_python("-m", "pytest", *options, *files, FXCAST_CPU=build)
+NUMERIC_TESTS = (
+    *(f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "sru")),
+    *(f"tests/formats/test_{name}.py" for name in ("panels", "pairs")),
+    *("-q", "-x", "-p", "no:cacheprovider", "-k"),
+    "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded",
+)
+
+
+@pytest.mark.parametrize("build", [name for name in runnable_builds() if name != default_build()])
+def test_other_builds_pass_the_numeric_tests(build):
+    run_python("-m", "pytest", __file__, *NUMERIC_TESTS, FXCAST_CPU=build)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("avx512" in runnable_builds(), reason="this CPU runs the real thing")
+def test_sixteen_lanes_pass_the_numeric_tests_without_avx512(tmp_path):
+    source, headers = ROOT / "fxcast/kernels/cpu/csrc/portable.cpp", sysconfig.get_path("include")
+    flags = ["-std=c++17", "-DFXCAST_LANES=16", "-shared", "-fPIC", f"-I{headers}", "-Wno-psabi"]
+    flags += ["-Og", "-fvisibility=hidden", "-Dalways_inline=", "-Dflatten="]  # To build quickly.
+    subprocess.run(["c++", *flags, source, "-o", tmp_path / "_portable.so"], check=True)
+    script = """
+        import sys, pytest
+        from fxcast.kernels import cpu
+
+        cpu.__path__.insert(0, sys.argv[1])
+        assert cpu.native.library().__file__.startswith(sys.argv[1])
+        sys.exit(pytest.main(sys.argv[2:]))
+    """
+    run_python("-c", textwrap.dedent(script), tmp_path, *NUMERIC_TESTS, FXCAST_CPU="portable")
+
+
+@pytest.mark.parametrize(
+    ("cpu_name", "missing", "forced", "expected"),
+    [
+        ("AMD EPYC", "", None, "avx512_bf16"),
+        ("AMD EPYC", "avx512_bf16", None, "avx512"),
+        ("AMD EPYC", "avx512_bw", None, "avx2"),
+        ("AMD EPYC", "", "avx512", "avx512"),
+        ("Intel Xeon", "", None, "avx512"),
+        ("Intel Xeon", "", "avx512_bf16", "avx512_bf16"),
+    ],
+)
+def test_the_build_follows_the_cpu(monkeypatch, cpu_name, missing, forced, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": cpu_name})
+    monkeypatch.setattr(native, "_has", missing.__ne__)
+    monkeypatch.setattr(native, "_forced_build", lambda: forced)
+    monkeypatch.setattr(native, "importlib", mock.Mock())
+    assert native._load.__wrapped__()[1] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="torch's OpenMP runtime differs elsewhere")
+def test_kernels_use_a_preloaded_openmp_runtime_as_torch_does(tmp_path):
+    source, runtime = tmp_path / "runtime.c", tmp_path / "runtime.so"
+    source.write_text(
+        """
+        int regions;
+        void GOMP_parallel(void (*body)(void*), void* data) { ++regions, body(data); }
+        int omp_get_thread_num(void) { return 0; }
+        int omp_get_num_threads(void) { return 1; }
+        """
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", runtime], check=True)
+    script = """
+        import ctypes, torch
+        from fxcast.kernels.cpu import native
+
+        torch.set_num_threads(2)
+        regions, matrix = ctypes.c_int.in_dll(ctypes.CDLL(None), "regions"), torch.ones(99, 99)
+        before = regions.value
+        native.library().matmul(matrix, matrix, None, torch.empty(99, 99))
+        assert regions.value == before + 1
+    """
+    run_python("-c", textwrap.dedent(script), LD_PRELOAD=str(runtime))
 
 
 @pytest.mark.falls_back
@@ -84,7 +158,7 @@ def test_missing_library_warns_once_and_falls_back_to_the_reference():
     script = """
         import sys, warnings
 
-        for build in ("avx512", "avx2", "portable"):
+        for build in ("avx512_bf16", "avx512", "avx2", "portable"):
             sys.modules[f"fxcast.kernels.cpu._{build}"] = None
         import torch
         from fxcast.kernels import cpu
@@ -183,6 +257,7 @@ def test_only_large_products_go_to_a_faster_blas(monkeypatch, rows, uses_blas):
         ("Intel Xeon", True, "avx512", True),
         ("Intel Xeon", False, "avx2", False),
         ("AMD EPYC", True, "avx512", False),
+        ("AMD EPYC", True, "avx512_bf16", False),
         ("AMD EPYC", True, "avx2", True),
         ("AMD EPYC", False, "portable", True),
     ],

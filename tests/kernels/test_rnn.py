@@ -67,7 +67,14 @@ def run_fxcast(module, input, batch_sizes, state, parameters=None, round=torch.T
 
 
 def check_against_float64(
-    module, input, batch_sizes, state, dtype, layout="contiguous", arrange=None
+    module,
+    input,
+    batch_sizes,
+    state,
+    dtype,
+    layout="contiguous",
+    arrange=None,
+    check=assert_accurate,
 ):
     module.to(dtype).float()
     exact = copy.deepcopy(module).double()
@@ -87,7 +94,7 @@ def check_against_float64(
     found = torch.autograd.grad(results, [*leaves, *module.parameters()], grads)
     wanted = torch.autograd.grad(expected, [*doubles, *exact.parameters()], grads)
     for pair in zip((*results, *found), (*expected, *wanted), strict=True):
-        assert_accurate(*pair)
+        check(*pair)
 
 
 @settings(max_examples=120)

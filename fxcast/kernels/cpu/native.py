@@ -11,7 +11,13 @@ from fxcast.errors import unknown, warn
 from fxcast.torch_internals import aten
 
 _AVX2 = ("avx2", "fma3", "f16c")
-_BUILDS = {"avx512": (*_AVX2, "avx512_f", "avx512_vl"), "avx2": _AVX2, "portable": ()}
+_AVX512 = (*_AVX2, "avx512_f", "avx512_vl", "avx512_bw")
+_BUILDS = {
+    "avx512_bf16": (*_AVX512, "avx512_bf16"),
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "portable": (),
+}
 """The CPU features that each build needs, fastest first."""
 
 _HALF_FEATURES = {
@@ -22,6 +28,10 @@ _HALF_FEATURES = {
 
 def _has(feature: str) -> bool:
     return bool(torch.cpu.get_capabilities().get(feature))
+
+
+def _is_amd() -> bool:
+    return str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
 
 
 @functools.cache
@@ -55,7 +65,9 @@ def _load() -> tuple[ModuleType | None, str]:
     forced = _forced_build()
     problem = f"this CPU cannot run FXCAST_CPU={forced}"
     for name, features in _BUILDS.items():
-        if forced in (None, name) and all(map(_has, features)):
+        # Only AMD's cores are known to multiply pairs of bfloat16 faster than they do float32.
+        is_wanted = name == forced if forced else name != "avx512_bf16" or _is_amd()
+        if is_wanted and all(map(_has, features)):
             try:
                 return importlib.import_module(f"fxcast.kernels.cpu._{name}"), name
             except ImportError as error:
@@ -66,13 +78,18 @@ def _load() -> tuple[ModuleType | None, str]:
     return None, f"the C++ kernels did not load: {problem}"
 
 
+def multiplies_pairs(dtype: torch.dtype) -> bool:
+    """Whether the build in use has an instruction that multiplies two values of `dtype` a lane."""
+    return dtype == torch.bfloat16 and _load()[1] == "avx512_bf16"
+
+
 @functools.cache
 def is_outrun_by_blas() -> bool:
     """Whether torch's float32 BLAS is better tuned for this CPU than the build in use."""
     module, name = _load()
-    # That BLAS is Intel's MKL, which the `avx512` build beats on AMD's cores.
-    is_amd = str(torch.cpu.get_capabilities().get("cpu_name")).startswith("AMD")
-    is_behind = name == "portable" or (_has("avx512_f") and not (is_amd and name == "avx512"))
+    # That BLAS is Intel's MKL, which the AVX-512 builds beat on AMD's cores.
+    is_ahead = _is_amd() and name.startswith("avx512")
+    is_behind = name == "portable" or (_has("avx512_f") and not is_ahead)
     return module is not None and _forced_build() is None and is_behind
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxcast.cells.layer import Gradients, Layer
+from fxcast.formats.pairs import is_paired
 from fxcast.formats.panels import padded
 from fxcast.kernels.cpu.linear import matmul
 from fxcast.kernels.cpu.native import describe, library
@@ -85,13 +86,14 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
     if not into.weights:
         return
     input = layer.input.flatten(0, -2)
+    multiply = library().matmul_in_pairs if is_paired(layer.weights[1]) else matmul
     for direction, kept in enumerate(saved):
         weights = into.weights[(2 + layer.projects) * direction :]
-        matmul(from_input[:, direction].t(), input, None, weights[0])
-        matmul(from_hidden[:, direction].t(), kept[:, : layer.output_size], None, weights[1])
+        multiply(from_input[:, direction].t(), input, None, weights[0])
+        multiply(from_hidden[:, direction].t(), kept[:, : layer.output_size], None, weights[1])
         if projected is not None:
             unprojected = kept[:, kept.shape[1] - layer.hidden_size :]
-            matmul(projected[:, direction].t(), unprojected, None, weights[2])
+            multiply(projected[:, direction].t(), unprojected, None, weights[2])
         if into.biases:
             bias_ih, bias_hh = into.biases[2 * direction : 2 * direction + 2]
             torch.sum(from_input[:, direction], 0, out=bias_ih)

@@ -1,15 +1,15 @@
 // The right operand of a product, as one thread reads it.
 #pragma once
 
+#include <functional>
+#include <memory>
+#include <numeric>
+
+#include "packing.h"
 #include "scratch.h"
 #include "tiles.h"
 
 namespace fxcast {
-
-template <class T>
-Panels<T> packed_panels(const T* data, Index depth, Index columns) {
-  return {data, ceil_div(columns, kPanel), depth, depth * kPanel};
-}
 
 // Half panels take half the cache.
 template <class T>
@@ -25,6 +25,9 @@ inline Reading choose_reading(const Weight& right, Index rows) {
     return rows <= (kWideningIsFree ? most : most_if_widening_costs) ? reading : Reading::repacked;
   };
   if (right.size[0] == 0) return Reading::repacked;
+  if (right.lies_in_pairs(0)) return Reading::panels;
+  if (right.lies_in_pairs(1)) return up_to(16, 6, Reading::crosswise);
+  if (right.has_pairs()) return Reading::repacked;
   if (right.is_packed[1] && right.stride[0] == kPanel && right.jump[0] == kPanel * kPanel)
     return up_to(rows, 6, Reading::panels);
   if (right.is_packed[0]) return up_to(16, 6, Reading::crosswise);
@@ -33,44 +36,67 @@ inline Reading choose_reading(const Weight& right, Index rows) {
   return right.stride[1] == 1 ? up_to(12, 6, Reading::rows) : Reading::repacked;
 }
 
+// Whether a reading rounds the left operand and multiplies pairs. Where it would have to move the
+// weight's values for that, and need not otherwise, it is as fast in float32.
+inline bool is_in_pairs(const Weight& right, Reading reading) {
+  if (reading == Reading::panels) return right.has_pairs();
+  if (reading != Reading::dots) return right.rounds && reading == Reading::repacked;
+  const Index depth = right.size[0];
+  return right.rounds && right.dtype == Dtype::bfloat16 && depth % 2 == 0 && depth >= 2 * kLanes;
+}
+
+// Some columns of a weight, and the column at which their sums start.
+struct Gate {
+  Weight weight;
+  Index column = 0;
+};
+
 class Factor {
  public:
+  // Is told which rows, and which columns of every gate, have just got their sums.
+  using Finish = std::function<void(Range rows, Range columns)>;
+
   Factor() = default;
 
   // `rows` is how many rows it will multiply, over all calls.
-  Factor(const Weight& right, Index rows, Scratch& scratch)
-      : reading_(choose_reading(right, rows)) {
-    const auto [depth, columns] = right.size;
-    Index direct = reading_ == Reading::repacked ? 0 : columns;
-    if (reading_ == Reading::rows) direct -= direct % kPanel;
-    direct_ = right.slice(1, {0, direct});
-    const Weight rest = right.slice(1, {direct, repacked_columns_ = columns - direct});
-    if (repacked_columns_ == 0) return;
-    with_type(right.dtype, [&](auto type) {
-      using T = decltype(type);
-      auto* room = scratch.allocate<Packed<T>>(rest.size[0] * round_up(rest.size[1], kPanel));
-      pack_panels<T>(rest, room);
-      repacked_ = room;
-    });
+  Factor(const Gate& gate, Index rows, Scratch& scratch) : Factor(&gate, 1, rows, scratch) {}
+
+  // The gates are slices of one weight, all of one size.
+  FXCAST_OUT_OF_LINE Factor(const Gate* gates, Index count, Index rows, Scratch& scratch)
+      : reading_(choose_reading(gates->weight, rows)),
+        in_pairs_(is_in_pairs(gates->weight, reading_)),
+        gates_(scratch.allocate<Gate>(count)),
+        gate_count_(count) {
+    std::uninitialized_copy_n(gates, count, gates_);
+    if (reading_ != Reading::panels && reading_ != Reading::repacked) direct_ = columns();
+    if (reading_ == Reading::rows) direct_ -= direct_ % kPanel;
+    panel_count_ = count * ceil_div(columns() - direct_, kPanel);
+    panels_ = scratch.allocate<Panel>(panel_count_);
+    for (Index gate = 0; gate < count && panel_count_; ++gate) list_panels(gate, scratch);
   }
 
-  // The rows of `sum` have room for whole panels. A caller that repeats a product too
-  // large for the cache alternates `backwards`, and so starts with the columns that are still
-  // there.
-  void multiply(Rows left, Index rows, const Sum& sum, bool backwards = false) const {
+  // The rows of `sum` have room for whole panels. A caller that repeats a product too large for the
+  // cache alternates `backwards`, and so starts with the columns that are still there.
+  FXCAST_OUT_OF_LINE void multiply(Rows left, Index rows, const Sum& sum, bool backwards = false,
+                                   const Finish& finish = {}) const {
     // The left rows stay in L2 while the columns go by.
     constexpr Index kBlockRows = 20 * kTileRows;
-    with_type(direct_.dtype, [&](auto type) {
-      using T = decltype(type);
-      const auto* repacked = static_cast<const Packed<T>*>(repacked_);
-      for_pieces(rows, kBlockRows, false, [&](Range block) {
-        if (direct_.size[1])
-          in_place<T>(left.from(block.start), block.size, sum.from(block.start), backwards);
-        if (repacked_columns_)
-          by_panels(packed_panels(repacked, direct_.size[0], repacked_columns_),
-                    left.from(block.start), block.size, sum.from(block.start, direct_.size[1]),
-                    backwards);
-      });
+    for_pieces(rows, kBlockRows, false, [&](Range block) {
+      Scratch scratch;
+      const Rows own = as_multiplied(left.from(block.start), block.size, scratch);
+      if (direct_) {
+        for_pieces(gate_count_, 1, backwards, [&](Range gates) {
+          const Gate& gate = gates_[gates.start];
+          in_place(own, block.size, gate.weight.slice(1, {0, direct_}),
+                   sum.from(block.start, gate.column), backwards);
+        });
+        if (finish) finish(block, {0, direct_});
+      }
+      if (panel_count_ == 0) return;
+      if (in_pairs_) return by_panels<Paired>(own, block, sum, backwards, finish);
+      const bool is_widened = reading_ != Reading::panels && !kWideningIsFree;
+      with_type(is_widened ? Dtype::float32 : weight().dtype,
+                [&](auto type) { by_panels<decltype(type)>(own, block, sum, backwards, finish); });
     });
   }
 
@@ -91,38 +117,78 @@ class Factor {
       body(Range{tile * least + std::min(tile, taller), least + (tile < taller)});
   }
 
-  template <class T>
-  void in_place(Rows left, Index rows, const Sum& sum, bool backwards) const {
-    if (reading_ == Reading::crosswise) return crosswise<T>(left, rows, sum, backwards);
-    if (reading_ == Reading::dots) return by_dots<T>(left, rows, sum, backwards);
-    if (reading_ == Reading::rows) return by_rows<T>(left, rows, sum);
-    Panels<T> panels{direct_.at<T>(0, 0), ceil_div(direct_.size[1], kPanel), direct_.size[0],
-                     direct_.jump[1]};
-    by_panels(panels, left, rows, sum, backwards);
+  const Weight& weight() const { return gates_->weight; }
+  Index depth() const { return weight().size[0]; }
+  Index columns() const { return weight().size[1]; }
+
+  Rows as_multiplied(Rows left, Index rows, Scratch& scratch) const {
+    if (!in_pairs_) return left;
+    const Rows pairs = scratch.rows(rows, ceil_div(depth(), 2));
+    for (Index row = 0; row < rows; ++row) round_to_pairs(left[row], depth(), pairs[row]);
+    return pairs;
   }
 
+  // The gates take turns in the list, so that all the sums of a unit are ready together.
+  void list_panels(Index gate, Scratch& scratch) {
+    const Weight right = gates_[gate].weight.slice(1, {direct_, columns() - direct_});
+    const Index count = panel_count_ / gate_count_;
+    auto list = [&](const auto* first, Index jump) {
+      for (Index i = 0; i < count; ++i)
+        panels_[i * gate_count_ + gate] = {first + i * jump,
+                                           gates_[gate].column + direct_ + i * kPanel};
+    };
+    with_type(right.dtype, [&](auto type) {
+      using T = decltype(type);
+      auto repack = [&](auto packed) {
+        const Index size = panel_size<decltype(packed)>(depth());
+        auto* room = scratch.allocate<decltype(packed)>(count * size);
+        pack_panels<T>(right, room);
+        list(room, size);
+      };
+      if (reading_ == Reading::panels) return list(right.at<T>(0, 0), right.jump[1]);
+      in_pairs_ ? repack(Paired{}) : repack(Packed<T>{});
+    });
+  }
+
+  // `left` starts with the first row of `block`.
   template <class T>
-  static void by_panels(const Panels<T>& all, Rows left, Index rows, const Sum& sum,
-                        bool backwards) {
-    // Each tile of rows sweeps as many panels as L2 holds with ease.
+  void by_panels(Rows left, Range block, const Sum& sum, bool backwards,
+                 const Finish& finish) const {
+    // Each tile of rows sweeps as many panels as L2 holds with ease, and then its few sums are
+    // finished. Finishing after every panel leaves too little to overlap: 2-4% slower on Zen 3.
     constexpr Index kPieceBytes = 128 << 10;
-    const Index width = tile_width(rows), bytes = width * kPanel * sizeof(T) * (all.depth + 1);
+    const Index gates = gate_count_, width = std::lcm(tile_width(block.size), gates) / gates;
+    const Index bytes = width * gates * kPanel * sizeof(T) * (depth() + 1);
     const Index piece = width * std::max<Index>(1, kPieceBytes / bytes);
-    for_pieces(all.count, piece, backwards, [&](Range panels) {
-      for_tiles(rows, kTileRows, [&](Range tile) {
-        multiply_panels(left.from(tile.start), tile.size, slice_panels(all, panels),
-                        sum.from(tile.start, panels.start * kPanel));
+    for_pieces(panel_count_ / gates, piece, backwards, [&](Range part) {
+      const Panels<T> panels{panels_ + part.start * gates, part.size * gates, depth()};
+      const Index first = direct_ + part.start * kPanel;
+      for_tiles(block.size, kTileRows, [&](Range tile) {
+        const Range rows{block.start + tile.start, tile.size};
+        multiply_panels(left.from(tile.start), rows.size, panels, sum.from(rows.start));
+        if (finish) finish(rows, {first, std::min(part.size * kPanel, columns() - first)});
       });
+    });
+  }
+
+  void in_place(Rows left, Index rows, const Weight& right, const Sum& sum, bool backwards) const {
+    if (right.has_pairs()) return crosswise<Paired>(left, rows, right, sum, backwards);
+    if (in_pairs_) return by_dots<Paired>(left, rows, right, sum, backwards);
+    with_type(right.dtype, [&](auto type) {
+      using T = decltype(type);
+      if (reading_ == Reading::crosswise) return crosswise<T>(left, rows, right, sum, backwards);
+      if (reading_ == Reading::rows) return by_rows<T>(left, rows, right, sum);
+      by_dots<T>(left, rows, right, sum, backwards);
     });
   }
 
   // For a weight that was packed for its transpose: a few of its panels at a time.
   template <class T>
-  void crosswise(Rows left, Index rows, Sum sum, bool backwards) const {
+  static void crosswise(Rows left, Index rows, const Weight& right, Sum sum, bool backwards) {
     constexpr Index kDepth = 16 * kPanel, kColumns = 128, kMostRows = 3;
-    for_pieces(direct_.size[0], kDepth, backwards, [&](Range depth) {
-      for_pieces(direct_.size[1], kColumns, false, [&](Range columns) {
-        const Weight part = direct_.slice(0, depth).slice(1, columns);
+    for_pieces(right.size[0], kDepth, backwards, [&](Range depth) {
+      for_pieces(right.size[1], kColumns, false, [&](Range columns) {
+        const Weight part = right.slice(0, depth).slice(1, columns);
         for_tiles(rows, kMostRows, [&](Range tile) {
           with_constant<kMostRows>(tile.size, [&](auto height) {
             crosswise_tiles<decltype(height)::value, T>(left.from(tile.start, depth.start), part,
@@ -136,11 +202,11 @@ class Factor {
 
   // For a weight that lies as [depth][columns]: a few of its rows at a time, from end to end.
   template <class T>
-  void by_rows(Rows left, Index rows, Sum sum) const {
+  static void by_rows(Rows left, Index rows, const Weight& right, Sum sum) {
     constexpr Index kDepth = 8;  // More than L1 has ways, and the rows may evict each other.
-    const Index stride = direct_.stride[0];
-    for_pieces(direct_.size[0], kDepth, false, [&](Range depth) {
-      Strip<T> strip{direct_.at<T>(depth.start, 0), direct_.size[1] / kPanel, depth.size, stride};
+    for_pieces(right.size[0], kDepth, false, [&](Range depth) {
+      const Strip<T> strip{right.at<T>(depth.start, 0), 0, right.size[1] / kPanel, depth.size,
+                           right.stride[0]};
       for_tiles(rows, kTileRows, [&](Range tile) {
         multiply_panels(left.from(tile.start, depth.start), tile.size, strip, sum.from(tile.start));
       });
@@ -150,20 +216,18 @@ class Factor {
 
   // For a weight that lies as [columns][depth].
   template <class T>
-  void by_dots(Rows left, Index rows, const Sum& sum, bool backwards) const {
-    if (rows <= 2)
-      by_dots<T, 2, 4>(left, rows, sum, backwards);
-    else
-      by_dots<T, kDotRows, 3>(left, rows, sum, backwards);
+  static void by_dots(Rows left, Index rows, const Weight& right, const Sum& sum, bool backwards) {
+    if (rows <= 2) return by_dots<T, 2, 4>(left, rows, right, sum, backwards);
+    by_dots<T, kDotRows, 3>(left, rows, right, sum, backwards);
   }
 
   template <class T, Index MostRows, Index Width>
-  void by_dots(Rows left, Index rows, const Sum& sum, bool backwards) const {
+  static void by_dots(Rows left, Index rows, const Weight& right, const Sum& sum, bool backwards) {
     constexpr Index kPieceTiles = 8;  // Their columns stay in cache while the rows go by.
-    for_pieces(ceil_div(direct_.size[1], Width), kPieceTiles, backwards, [&](Range tiles) {
+    for_pieces(ceil_div(right.size[1], Width), kPieceTiles, backwards, [&](Range tiles) {
       for_tiles(rows, MostRows, [&](Range part) {
         with_constant<MostRows>(part.size, [&](auto height) {
-          dot_tiles<decltype(height)::value, Width, T>(left.from(part.start), direct_, tiles,
+          dot_tiles<decltype(height)::value, Width, T>(left.from(part.start), right, tiles,
                                                        sum.from(part.start));
         });
       });
@@ -171,9 +235,12 @@ class Factor {
   }
 
   Reading reading_ = Reading::repacked;
-  Weight direct_;  // The first columns, which are read in place. The rest are repacked.
-  const void* repacked_ = nullptr;
-  Index repacked_columns_ = 0;
+  bool in_pairs_ = false;
+  Gate* gates_ = nullptr;
+  Index gate_count_ = 0;
+  Index direct_ = 0;  // How many columns of each gate are not read as panels. The rest are listed.
+  Panel* panels_ = nullptr;
+  Index panel_count_ = 0;
 };
 
 }  // namespace fxcast

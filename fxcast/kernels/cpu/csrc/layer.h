@@ -131,12 +131,17 @@ class Share {
   const Worker& worker_;
 };
 
+// Each of `sides` directions that run at once has `count` teams.
 struct Teams {
-  Index count, members;
+  Index sides, count, members;
+
+  Index threads() const { return sides * count * members; }
 };
 
-// How `threads` share one direction.
-inline Teams form_teams(const Layer& layer, Index threads) {
+inline Teams form_teams(const Layer& layer, Index all_threads) {
+  // Three threads do better to take the directions one after the other than to leave one idle.
+  const Index sides = all_threads == 1 || all_threads == 3 ? 1 : layer.directions();
+  const Index threads = all_threads / sides;
   // A member's step must outweigh the meeting that ends it.
   constexpr Index kLeastStepWork = 1 << 14;
   // Every team reads all the weights. That is cheap if they fit L2, if they fit L3 and serve a
@@ -149,13 +154,13 @@ inline Teams form_teams(const Layer& layer, Index threads) {
   if (bytes <= kInL3 && layer.steps.count() >= kManySteps) least_rows = kTileRows;
   if (bytes <= kInL2) least_rows = kDotRows;
   const Index cheap_teams = layer.batch() / least_rows;
-  Teams best{1, 1};
+  Teams best{sides, 1, 1};
   for (Index count = 1; count <= std::min(threads, layer.batch()); ++count) {
     Index most = std::min(ceil_div(layer.hidden_size(), kPanel),
                           elements * (layer.batch() / count) / kLeastStepWork);
     Index members = std::clamp<Index>(most, 1, threads / count);
     Index gain = count * members - best.count * best.members;
-    if (gain > 0 || (gain == 0 && count <= cheap_teams)) best = {count, members};
+    if (gain > 0 || (gain == 0 && count <= cheap_teams)) best = {sides, count, members};
   }
   return best;
 }
@@ -164,16 +169,16 @@ inline Teams form_teams(const Layer& layer, Index threads) {
 template <class Body>
 void for_shares(Index threads, const Layer& layer, Body body) {
   const Weight& weight = layer.weights[0];
-  const Index wanted =
-      useful_threads(threads, 1.0 * layer.directions() * layer.steps.rows() * weight.size[0] *
-                                  (weight.size[1] + layer.output_size()));
+  const double work = 1.0 * layer.directions() * layer.steps.rows() * weight.size[0] *
+                      (weight.size[1] + layer.output_size());
+  // Threads that must meet cost twice as much to wake as those of a product.
+  const Index wanted = form_teams(layer, useful_threads(threads, work / 2)).threads();
   std::vector<Barrier> barriers(2 * wanted);
-  const bool is_crowded = wanted > 1 && wanted > usable_cores();
+  const bool is_crowded = wanted > 1 && layer.steps.count() > 1 && wanted > usable_cores();
   for (Barrier& barrier : barriers) barrier.set_crowded(is_crowded);
   parallel(threads, wanted, [&](const Worker& worker) {
-    // Three threads do better to take the directions one after the other than to leave one idle.
-    const Index sides = worker.count == 1 || worker.count == 3 ? 1 : layer.directions();
-    const Teams teams = form_teams(layer, worker.count / sides);
+    const Teams teams = form_teams(layer, worker.count);  // The system may have given fewer.
+    const Index sides = teams.sides;
     const Index place = worker.index / sides, team = place / teams.members;
     if (team >= teams.count) return;
     Share::Seat seat{team, teams.count, place % teams.members, teams.members};

@@ -32,11 +32,15 @@ void with_cell(const std::string& kind, Body body) {
 
 // Braces evaluate from left to right, so each list below is also the order of the arguments.
 
-inline void call_matmul(Arguments args) {
+template <bool InPairs>
+void call_matmul(Arguments args) {
   Product product{args.view<2>(), args.weight(), args.view<1>(), args.result<2>()};
   // Panels may be padded.
   product.right =
       product.right.slice(0, {0, product.left.size[1]}).slice(1, {0, product.result.size[1]});
+  const bool are_rounded =
+      product.left.dtype == Dtype::bfloat16 && product.right.dtype == Dtype::bfloat16;
+  product.right.rounds |= InPairs || (kPairsAreFaster && are_rounded);
   without_gil([&](Index threads) { matmul(threads, product); });
 }
 
@@ -119,7 +123,8 @@ PyMethodDef method(const char* name) {
 
 inline PyObject* create_module(const char* name) {
   static PyMethodDef methods[] = {
-      method<call_matmul>("matmul"),
+      method<call_matmul<false>>("matmul"),
+      method<call_matmul<true>>("matmul_in_pairs"),
       method<call_pack>("pack"),
       method<call_unpack>("unpack"),
       method<call_rnn_forward>("rnn_forward"),

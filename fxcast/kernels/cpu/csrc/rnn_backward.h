@@ -21,7 +21,7 @@ class BackwardShare {
   BackwardShare(const Layer& layer, const LayerBackward& io, const Share& share)
       : layer_(layer), io_(io), share_(share) {
     auto factor = [&](const Weight& weight, Range own) {
-      return Factor(weight.slice(1, own), share.all_rows(), scratch_);
+      return Factor({weight.slice(1, own)}, share.all_rows(), scratch_);
     };
     const Weight* weights = layer.weights_of(share.direction);
     for (Index gate = 0; gate < Cell::kGates; ++gate)

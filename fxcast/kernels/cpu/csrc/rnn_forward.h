@@ -55,24 +55,29 @@ class ForwardShare {
   static constexpr Index kChunkRows = 20 * kTileRows;
 
   void prepare_parameters() {
-    auto factor = [&](const Weight& weight, Range own, Index depth) {
-      const Weight part = weight.slice(0, own).slice(1, {0, depth});
-      return Factor(transposed(part), share_.all_rows(), scratch_);
+    auto own = [](const Weight& weight, Range columns, Index depth) {
+      return transposed(weight.slice(0, columns).slice(1, {0, depth}));
     };
     const Weight* weights = layer_.weights_of(share_.direction);
+    Gate from_input[Cell::kGates], from_hidden[Cell::kGates];
     bias_ = {scratch_.zeros(Cell::kSums * padded_), 0};
     for (Index gate = 0; gate < Cell::kGates; ++gate) {
-      from_input_[gate] =
-          factor(layer_.gate<Cell>(weights[0], gate), share_.units, io_.input.size[2]);
-      from_hidden_[gate] =
-          factor(layer_.gate<Cell>(weights[1], gate), share_.units, layer_.output_size());
+      from_input[gate] = {own(layer_.gate<Cell>(weights[0], gate), share_.units, io_.input.size[2]),
+                          gate * padded_};
+      from_hidden[gate] = {
+          own(layer_.gate<Cell>(weights[1], gate), share_.units, layer_.output_size()),
+          Cell::hidden_sum(gate) * padded_};
       if (io_.biases.empty()) continue;
       Range part{gate * layer_.hidden_size() + share_.units.start, share_.units.size};
       const Line* biases = &io_.biases[2 * share_.direction];
-      accumulate(slice(biases[0], part), bias_[0] + gate * padded_);
-      accumulate(slice(biases[1], part), bias_[0] + Cell::hidden_sum(gate) * padded_);
+      accumulate(slice(biases[0], part), bias_[0] + from_input[gate].column);
+      accumulate(slice(biases[1], part), bias_[0] + from_hidden[gate].column);
     }
-    if (layer_.projects()) projection_ = factor(weights[2], share_.outputs, layer_.hidden_size());
+    const Index rows = share_.all_rows();
+    from_input_ = Factor(from_input, Cell::kGates, rows, scratch_);
+    from_hidden_ = Factor(from_hidden, Cell::kGates, rows, scratch_);
+    if (layer_.projects())
+      projection_ = Factor({own(weights[2], share_.outputs, layer_.hidden_size())}, rows, scratch_);
   }
 
   // Starts the sums of as many steps as fit a chunk, and returns the first that did not.
@@ -81,35 +86,28 @@ class ForwardShare {
     for (; turn < layer_.steps.count() && rows + share_.rows(turn) <= chunk_rows_; ++turn)
       for (Index row = 0; row < share_.rows(turn); ++row)
         widen(share_.line(io_.input, turn, row), inputs_[rows++]);
-    for (Index gate = 0; gate < Cell::kGates; ++gate)
-      from_input_[gate].multiply(inputs_, rows, Sum{sums_, bias_}.from(0, gate * padded_));
+    from_input_.multiply(inputs_, rows, {sums_, bias_});
+    const Index written = Cell::kGates * padded_, rest = Cell::kSums * padded_ - written;
+    for (Index row = 0; row < rows; ++row)
+      std::copy_n(bias_[0] + written, rest, sums_[row] + written);
     return turn;
   }
 
   void step(Index turn, Rows sums) {
     const Index rows = share_.rows(turn), continuing = share_.rows(turn + 1);
     const Rows hidden = hidden_[turn % 2], next = hidden_[1 - turn % 2];
-    const bool backwards = turn % 2;
     const Range outputs = share_.outputs;
+    const Rows results = (layer_.projects() ? unprojected_ : next).from(0, share_.units.start);
+    const Rows saved =
+        io_.saved ? share_.step_rows(rows_of(io_.saved[share_.direction]), turn) : Rows{};
+    auto apply_cell = [&](Range tile, Range units) {
+      const Tile operands{sums, results, saved.from(0, layer_.output_size() + share_.units.start)};
+      saved.data ? activate<true>(operands, tile, units) : activate<false>(operands, tile, units);
+    };
     share_.meet(hidden, rows, layer_.output_size());
-    for (Index i = 0; i < Cell::kGates; ++i) {
-      Index gate = backwards ? Cell::kGates - 1 - i : i, sum = Cell::hidden_sum(gate);
-      Sum target{sums, sum < Cell::kGates ? sums : bias_};
-      from_hidden_[gate].multiply(hidden, rows, target.from(0, sum * padded_), backwards);
-    }
-    for (Index row = 0; row < rows; ++row) {
-      float* result = (layer_.projects() ? unprojected_ : next)[row] + share_.units.start;
-      if (!io_.saved) {
-        activate<false>(sums[row], carried_[row], result, nullptr);
-        continue;
-      }
-      float* saved = rows_of(io_.saved[share_.direction])[share_.flat_row(turn, row)];
-      std::copy_n(hidden[row] + outputs.start, outputs.size, saved + outputs.start);
-      saved += layer_.output_size() + share_.units.start;
-      activate<true>(sums[row], carried_[row], result, saved);
-      if (layer_.projects())
-        std::copy_n(result, share_.units.size, saved + Cell::kSaved * layer_.hidden_size());
-    }
+    from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, std::cref(apply_cell));
+    for (Index row = 0; saved.data && row < rows; ++row)
+      std::copy_n(hidden[row] + outputs.start, outputs.size, saved[row] + outputs.start);
     if (layer_.projects()) {
       share_.meet();
       projection_.multiply(unprojected_, rows, {next.from(0, outputs.start), {}});
@@ -121,18 +119,31 @@ class ForwardShare {
     }
   }
 
+  // A step's rows, from this share's first unit on.
+  struct Tile {
+    Rows sums, results, saved;
+  };
+
   template <bool Saves>
-  void activate(const float* sums, float* carried, float* result, float* saved) const {
+  void activate(const Tile& tile, Range rows, Range units) const {
     const Index padded = padded_, hidden_size = layer_.hidden_size();
-    for_vectors(share_.units.size, [=](Lanes at) {
-      Vector values[Cell::kSums], kept[Cell::kSaved], past = at.load(carried);
-      FXCAST_UNROLL
-      for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums + i * padded);
-      at.store(result, Cell::forward(values, past, kept));
-      at.store(carried, past);
-      if constexpr (Saves) {
+    const bool projects = layer_.projects();
+    auto own = [&](Rows all) { return all.from(rows.start, units.start); };
+    const Rows sums = own(tile.sums), results = own(tile.results), saved = own(tile.saved);
+    const Rows carried = own(carried_);
+    for_vectors(units.size, [=](Lanes at) {
+      for (Index row = 0; row < rows.size; ++row) {
+        Vector values[Cell::kSums], kept[Cell::kSaved], past = at.load(carried[row]);
         FXCAST_UNROLL
-        for (Index i = 0; i < Cell::kSaved; ++i) at.store(saved + i * hidden_size, kept[i]);
+        for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums[row] + i * padded);
+        const Vector result = Cell::forward(values, past, kept);
+        at.store(results[row], result);
+        at.store(carried[row], past);
+        if constexpr (Saves) {
+          FXCAST_UNROLL
+          for (Index i = 0; i < Cell::kSaved; ++i) at.store(saved[row] + i * hidden_size, kept[i]);
+          if (projects) at.store(saved[row] + Cell::kSaved * hidden_size, result);
+        }
       }
     });
   }
@@ -143,7 +154,7 @@ class ForwardShare {
   const Index padded_;  // Its units, in whole panels.
   Index chunk_rows_;
   Scratch scratch_;
-  Factor from_input_[Cell::kGates], from_hidden_[Cell::kGates], projection_;
+  Factor from_input_, from_hidden_, projection_;
   Rows bias_, inputs_, sums_, carried_, hidden_[2], unprojected_;
 };
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "activations.h"
+#include "shuffles.h"
 #include "threads.h"
 
 namespace fxcast {
@@ -198,6 +199,14 @@ class ScanBlock {
     Index unit_bytes;
   };
 
+  static constexpr Index kFetchedUnits = std::min<Index>(kLanes, 8);
+
+  FXCAST_INLINE static void fetch(Upcoming next, Index first) {
+    FXCAST_UNROLL
+    for (Index i = 0; i < kLanes; i += kFetchedUnits)
+      __builtin_prefetch(next.data + (first + i) * next.unit_bytes);
+  }
+
   template <int Dims>
   FXCAST_INLINE Upcoming upcoming(const View<Dims>& values, Index turn, Index unit = 0) const {
     if (!values) return {reinterpret_cast<const char*>(this), 0};
@@ -207,9 +216,9 @@ class ScanBlock {
     return {values.data + offset * bytes, stride[3] * bytes};
   }
 
-  // The gates come twice, because those of one vector of units can fill two cache lines.
+  // The gates come twice, because those of `kFetchedUnits` can fill two cache lines.
   std::array<Upcoming, 5> upcoming(Index turn, const View<4>& hidden, const View<4>& saved) const {
-    return {upcoming(scan_.gates, turn), upcoming(scan_.gates, turn, kLanes / 2),
+    return {upcoming(scan_.gates, turn), upcoming(scan_.gates, turn, kFetchedUnits / 2),
             upcoming(scan_.skip, turn), upcoming(hidden, turn), upcoming(saved, turn)};
   }
 
@@ -219,7 +228,7 @@ class ScanBlock {
     alignas(kCacheLine) ScanLine powers[2];
     const Index size = units_.size;
     for (Index unit = 0; unit < size; unit += kLanes) {
-      for (Index i : {0, 1}) __builtin_prefetch(next[i].data + unit * next[i].unit_bytes);
+      for (Index i : {0, 1}) fetch(next[i], unit);
       FXCAST_UNROLL
       for (Index i = 0; i < 2; ++i) {
         Reduced begun = begin_sigmoid(load(weight_c_[i] + unit) * load(previous + unit) +
@@ -229,7 +238,7 @@ class ScanBlock {
       }
     }
     for (Index unit = 0; unit < size; unit += kLanes) {
-      for (Index i : {2, 3, 4}) __builtin_prefetch(next[i].data + unit * next[i].unit_bytes);
+      for (Index i : {2, 3, 4}) fetch(next[i], unit);
       FXCAST_UNROLL
       for (Index i = 0; i < 2; ++i)
         store(gates_[1 + i] + unit,

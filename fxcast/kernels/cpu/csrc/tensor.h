@@ -85,7 +85,7 @@ struct Rows {
   }
 };
 
-inline void widen(const Line& line, float* to) {
+FXCAST_OUT_OF_LINE void widen(const Line& line, float* to) {
   with_type(line.dtype, [&](auto type) {
     auto* from = line.as<const decltype(type)>();
     Index stride = line.stride[0];
@@ -97,14 +97,14 @@ inline void widen(const Line& line, float* to) {
 }
 
 // `line` is contiguous, as all results are.
-inline void narrow(const float* from, const Line& line) {
+FXCAST_OUT_OF_LINE void narrow(const float* from, const Line& line) {
   with_type(line.dtype, [&](auto type) {
     auto* to = line.as<decltype(type)>();
     for_vectors(line.size[0], [=](Lanes at) { at.store(to, at.load(from)); });
   });
 }
 
-inline void accumulate(const Line& line, float* to) {
+FXCAST_OUT_OF_LINE void accumulate(const Line& line, float* to) {
   with_type(line.dtype, [&](auto type) {
     auto* from = line.as<const decltype(type)>();
     Index stride = line.stride[0];

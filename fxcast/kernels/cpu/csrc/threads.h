@@ -26,13 +26,18 @@ struct Pool {
 
 inline Pool pool;
 
-// Looks in a library that is already loaded, and in those that it depends on.
-inline void find_pool(const char* library) {
-  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-  if (!handle) return;
-  pool = {reinterpret_cast<decltype(pool.parallel)>(dlsym(handle, "GOMP_parallel")),
+inline Pool pool_in(void* handle) {
+  return {reinterpret_cast<decltype(pool.parallel)>(dlsym(handle, "GOMP_parallel")),
           reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_thread_num")),
           reinterpret_cast<int (*)()>(dlsym(handle, "omp_get_num_threads"))};
+}
+
+// Looks where the loader did for `library`: in the global scope, which has any preloaded runtime,
+// and then in the libraries that it depends on.
+inline void find_pool(const char* library) {
+  pool = pool_in(RTLD_DEFAULT);
+  if (void* handle = pool ? nullptr : dlopen(library, RTLD_LAZY | RTLD_NOLOAD))
+    pool = pool_in(handle);
   // In a forked child the pool's threads are gone, and waiting for them would hang.
   pthread_atfork(nullptr, nullptr, [] { pool = {}; });
 }
@@ -92,8 +97,8 @@ class alignas(2 * kCacheLine) Barrier {
 
 // How many of `threads` are worth waking for `work` multiply-adds.
 inline Index useful_threads(Index threads, double work) {
-  // About 3 us of work for a thread of the pool, and 100 us for one that must be started.
-  double least = pool ? 1 << 15 : 1 << 21;
+  // On Zen 3, a spinning thread of the pool breaks even here. Starting one takes about 100 us.
+  double least = pool ? 1 << 16 : 1 << 21;
   return std::clamp<double>(work / least, 1, threads);
 }
 

@@ -1,7 +1,15 @@
 // The inner loops of a matrix product: tiles of sums that stay in registers.
 #pragma once
 
+#include "shuffles.h"
 #include "weight.h"
+
+// A step of AVX-512's largest tile is long enough as it is.
+#ifdef __AVX512F__
+#define FXCAST_UNROLL_DEPTH _Pragma("GCC unroll 2")
+#else
+#define FXCAST_UNROLL_DEPTH _Pragma("GCC unroll 4")
+#endif
 
 namespace fxcast {
 
@@ -12,44 +20,53 @@ constexpr Index kDotRows = 4;
 
 // Each layout of an operand is a type, so that the inner loop has its strides as constants.
 
-// A float32 left operand as `[depth][kTileRows]`. The other kind is `Rows`.
+// A left operand as `[steps][kTileRows]` floats, or pairs. The other kind is `Rows`.
 struct PackedRows {
   const float* data;
 };
 
-FXCAST_INLINE float element(Rows left, Index row, Index k) { return left[row][k]; }
-FXCAST_INLINE float element(PackedRows left, Index row, Index k) {
-  return left.data[k * kTileRows + row];
+FXCAST_INLINE const float* element(Rows left, Index row, Index step) { return left[row] + step; }
+FXCAST_INLINE const float* element(PackedRows left, Index row, Index step) {
+  return left.data + step * kTileRows + row;
 }
 
-// A right operand as `count` panels that start `jump` apart.
+// Where a panel lies, and the first column of its sums.
+struct Panel {
+  const void* data;
+  Index column;
+};
+
+// A right operand as a list of panels, in the order in which they are multiplied.
 template <class T>
 struct Panels {
+  using Element = T;
   static constexpr bool kIsPacked = true;
-  const T* data;
-  Index count, depth, jump;
+  const Panel* list;
+  Index count, depth;
 
-  const T* at(Index panel, Index k) const { return data + panel * jump + k * kPanel; }
+  const T* start(Index panel) const { return static_cast<const T*>(list[panel].data); }
+  Index column(Index panel) const { return list[panel].column; }
+  Index stride() const { return kStep<T> * kPanel; }
   Index ahead() const { return 2048 / sizeof(T); }  // To an element that is worth prefetching.
+  Panels slice(Range range) const { return {list + range.start, range.size, depth}; }
 };
 
 // A right operand as `[depth][columns]`, of which the next `depth` rows will be read next.
 template <class T>
 struct Strip {
+  using Element = T;
   static constexpr bool kIsPacked = false;
   const T* data;
-  Index count, depth, stride;
+  Index first, count, depth, row_stride;
 
-  const T* at(Index panel, Index k) const { return data + panel * kPanel + k * stride; }
-  Index ahead() const { return depth * stride; }
+  const T* start(Index panel) const { return data + column(panel); }
+  Index column(Index panel) const { return (first + panel) * kPanel; }
+  Index stride() const { return row_stride; }
+  Index ahead() const { return depth * row_stride; }
+  Strip slice(Range range) const {
+    return {data, first + range.start, range.size, depth, row_stride};
+  }
 };
-
-template <class Right>
-Right slice_panels(Right right, Range range) {
-  right.data = right.at(range.start, 0);
-  right.count = range.size;
-  return right;
-}
 
 // Where a product goes: `result = start + product`. `start` may be null, or `result` itself.
 struct Sum {
@@ -67,63 +84,66 @@ FXCAST_INLINE void with_constant(Index value, Body body) {
   if constexpr (Most > 1) with_constant<Most - 1>(value, body);
 }
 
-// Tiles of one or two rows are bound by widening the weights, which wide vectors slow on Zen 4.
-constexpr bool is_wide(Index rows) { return kWideLanes > kLanes && rows > 2; }
-
 // `Height` rows times all the panels, `Width` at a time. The rows of `upcoming` are prefetched
 // a few to a panel, so that the wait for them overlaps the arithmetic.
 template <Index Height, Index Width, class Left, class Right>
-__attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
-                                           const Matrix* upcoming) {
-  using V = std::conditional_t<is_wide(Height), Wide, Vector>;
-  constexpr Index kStep = sizeof(V) / sizeof(float), kTileColumns = std::min(kPanel, 2 * kStep);
-  constexpr Index kPerPanel = kTileColumns / kStep, kVectors = kPerPanel * Width;
+FXCAST_OUT_OF_LINE void panel_tiles(Left left, Right right, Sum sum, const Matrix* upcoming) {
+  using T = typename Right::Element;
+  constexpr Index kTileColumns = std::min(kPanel, 2 * kLanes);
+  constexpr Index kPerPanel = kTileColumns / kLanes, kVectors = kPerPanel * Width;
   // How many vectors of the right operand are in registers at once.
-  constexpr Index kHeld = is_wide(Height) ? kVectors : kPerPanel;
+  constexpr Index kHeld = kLanes == kPanel ? kVectors : kPerPanel;
   // One row is bound by its loads, and the hardware foresees packed panels.
   constexpr bool kPrefetches = Height > 1 || !Right::kIsPacked;
   // Short vectors take a panel in several passes.
   constexpr Index kPasses = kPanel / kTileColumns;
-  auto column = [](Index v) { return v / kPerPanel * kPanel + v % kPerPanel * kStep; };
+  const Index steps = ceil_div(right.depth, kStep<T>);
   for (Index pass = 0, passes = right.count / Width * kPasses; pass < passes; ++pass) {
     const Index panel = pass / kPasses * Width, lane = pass % kPasses * kTileColumns;
     for (Index row = pass; upcoming && row < upcoming->size[0]; row += passes)
       prefetch((*upcoming)[row]);
-    Sum tile = sum.from(0, panel * kPanel + lane);
-    V sums[Height][kVectors];
+    auto column = [&](Index v) {
+      return right.column(panel + v / kPerPanel) + lane + v % kPerPanel * kLanes;
+    };
+    const T* starts[Width];
+    FXCAST_UNROLL
+    for (Index i = 0; i < Width; ++i) starts[i] = right.start(panel + i) + kStep<T> * lane;
+    Vector sums[Height][kVectors];
     FXCAST_UNROLL
     for (Index row = 0; row < Height; ++row) {
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; ++v) {
-        if (v % kPerPanel == 0) __builtin_prefetch(tile.result[row] + column(v) + kTileColumns - 1);
-        sums[row][v] = V{};
+        if (v % kPerPanel == 0) __builtin_prefetch(sum.result[row] + column(v) + kTileColumns - 1);
+        sums[row][v] = Vector{};
       }
     }
-#pragma GCC unroll 4
-    for (Index k = 0; k < right.depth; ++k) {
+    FXCAST_UNROLL_DEPTH
+    for (Index step = 0; step < steps; ++step) {
       FXCAST_UNROLL
       for (Index first = 0; first < kVectors; first += kHeld) {
-        V weights[kHeld];
+        decltype(load(starts[0])) weights[kHeld];
         FXCAST_UNROLL
         for (Index i = 0, v = first; i < kHeld; ++i, ++v) {
-          const auto* from = right.at(panel + v / kPerPanel, k) + lane + v % kPerPanel * kStep;
+          const T* from = starts[v / kPerPanel] + step * right.stride();
           if (kPrefetches && v % kPerPanel == 0) __builtin_prefetch(from + right.ahead());
-          weights[i] = load_as<V>(from);
+          weights[i] = load(from + v % kPerPanel * kStep<T> * kLanes);
         }
         FXCAST_UNROLL
         for (Index row = 0; row < Height; ++row) {
-          const float factor = element(left, row, k);
+          const auto factor = broadcast<T>(element(left, row, step));
           FXCAST_UNROLL
-          for (Index i = 0; i < kHeld; ++i) sums[row][first + i] += factor * weights[i];
+          for (Index i = 0; i < kHeld; ++i)
+            sums[row][first + i] = multiply_add(factor, weights[i], sums[row][first + i]);
         }
       }
     }
     FXCAST_UNROLL
-    for (Index row = 0; row < Height; ++row) {
+    for (Index v = 0; v < kVectors; ++v) {
+      const Index at = column(v);
       FXCAST_UNROLL
-      for (Index v = 0; v < kVectors; ++v) {
-        if (tile.start.data) sums[row][v] += load_as<V>(tile.start[row] + column(v));
-        store(tile.result[row] + column(v), sums[row][v]);
+      for (Index row = 0; row < Height; ++row) {
+        if (sum.start.data) sums[row][v] += load(sum.start[row] + at);
+        store(sum.result[row] + at, sums[row][v]);
       }
     }
   }
@@ -131,7 +151,7 @@ __attribute__((noinline)) void panel_tiles(Left left, Right right, Sum sum,
 
 // How many panels a tile takes, so that it has enough independent sums to hide their latency.
 constexpr Index tile_width(Index rows) {
-  if (is_wide(rows)) return rows <= 4 ? 2 : 4;
+  if (kLanes == kPanel) return rows == 1 ? 8 : 4;
   return rows == 1 ? 4 : rows == 2 ? 2 : 1;
 }
 
@@ -140,30 +160,42 @@ template <class Left, class Right>
 void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
                      const Matrix* upcoming = nullptr) {
   with_constant<kTileRows>(rows, [&](auto height) {
-    constexpr Index kHeight = decltype(height)::value, kWidth = tile_width(kHeight);
-    auto one_tile = [&](Range panels) {
-      with_constant<kWidth>(panels.size, [&](auto width) {
-        panel_tiles<kHeight, decltype(width)::value>(left, slice_panels(right, panels),
-                                                     sum.from(0, panels.start * kPanel), nullptr);
-      });
+    constexpr Index kHeight = decltype(height)::value;
+    // Each shape of tile costs compile time, so the rare operands get few of them. Packed rows fall
+    // short only in the last tile of a large product.
+    constexpr bool kIsLast = std::is_same_v<Left, PackedRows> && kHeight < kTileRows;
+    constexpr Index kWidth = kIsLast ? 1 : tile_width(kHeight);
+    auto tiles = [&](auto width, Range panels, const Matrix* ahead = nullptr) {
+      if (panels.size)
+        panel_tiles<kHeight, decltype(width)::value>(left, right.slice(panels), sum, ahead);
     };
-    // A lone panel of one row waits for its own sums, so five run faster as 3 + 2 than as 4 + 1.
-    const Index lent = kHeight == 1 && right.count > kWidth && right.count % kWidth == 1;
-    const Index whole = (right.count / kWidth - lent) * kWidth, early = lent * (kWidth - 1);
-    if (whole) panel_tiles<kHeight, kWidth>(left, slice_panels(right, {0, whole}), sum, upcoming);
-    one_tile({whole, early});
-    one_tile({whole + early, right.count - whole - early});
+    auto remainder = [&](Range panels) {
+      if constexpr (Right::kIsPacked)
+        with_constant<kWidth>(panels.size, [&](auto width) { tiles(width, panels); });
+      else
+        tiles(std::integral_constant<Index, 1>{}, panels);
+    };
+    // A narrow tile waits for its own sums, so five panels run faster as 3 + 2 than as 4 + 1.
+    const Index rest = right.count % kWidth;
+    const bool lends = Right::kIsPacked && right.count > kWidth && rest && 2 * rest < kWidth;
+    const Index whole = right.count - rest - lends * kWidth, early = lends * (kWidth + rest) / 2;
+    tiles(std::integral_constant<Index, kWidth>{}, {0, whole}, upcoming);
+    remainder({whole, early});
+    remainder({whole + early, right.count - whole - early});
   });
 }
 
-// `Height` rows times columns that are contiguous along the depth, which is at least `kLanes`.
+// `Height` rows times columns that are contiguous along the depth, which fills a vector or more.
 //
 // The columns are cut into `Width` runs, and tile `t` takes column `t` of each. Memory serves a few
 // long streams about a fifth faster than it serves one.
 template <Index Height, Index Width, class T>
-__attribute__((noinline)) void dot_tiles(Rows left, const Weight& right, Range tiles, Sum sum) {
-  constexpr Index kAhead = 384 / sizeof(T), kLine = kCacheLine / sizeof(T);
-  const Index depth = right.size[0], count = right.size[1], whole = depth / kLanes * kLanes;
+FXCAST_OUT_OF_LINE void dot_tiles(Rows left, const Weight& right, Range tiles, Sum sum) {
+  using Values = decltype(load(std::declval<const T*>()));
+  // The depth counts steps, so that it is that of the left operand.
+  constexpr Index kAhead = 384 / sizeof(T), kLine = kCacheLine / sizeof(T) / kStep<T>;
+  const Index depth = right.size[0] / kStep<T>, count = right.size[1];
+  const Index whole = depth / kLanes * kLanes;
   const Index run = ceil_div(count, Width);
   Mask is_new;  // The last vector overlaps the one before it.
   for (Index lane = 0; lane < kLanes; ++lane) is_new[lane] = -(depth - kLanes + lane >= whole);
@@ -175,27 +207,28 @@ __attribute__((noinline)) void dot_tiles(Rows left, const Weight& right, Range t
     for (Index i = 0; i < Width; ++i)
       columns[i] = right.at<T>(0, 0) + std::min(i * run + tile, count - 1) * right.stride[1];
     auto add = [&](Index k, auto keep) __attribute__((always_inline)) {
-      Vector weights[Width];
+      Values weights[Width];
       FXCAST_UNROLL
-      for (Index i = 0; i < Width; ++i) weights[i] = keep(load(columns[i] + k));
+      for (Index i = 0; i < Width; ++i) weights[i] = keep(load(columns[i] + kStep<T> * k));
       FXCAST_UNROLL
       for (Index row = 0; row < Height; ++row) {
-        Vector factors = keep(load(left[row] + k));
+        const Values factors = keep((Values)load(left[row] + k));
         FXCAST_UNROLL
-        for (Index i = 0; i < Width; ++i) sums[row][i] += factors * weights[i];
+        for (Index i = 0; i < Width; ++i)
+          sums[row][i] = multiply_add(factors, weights[i], sums[row][i]);
       }
     };
-    auto all = [](Vector lanes) { return lanes; };
+    auto all = [](Values lanes) { return lanes; };
     Index k = 0;
     for (; k + kLine <= whole; k += kLine) {
       FXCAST_UNROLL
-      for (Index i = 0; i < Width; ++i) __builtin_prefetch(columns[i] + k + kAhead);
+      for (Index i = 0; i < Width; ++i) __builtin_prefetch(columns[i] + kStep<T> * k + kAhead);
       FXCAST_UNROLL
       for (Index i = 0; i < kLine; i += kLanes) add(k + i, all);
     }
     for (; k < whole; k += kLanes) add(k, all);
     if (whole < depth)
-      add(depth - kLanes, [&](Vector some) { return (Vector)((Mask)some & is_new); });
+      add(depth - kLanes, [&](Values some) { return (Values)((Mask)some & is_new); });
 
     FXCAST_UNROLL
     for (Index row = 0; row < Height; ++row) {
@@ -211,7 +244,7 @@ __attribute__((noinline)) void dot_tiles(Rows left, const Weight& right, Range t
 
 // `Height` rows times panels that are packed along the depth, as backward reads a forward's weight.
 template <Index Height, class T>
-__attribute__((noinline)) void crosswise_tiles(Rows left, const Weight& right, Sum sum) {
+FXCAST_OUT_OF_LINE void crosswise_tiles(Rows left, const Weight& right, Sum sum) {
   constexpr Index kWidth = 4, kAhead = 256 / sizeof(T);
   const Index depth = right.size[0], count = right.size[1], whole = depth / kPanel * kPanel;
   float last[Height][kPanel] = {};
@@ -219,27 +252,30 @@ __attribute__((noinline)) void crosswise_tiles(Rows left, const Weight& right, S
     std::copy(left[row] + whole, left[row] + depth, last[row]);
 
   for (Index first = 0; first < count; first += kWidth) {
-    const T* columns[kWidth];
+    const T* columns[kWidth / kStep<T>];
     Vector sums[Height][kWidth] = {};
     FXCAST_UNROLL
-    for (Index i = 0; i < kWidth; ++i) columns[i] = right.at<T>(0, std::min(first + i, count - 1));
+    for (Index i = 0; i < kWidth; i += kStep<T>)
+      columns[i / kStep<T>] =
+          right.at<T>(0, std::min(first + i, (count - 1) / kStep<T> * kStep<T>));
     auto add = [&](Rows from, Index offset, auto keep) __attribute__((always_inline)) {
       Vector factors[Height];
       FXCAST_UNROLL
       for (Index row = 0; row < Height; ++row) factors[row] = load(from[row]);
       FXCAST_UNROLL
       for (Index i = 0; i < kWidth; ++i) {
-        const Vector weights = keep(load(columns[i] + offset));
+        const Vector weights = keep(load_crosswise(columns[i / kStep<T>] + offset, i % kStep<T>));
         FXCAST_UNROLL
         for (Index row = 0; row < Height; ++row) sums[row][i] += factors[row] * weights;
       }
     };
     for (Index k = 0, offset = 0; k < whole; k += kPanel, offset += right.jump[0]) {
       __builtin_prefetch(columns[0] + offset + kAhead);
-      __builtin_prefetch(columns[kWidth / 2] + offset + kAhead);
+      __builtin_prefetch(columns[kWidth / kStep<T> / 2] + offset + kAhead);
       FXCAST_UNROLL
       for (Index i = 0; i < kPanel; i += kLanes)
-        add({left.data + k + i, left.stride}, offset + i, [](Vector all) { return all; });
+        add({left.data + k + i, left.stride}, offset + kStep<T> * i,
+            [](Vector all) { return all; });
     }
     for (Index k = whole; k < depth; k += kLanes) {
       Mask is_inside;  // A slice of a weight has other values, perhaps NaN, for padding.

@@ -14,6 +14,7 @@
 #endif
 
 #define FXCAST_INLINE inline __attribute__((always_inline))
+#define FXCAST_OUT_OF_LINE inline __attribute__((noinline))
 #define FXCAST_UNROLL _Pragma("GCC unroll 16")
 
 namespace fxcast {
@@ -22,17 +23,24 @@ using Index = int64_t;
 enum class Float16 : uint16_t {};
 enum class BFloat16 : uint16_t {};
 
-#ifdef __AVX2__
+// `FXCAST_LANES=16` gives the portable build the shapes of AVX-512, to test them on any CPU.
+#if defined(FXCAST_LANES)
+constexpr Index kLanes = FXCAST_LANES;
+#elif defined(__AVX512F__)
+constexpr Index kLanes = 16;
+#elif defined(__AVX2__)
 constexpr Index kLanes = 8;
 #else
 constexpr Index kLanes = 4;
 #endif
 
+// Whether half values load as fast as float32 ones.
+constexpr bool kWideningIsFree = kLanes > 4;
+
 typedef float Vector __attribute__((vector_size(4 * kLanes)));
 typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Mask __attribute__((vector_size(4 * kLanes)));
-typedef float Four __attribute__((vector_size(16)));
 
 constexpr Index ceil_div(Index value, Index unit) { return (value + unit - 1) / unit; }
 constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit) * unit; }
@@ -47,9 +55,35 @@ FXCAST_INLINE V select(Mask mask, V yes, V no) {
 FXCAST_INLINE Vector load(const float* from) { return *(const Unaligned*)from; }
 FXCAST_INLINE void store(float* to, Vector value) { *(Unaligned*)to = value; }
 
-#ifdef __AVX2__
+#if defined(__AVX512F__)
 
-constexpr bool kWideningIsFree = true;
+// Instructions without a mask compile to the same code, with false warnings from g++ 12.
+constexpr __mmask16 kAllLanes = 0xffff;
+
+FXCAST_INLINE Bits load_bits(const void* from) {
+  return (Bits)_mm512_maskz_cvtepu16_epi32(kAllLanes, _mm256_loadu_si256((const __m256i*)from));
+}
+
+FXCAST_INLINE void store_bits(void* to, Bits bits) {
+  _mm256_storeu_si256((__m256i*)to, _mm512_maskz_cvtepi32_epi16(kAllLanes, (__m512i)bits));
+}
+
+FXCAST_INLINE Vector load(const Float16* from) {
+  return _mm512_maskz_cvtph_ps(kAllLanes, _mm256_loadu_si256((const __m256i*)from));
+}
+
+FXCAST_INLINE void store(Float16* to, Vector value) {
+  _mm256_storeu_si256((__m256i*)to,
+                      _mm512_maskz_cvtps_ph(kAllLanes, value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// NaN stays NaN, because these instructions return their second operand when either is one.
+FXCAST_INLINE Vector clamp(Vector value, float low, float high) {
+  return _mm512_maskz_min_ps(kAllLanes, splat(high),
+                             _mm512_maskz_max_ps(kAllLanes, splat(low), value));
+}
+
+#elif defined(__AVX2__)
 
 FXCAST_INLINE Bits load_bits(const void* from) {
   return (Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from));
@@ -70,59 +104,11 @@ FXCAST_INLINE void store(Float16* to, Vector value) {
   _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// NaN stays NaN, because these instructions return their second operand when either is one.
 FXCAST_INLINE Vector clamp(Vector value, float low, float high) {
   return _mm256_min_ps(splat(high), _mm256_max_ps(splat(low), value));
 }
 
-// The sum of the lanes of each argument.
-FXCAST_INLINE Four sum_each(Vector a, Vector b, Vector c, Vector d) {
-  __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
-  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
-}
-
-FXCAST_INLINE void transpose(Vector (&rows)[kLanes]) {
-  __m256 pairs[8], fours[8];
-  FXCAST_UNROLL
-  for (int i = 0; i < 8; i += 2) {
-    pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
-    pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-  }
-  FXCAST_UNROLL
-  for (int i = 0; i < 8; i += 2) {
-    int first = i / 4 * 4 + i / 2 % 2;
-    fours[i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
-    fours[i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
-  }
-  FXCAST_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
-    rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
-  }
-}
-
-// From triples in a row to one vector for each place in a triple.
-FXCAST_INLINE void deinterleave(Vector (&values)[3]) {
-  const __m256 a = values[0], b = values[1], c = values[2];
-  auto gather = [](__m256 first, __m256 second, __m256 third, __m256i order) {
-    __m256 mixed = _mm256_blend_ps(_mm256_blend_ps(first, second, 0x92), third, 0x24);
-    return _mm256_permutevar8x32_ps(mixed, order);
-  };
-  values[0] = gather(a, b, c, _mm256_setr_epi32(0, 3, 6, 1, 4, 7, 2, 5));
-  values[1] = gather(c, a, b, _mm256_setr_epi32(1, 4, 7, 2, 5, 0, 3, 6));
-  values[2] = gather(b, c, a, _mm256_setr_epi32(2, 5, 0, 3, 6, 1, 4, 7));
-}
-
 #else
-
-constexpr bool kWideningIsFree = false;
-
-FXCAST_INLINE void deinterleave(Vector (&values)[3]) {
-  const Vector a = values[0], b = values[1], c = values[2];
-  values[0] = Vector{a[0], a[3], b[2], c[1]};
-  values[1] = Vector{a[1], b[0], b[3], c[2]};
-  values[2] = Vector{a[2], b[1], c[0], c[3]};
-}
 
 typedef uint16_t HalfBits __attribute__((vector_size(2 * kLanes)));
 
@@ -183,64 +169,70 @@ FXCAST_INLINE Vector clamp(Vector value, float low, float high) {
   return select(value > high, splat(high), value);
 }
 
-FXCAST_INLINE void transpose(Vector (&rows)[kLanes]) {
-  Vector a = rows[0], b = rows[1], c = rows[2], d = rows[3];
-  FXCAST_UNROLL
-  for (int i = 0; i < 4; ++i) rows[i] = Vector{a[i], b[i], c[i], d[i]};
-}
-
-FXCAST_INLINE Four sum_each(Vector a, Vector b, Vector c, Vector d) {
-  Vector rows[] = {a, b, c, d};
-  transpose(rows);
-  return (rows[0] + rows[1]) + (rows[2] + rows[3]);
-}
-
 #endif
 
 FXCAST_INLINE Vector load(const BFloat16* from) { return (Vector)(load_bits(from) << 16); }
 
-FXCAST_INLINE void store(BFloat16* to, Vector value) {
+// In the low half of each lane.
+FXCAST_INLINE Bits bfloat16_bits(Vector value) {
   Bits bits = (Bits)value;
   Bits nearest_even = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  store_bits(to, select(value != value, Bits{} + 0x7fc0, nearest_even));
+  return select(value != value, Bits{} + 0x7fc0, nearest_even);
 }
 
-// The widest vector, which only the tiles of a product use: the rest is bound by memory.
+FXCAST_INLINE void store(BFloat16* to, Vector value) { store_bits(to, bfloat16_bits(value)); }
+
+// Out of line, since a copy at each use would double the size of the library.
+template <class T>
+FXCAST_OUT_OF_LINE Vector gather(const T* from, Index count, Index stride) {
+  T values[kLanes] = {};
+  for (Index i = 0; i < count; ++i) values[i] = from[i * stride];
+  return load(values);
+}
+
+// The first `count` lanes, touching no memory beyond them. The others load as zero.
 #ifdef __AVX512F__
 
-constexpr Index kWideLanes = 16;
-typedef float Wide __attribute__((vector_size(4 * kWideLanes)));
+FXCAST_INLINE __mmask16 first_lanes(Index count) { return (1u << count) - 1; }
 
-FXCAST_INLINE Wide load_wide(const float* from) { return _mm512_loadu_ps(from); }
-FXCAST_INLINE void store(float* to, Wide value) { _mm512_storeu_ps(to, value); }
-
-// The conversions without a mask compile to the same code, with false warnings from g++ 12.
-constexpr __mmask16 kAllLanes = 0xffff;
-
-FXCAST_INLINE Wide load_wide(const Float16* from) {
-  return _mm512_maskz_cvtph_ps(kAllLanes, _mm256_loadu_si256((const __m256i*)from));
+template <class T>
+FXCAST_INLINE Vector load_first(const T* from, Index count) {
+  if constexpr (std::is_same_v<T, float>) {
+    return _mm512_maskz_loadu_ps(first_lanes(count), from);
+  } else {
+    const __m256i values = _mm256_maskz_loadu_epi16(first_lanes(count), from);
+    return load((const T*)&values);
+  }
 }
 
-FXCAST_INLINE Wide load_wide(const BFloat16* from) {
-  __m512i bits = _mm512_maskz_cvtepu16_epi32(kAllLanes, _mm256_loadu_si256((const __m256i*)from));
-  return _mm512_castsi512_ps(_mm512_maskz_slli_epi32(kAllLanes, bits, 16));
+template <class T>
+FXCAST_INLINE void store_first(T* to, Index count, Vector value) {
+  if constexpr (std::is_same_v<T, float>) {
+    _mm512_mask_storeu_ps(to, first_lanes(count), value);
+  } else {
+    __m256i values;
+    store((T*)&values, value);
+    _mm256_mask_storeu_epi16(to, first_lanes(count), values);
+  }
 }
 
 #else
 
-constexpr Index kWideLanes = kLanes;
-using Wide = Vector;
+template <class T>
+FXCAST_INLINE Vector load_first(const T* from, Index count) {
+  return gather(from, count, 1);
+}
+
+template <class T>
+FXCAST_OUT_OF_LINE void store_first(T* to, Index count, Vector value) {
+  T values[kLanes];
+  store(values, value);
+  FXCAST_UNROLL
+  for (Index i = 0; i < kLanes; ++i)
+    if (i < count) to[i] = values[i];
+}
 
 #endif
-
-// `V` is `Vector` or `Wide`.
-template <class V, class T>
-FXCAST_INLINE V load_as(const T* from) {
-  if constexpr (std::is_same_v<V, Vector>)
-    return load(from);
-  else
-    return load_wide(from);
-}
 
 // A position in a line of values, and how many lanes of the vector there lie inside the line.
 struct Lanes {
@@ -249,20 +241,13 @@ struct Lanes {
   // Lanes outside the line are zero.
   template <class T>
   FXCAST_INLINE Vector load(const T* line, Index stride = 1) const {
-    if (count == kLanes && stride == 1) return fxcast::load(line + start);
-    T values[kLanes] = {};
-    for (Index i = 0; i < kLanes; ++i)
-      if (i < count) values[i] = line[(start + i) * stride];
-    return fxcast::load(values);
+    if (stride != 1) return gather(line + start * stride, count, stride);
+    return count == kLanes ? fxcast::load(line + start) : load_first(line + start, count);
   }
 
   template <class T>
   FXCAST_INLINE void store(T* line, Vector value) const {
-    if (count == kLanes) return fxcast::store(line + start, value);
-    T values[kLanes];
-    fxcast::store(values, value);
-    for (Index i = 0; i < kLanes; ++i)
-      if (i < count) line[start + i] = values[i];
+    count == kLanes ? fxcast::store(line + start, value) : store_first(line + start, count, value);
   }
 };
 

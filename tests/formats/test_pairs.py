@@ -1,0 +1,210 @@
+"""Weights in bfloat16 pairs, which every build multiplies, with or without the instruction."""
+
+import contextlib
+import functools
+import pickle
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import fxcast
+from fxcast.cells import CELLS
+from fxcast.formats import Pairs, unpack
+from fxcast.formats.pairs import is_paired
+from fxcast.kernels.cpu import native
+from fxcast.ops import dispatch
+from tests.formats.test_panels import ROWS, check_linear, layouts, sides
+from tests.kernels.native_support import (
+    assert_accurate,
+    kernel_threads,
+    laid_out,
+    random_tensor,
+    thread_counts,
+)
+from tests.kernels.test_rnn import MODULES, check_against_float64, random_state, run_fxcast
+from tests.programs import compiled, error, functionalized, inductor, net, traced
+
+BFLOAT16 = torch.bfloat16
+EPS = torch.finfo(BFLOAT16).eps
+# Odd and even, on either side of a vector of pairs and of a block of them.
+SIZES = st.sampled_from((1, 2, 3, 8, 15, 16, 17, 32, 33, 34, 100, 257, 530))
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+
+
+def pack(matrix, side=0, gates=1, layout=None):
+    packed = Pairs(side, gates).cut(matrix, BFLOAT16)
+    return laid_out(packed, layout) if layout else packed
+
+
+def packer(module, layout=None):
+    return lambda weight: pack(weight, 0, max(1, len(weight) // module.hidden_size), layout)
+
+
+def rounded(tensor):
+    return tensor.detach().to(BFLOAT16).double()
+
+
+@settings(max_examples=40)
+@given(st.data(), SIZES, SIZES, sides, thread_counts)
+def test_pairs_hold_exactly_the_rounded_values(data, rows, columns, side, threads):
+    matrix = random_tensor(data, (rows, columns))
+    with kernel_threads(threads):
+        packed = pack(matrix, side)
+    expected, whole = matrix.to(BFLOAT16), packed.flatten(2).flatten(0, 1)
+    assert torch.equal(whole[:rows, :columns], expected)
+    assert whole.count_nonzero() == expected.count_nonzero()
+    assert torch.equal(unpack(packed, matrix.shape), expected)
+    with mock.patch.dict(dispatch.DEVICES, pack_weight=()):
+        assert torch.equal(pack(matrix, side), packed)
+
+
+@settings(max_examples=60)
+@given(st.data(), ROWS, SIZES, SIZES, sides, layouts, thread_counts)
+def test_linear_matches_float64(data, rows, depth, columns, side, layout, threads):
+    weight, input = (
+        rounded(torch.randn(columns, depth)),
+        random_tensor(data, (rows, depth), BFLOAT16),
+    )
+    with kernel_threads(threads):
+        check_linear(input, weight.float(), pack(weight.float(), side, layout=layout))
+
+
+@settings(max_examples=100)
+@given(st.data(), ROWS, SIZES, SIZES, thread_counts)
+def test_a_product_in_pairs_matches_float64(data, rows, depth, columns, threads):
+    left, right = (random_tensor(data, shape) for shape in ((rows, depth), (depth, columns)))
+    left.copy_(rounded(left)), right.copy_(rounded(right))
+    with kernel_threads(threads):
+        native.library().matmul_in_pairs(left, right, None, result := torch.empty(rows, columns))
+    assert_accurate(result, left.double() @ right.double())
+
+
+@pytest.mark.parametrize("depth", [32, 34, 100])
+@pytest.mark.parametrize("rows", [1, 2, 7, 50])
+def test_a_plain_weight_is_read_as_pairs_and_matches_float64(rows, depth):
+    left, weight = torch.randn(rows, depth), laid_out(torch.randn(21, depth).bfloat16(), "padded")
+    native.library().matmul_in_pairs(left, weight.t(), None, result := torch.empty(rows, 21))
+    assert_accurate(result, rounded(left) @ weight.double().t())
+
+
+@pytest.mark.parametrize("batch", [1, 7])
+@pytest.mark.parametrize("kind", MODULES)
+def test_only_what_is_multiplied_is_rounded_as_in_float64(kind, batch):
+    module, input = MODULES[kind](21, 83).requires_grad_(False), torch.randn(9, batch, 21)
+    state = random_state(module, batch)
+    output = run_fxcast(module, input, None, state, round=packer(module))[0]
+    weight_ih, weight_hh, bias_ih, bias_hh = module.parameters()
+    exact = [part[0].double() for part in state]
+    # From the kernel's own hidden state, since float64's could round the other way.
+    for step, before, after in zip(input, [state[0][0], *output], output, strict=False):
+        from_input = F.linear(rounded(step), rounded(weight_ih), bias_ih.double())
+        from_hidden = F.linear(rounded(before), rounded(weight_hh), bias_hh.double())
+        exact = CELLS[kind].step(from_input, from_hidden, exact)
+        assert_accurate(after, exact[0])
+
+
+def assert_within_a_rounding(actual, expected):
+    difference, scale = (actual - expected).detach(), expected.detach().square().mean().sqrt()
+    assert difference.square().mean().sqrt() <= EPS * scale
+    assert difference.abs().max() <= EPS * (4 * scale + expected.abs().max())
+
+
+# One rounding can switch a ReLU's gradient on or off.
+@settings(max_examples=50)
+@given(st.data(), st.sampled_from(("lstm", "gru", "rnn_tanh")), layouts, thread_counts)
+def test_layer_matches_float64(data, kind, layout, threads):
+    size = data.draw(st.sampled_from((16, 17, 50, 131)))
+    options = {name: data.draw(st.booleans()) for name in ("bias", "bidirectional")}
+    if kind == "lstm":
+        options["proj_size"] = data.draw(st.sampled_from((0, size // 2)))
+    module = MODULES[kind](data.draw(st.sampled_from((5, 16, 41))), size, **options)
+    steps, batch = data.draw(st.sampled_from(((1, 1), (1, 4), (3, 2), (41, 1), (5, 26))))
+    input, state = torch.randn(steps, batch, module.input_size), random_state(module, batch)
+    batch_sizes = torch.linspace(batch, 1, steps).long() if data.draw(st.booleans()) else None
+    if batch_sizes is not None:
+        input = input.flatten(0, 1)[: batch_sizes.sum()]
+    options = {"arrange": packer(module, layout), "check": assert_within_a_rounding}
+    with kernel_threads(threads):
+        check_against_float64(module, input, batch_sizes, state, BFLOAT16, **options)
+
+
+@pytest.mark.parametrize("steps", [4, 9])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -1e30])
+def test_nan_and_infinity_behave_as_in_torch(value, steps):
+    module, input = nn.GRU(5, 19).bfloat16().float(), torch.randn(steps, 3, 5)
+    input[2, 1, 4] = value  # Its pair is the padding.
+
+    def observe(output):
+        return output, *torch.autograd.grad(output.sum(), [input, *module.parameters()])
+
+    found = observe(run_fxcast(module, input.requires_grad_(), None, [], round=packer(module))[0])
+    for ours, torchs in zip(found, observe(module(input)[0]), strict=True):
+        assert torch.equal(ours.isfinite(), torchs.isfinite())
+        assert error(ours.nan_to_num(0, 0, 0), torchs.nan_to_num(0, 0, 0)) < EPS
+
+
+def test_the_op_passes_opcheck_and_takes_only_bfloat16():
+    op = torch.ops.fxcast.pack_pairs.default
+    torch.library.opcheck(op, (torch.randn(5, 20), BFLOAT16, 4))
+    with pytest.raises(RuntimeError, match="only bfloat16"):
+        op(torch.randn(5, 20), torch.float16, 4)
+
+
+@contextlib.contextmanager
+def dot_products():
+    """The choices that are made on a CPU with the instruction, and the calls that follow."""
+    library, calls = native.library(), types.SimpleNamespace()
+    with contextlib.ExitStack() as stack:
+        for module in ("analysis.kernel_choice", "runtime.half"):
+            for name in ("multiplies_pairs", "has_half_arithmetic"):
+                stack.enter_context(mock.patch(f"fxcast.{module}.{name}", BFLOAT16.__eq__))
+        for name in ("matmul", "matmul_in_pairs", "rnn_forward"):
+            spy = mock.patch.object(library, name, wraps=getattr(library, name))
+            setattr(calls, name, stack.enter_context(spy))
+        yield calls
+
+
+def streaming_model():
+    def forward(self, x):
+        return self.after(self.gru(x)[0])
+
+    return net(forward, gru=nn.GRU(7, 19), after=nn.Linear(19, 40))
+
+
+@pytest.mark.parametrize(
+    "wrap", [traced, compiled, functionalized, pytest.param(inductor, marks=pytest.mark.slow)]
+)
+def test_a_layer_gets_pairs_forward_and_backward(wrap):
+    model, x = streaming_model(), torch.randn(4, 2, 7, requires_grad=True)
+    leaves = [x, *model.gru.parameters(), *model.after.parameters()]
+    gradients = functools.partial(torch.autograd.grad, inputs=leaves)
+    with dot_products() as kernels:
+        output = wrap(model, (x,), dtype=BFLOAT16)(x)
+        found = output, *gradients(output.square().sum())
+    expected = model(x), *gradients(model(x).square().sum())
+    assert max(map(error, found, expected)) < 2 * EPS
+    assert all(map(is_paired, kernels.rnn_forward.call_args.args[-1]))
+    assert kernels.matmul_in_pairs.call_count == 2
+
+
+@pytest.mark.parametrize(("rows", "is_ours"), [(8, True), (9, False)])
+def test_only_a_linear_layer_of_few_rows_is_taken_from_torch(rows, is_ours):
+    model, x = nn.Sequential(nn.Linear(40, 24)), torch.randn(rows, 40)
+    with dot_products() as kernels, torch.no_grad():
+        assert error(compiled(model, dtype=BFLOAT16)(x), model(x)) < EPS
+    assert kernels.matmul.called == fxcast.report().rows[0].kernel.startswith("fxcast") == is_ours
+
+
+def test_a_module_with_pairs_runs_on_a_cpu_without_the_instruction():
+    model, x = streaming_model(), torch.randn(4, 2, 7)
+    with dot_products():
+        saved = pickle.dumps(traced(model, dtype=BFLOAT16))
+    with mock.patch("fxcast.runtime.half.multiplies_pairs", lambda dtype: False):
+        assert b"pairs" in saved and error(pickle.loads(saved)(x), model(x)) < EPS
