@@ -43,6 +43,7 @@ from fxcast.passes.share_casts import share_casts
 from fxcast.passes.split_loops import split_loops
 from fxcast.policy import Policy, PolicyOrPath, auto, lists, names, resolve
 from fxcast.reporting import coverage
+from fxcast.reporting import unrolled
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
 from fxcast.torch_internals import fx_graphs
 
@@ -148,6 +149,7 @@ def rewrite(
     faster = auto.faster_dtype(auto.device_of(tensors))
     if faster and faster != context.policy.dtype and any(x.planned_half for x in result.rows):
         result.faster_dtype = names.of_dtype(faster)
+    result.notes += unrolled.notes_on(gm)
     result.unmatched_rules = list(map(selectors.describe, scopes.unmatched(policy)))
     module.meta["fxcast_record"] = result
     return module

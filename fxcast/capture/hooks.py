@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from fxcast.capture import autocast_queries, give_ups, packed_sequence, sequences, sru_package
+from fxcast.capture import autocast_queries, give_ups, loops, packed_sequence, sequences, sru_package
 from fxcast.cells import CELLS
 from fxcast.ops.packed_sequence import count_sequences, pack
 from fxcast.policy import options
@@ -245,4 +245,4 @@ _PATCHES = (
 def install(backend: Function) -> None:
     """Capture recurrent code wherever Dynamo traces for `backend`."""
     backends.ours.append(backend)
-    patches.install(*_PATCHES, give_ups.PATCH)
+    patches.install(*_PATCHES, give_ups.PATCH, loops.PATCH)

@@ -1,0 +1,170 @@
+"""What a misfit teaches the next attempt to trace a frame, and what one attempt keeps track of."""
+
+import collections
+import dataclasses
+import enum
+from types import CodeType
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch._dynamo.exc import RestartAnalysis
+from torch.fx import Node
+
+from fxcast.capture.loops import dynamo
+from fxcast.errors import is_library_file, printable
+from fxcast.reporting import unrolled
+from fxcast.reporting.unrolled import Reason, Unrolled
+from fxcast.torch_internals import memory
+
+# Dynamo gives up on a frame after a hundred, and needs some for its own graph breaks.
+_MOST_RESTARTS = 30
+
+
+class Site(NamedTuple):
+    """The instruction at which a loop or a sequence starts."""
+
+    code: CodeType
+    position: int
+    line: int
+
+    @staticmethod
+    def here() -> "Site":
+        tx = dynamo.translator()
+        return Site(tx.f_code, tx.indexof[tx.current_instruction], tx.lineno)
+
+    @property
+    def source(self) -> str:
+        return printable(f"{self.code.co_filename}:{self.line}")
+
+
+class Remedy(enum.Enum):
+    FIRST_APART = enum.auto()
+    LAST_APART = enum.auto()
+    UNROLL = enum.auto()
+
+
+class Misfit(BaseException):
+    """No `Exception`, so that nothing in Dynamo can take it for the traced program's own."""
+
+    def __init__(
+        self, site: Site, reason: Reason | None, remedy: Remedy = Remedy.UNROLL, detail: str = ""
+    ) -> None:
+        """Without a reason, this is no loop over time, and the report has nothing to say."""
+        self.site, self.reason, self.remedy = site, reason, remedy
+        self.frame = dynamo.translator()
+        self.detail = printable(detail or _users_line(site))
+
+
+def _users_line(site: Site) -> str:
+    tx = dynamo.translator()
+    while tx.parent and is_library_file(tx.f_code.co_filename):
+        tx = tx.parent
+    if (file := tx.f_code.co_filename) != site.code.co_filename:
+        return f"{file}:{tx.lineno}"
+    return "" if tx.lineno == site.line else f"line {tx.lineno}"
+
+
+@dataclasses.dataclass
+class Plan:
+    remedies: set[Remedy] = dataclasses.field(default_factory=set)
+    note: Unrolled | None = None
+
+
+@dataclasses.dataclass
+class _Lessons:
+    plans: dict[Site, Plan] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(Plan)
+    )
+    restarts: int = 0
+
+
+def _lessons(tx: Any) -> _Lessons:
+    """They live on the one object that outlives a restart."""
+    return vars(tx.speculation_log).setdefault("fxcast_loops", _Lessons())
+
+
+def plan_for(site: Site) -> Plan:
+    lessons = _lessons(dynamo.translator())
+    plan = lessons.plans[site]
+    if lessons.restarts >= _MOST_RESTARTS:
+        plan.remedies.add(Remedy.UNROLL)
+    return plan
+
+
+def restart(tx: Any, misfit: Misfit) -> RestartAnalysis:
+    """A remedy that has been tried already gives way to unrolling."""
+    lessons = _lessons(tx)
+    lessons.restarts += 1
+    plan = lessons.plans[misfit.site]
+    remedy = Remedy.UNROLL if misfit.remedy in plan.remedies else misfit.remedy
+    plan.remedies.add(remedy)
+    if remedy is Remedy.UNROLL and misfit.reason:
+        plan.note = Unrolled(misfit.site.source, misfit.reason, misfit.detail)
+    tx.speculation_log.clear()
+    cause = misfit.reason.because if misfit.reason else "it is no loop over time"
+    return RestartAnalysis(restart_reason=f"fxcast: {remedy.name} {misfit.site.source}: {cause}")
+
+
+class _Watched(NamedTuple):
+    tensor: Tensor
+    version: int
+    site: Site
+
+
+class _Pending(NamedTuple):
+    note: Unrolled
+    last_node: Node | None
+    frame: int
+    extent: range
+
+
+class Attempt:
+    """One trace of a frame and of all that it calls."""
+
+    def __init__(self) -> None:
+        self.bodies: list[Any] = []
+        """The steps that are being traced, outermost first."""
+        self.first_steps: dict[tuple[int, int], Site] = {}
+        """The `while` loops in a first step that is traced apart, by frame and closing test."""
+        self._watched: list[_Watched] = []
+        self._pending: list[_Pending] = []
+
+    def watch(self, tensor: Tensor, site: Site) -> None:
+        """From now on, a write to `tensor` would not be seen wherever eager code sees it."""
+        self._watched.append(_Watched(tensor, memory.version(tensor), site))
+
+    def check_unwatched(self, tensor: Tensor) -> None:
+        for watched in self._watched:
+            if watched.tensor is tensor:
+                raise Misfit(watched.site, Reason.ALIAS)
+
+    def note(self, note: Unrolled, extent: range | None = None) -> None:
+        """For the report, unless the frame leaves `extent` before it has made a tensor."""
+        tx = dynamo.translator()
+        self._pending.append(
+            _Pending(note, _last_node(), id(tx), extent or range(len(tx.instructions)))
+        )
+
+    def before_instruction(self, tx: Any) -> None:
+        for tensor, version, site in self._watched:
+            if memory.version(tensor) != version:
+                raise Misfit(site, Reason.ALIAS)
+        if self._pending:
+            self._pending = [x for x in self._pending if self._waits(tx, x)]
+
+    def _waits(self, tx: Any, pending: _Pending) -> bool:
+        node = _last_node()
+        if node and node is not pending.last_node and node.op.startswith("call"):
+            if isinstance(node.meta.get("example_value"), Tensor):
+                unrolled.attach(node, pending.note)
+                return False
+        return id(tx) != pending.frame or tx.instruction_pointer - 1 in pending.extent
+
+
+def _last_node() -> Node | None:
+    return next(iter(reversed(dynamo.output().graph.nodes)), None)
+
+
+def current() -> Attempt:
+    attributes = vars(dynamo.output())
+    return attributes.get("fxcast_loops") or attributes.setdefault("fxcast_loops", Attempt())

@@ -1,0 +1,145 @@
+"""One trace of a loop's step, into a graph of its own."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx import Node, Proxy
+
+from fxcast.capture.loops import attempts, dynamo
+from fxcast.capture.loops.attempts import Misfit, Remedy, Site
+from fxcast.capture.loops.dynamo import Size, Variable
+from fxcast.reporting.unrolled import Reason
+from fxcast.torch_internals import memory
+
+
+class Row(NamedTuple):
+    """An input of the step that is another tensor at each step."""
+
+    variable: Variable
+    read: Callable[[], Variable]
+    """Adds all the rows to the enclosing graph, in the order of the steps."""
+    write: Callable[[Variable], None] | None = None
+    """Puts such rows back. None if that cannot be done, as where they overlap."""
+
+
+class _Before(NamedTuple):
+    version: int
+    layout: tuple[Size, ...]
+    requires_grad: bool
+
+
+def _before(tensor: Tensor) -> _Before:
+    return _Before(memory.version(tensor), dynamo.layout_of(tensor), tensor.requires_grad)
+
+
+class _Tracer(SubgraphTracer):
+    def __init__(self, output: Any) -> None:
+        super().__init__(output, parent=output.current_tracer)
+        self.before: dict[Node, _Before] = {}
+
+    def create_graph_input(self, *args: Any, **kwargs: Any) -> Proxy:
+        proxy = super().create_graph_input(*args, **kwargs)
+        if isinstance(value := proxy.node.meta["example_value"], Tensor):
+            self.before[proxy.node] = _before(value)
+        return proxy
+
+
+def blank(like: Tensor, requires_grad: bool, *rows: Size) -> Tensor:
+    """A fake tensor with memory of its own, which is no leaf."""
+    with dynamo.translator().fake_mode, torch.enable_grad(), torch._C._EnablePythonDispatcher():
+        like = like.detach()
+        tensor = like.new_empty(*rows, *like.shape) if rows else torch.empty_like(like)
+        return tensor.requires_grad_().clone() if requires_grad else tensor
+
+
+class Body:
+    def __init__(self, site: Site, length: Size | None) -> None:
+        """A `while` loop has no length until one of its steps has been traced."""
+        self.site, self.length = site, length
+        self.tracer = _Tracer(dynamo.output())
+        self.depth = len(dynamo.output().tracers)
+        self.records_gradients = torch.is_grad_enabled()
+        self.rows: dict[Hashable, Row] = {}
+        self.states: dict[Node, Variable] = {}
+        """The first value of each."""
+        self.stand_ins: dict[int, Variable] = {}
+        """By identity, what stands for another object at each step."""
+        self.asks_about_gradients = False
+
+    def misfit(self, reason: Reason | None, remedy: Remedy = Remedy.UNROLL) -> Misfit:
+        return Misfit(self.site, reason, remedy)
+
+    @contextlib.contextmanager
+    def traced(self) -> Iterator[None]:
+        """Unlike Dynamo's own subgraphs, it may change whatever the code around it may."""
+        output, bodies = dynamo.output(), attempts.current().bodies
+        output.tracers.append(self.tracer)
+        bodies.append(self)
+        try:
+            # A symbolic float would be made in this graph, and be remembered for others.
+            with torch._dynamo.config.patch(specialize_float=True):
+                yield
+        finally:
+            bodies.pop()
+            output.tracers.pop()
+
+    def _input(self, name: str, example: Tensor) -> Variable:
+        proxy = self.tracer.create_graph_input(name, type(example), example)
+        return wrap_fx_proxy(dynamo.translator(), proxy, example_value=example)
+
+    def state(self, first: Variable, requires_grad: bool) -> Variable:
+        tensor = dynamo.fake(first)
+        variable = self._input("state", blank(tensor, requires_grad or tensor.requires_grad))
+        self.states[variable.as_proxy().node] = first
+        return self.stand_in(variable)
+
+    def stand_in(self, variable: Variable) -> Variable:
+        return self.stand_ins.setdefault(dynamo.identity(variable), variable)
+
+    def row(
+        self,
+        key: Hashable,
+        example: Tensor,
+        read: Callable[[], Variable],
+        write: Callable[[Variable], None] | None = None,
+    ) -> Variable:
+        if key not in self.rows:
+            self.rows[key] = Row(self._input("row", example), read, write)
+        return self.rows[key].variable
+
+    def is_outside(self, variable: Variable) -> bool:
+        return variable.as_proxy().tracer in dynamo.output().tracers[: self.depth]
+
+    def node_of(self, variable: Variable) -> Node:
+        return self.tracer.maybe_lift_tracked_freevar_to_input(variable.as_proxy()).node
+
+    def is_written(self, placeholder: Node) -> bool:
+        now = memory.version(placeholder.meta["example_value"])
+        return now != self.tracer.before[placeholder].version
+
+    def check_inputs(self) -> None:
+        """A step may change its inputs' values, and nothing else about them."""
+        for placeholder, before in self.tracer.before.items():
+            now = _before(placeholder.meta["example_value"])
+            is_switched = now.requires_grad != before.requires_grad and now.version == before.version
+            if is_switched or not dynamo.are_equal(now.layout, before.layout):
+                raise self.misfit(Reason.WRITE)
+
+    def _constants(self) -> list[Node]:
+        lifted = (proxy.node for proxy in self.tracer.lifted_freevars.values())
+        return [node for node in lifted if node in self.tracer.before]
+
+    def writes_constants(self) -> bool:
+        return any(map(self.is_written, self._constants()))
+
+    def made_a_constant_differentiable(self) -> bool:
+        """Then its later steps would not be traced as its first was."""
+        return any(
+            node.meta["example_value"].requires_grad != self.tracer.before[node].requires_grad
+            for node in self._constants()
+        )

@@ -1,0 +1,260 @@
+"""The calls that make or take symbolic values. Each returns None to leave a call to Dynamo."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import variables
+
+from fxcast.capture.loops import dynamo, indexing, lists, numbers, sequences
+from fxcast.capture.loops.dynamo import Variable, emit, symbolic
+from fxcast.capture.loops.lists import Block, Outputs
+from fxcast.capture.loops.numbers import Number
+from fxcast.capture.loops.sequences import Items, Iterator, Lazy
+
+_ZERO, _ONE = dynamo.constant(0), dynamo.constant(1)
+_BINARY_OPS = ("add", "sub", "mul", "div", "lt", "le", "eq", "ne", "gt", "ge")
+
+
+class Call(NamedTuple):
+    args: list[Variable]
+    stock: Callable[[], Variable]
+    """Traces it as Dynamo would."""
+
+    def defer(self, kind: type, items: Items | None) -> Lazy | None:
+        return sequences.defer(kind, items, self.stock, self.args)
+
+
+def _range(call: Call, start: Variable, stop: Variable = None, step: Variable = _ONE) -> Any:
+    bounds = [dynamo.size_in(x) for x in ((_ZERO, start) if stop is None else (start, stop))]
+    if any(bound is None for bound in bounds) or not (stride := dynamo.int_in(step)):
+        return None
+    return call.defer(range, sequences.counting(bounds[0], stride, sequences.count(*bounds, stride)))  # type: ignore[call-arg]
+
+
+def iterate(call: Call, iterable: Variable) -> Any:
+    return call.defer(Iterator, sequences.items_of(iterable))
+
+
+def _is_iterator(variable: Variable) -> bool:
+    return symbolic(variable, Lazy) and variable.kind is Iterator
+
+
+def _reversed(call: Call, sequence: Variable) -> Any:
+    # A tensor's own `__reversed__` gives a flipped copy.
+    if not symbolic(sequence) or _is_iterator(sequence):
+        return None
+    items = sequences.items_of(sequence)
+    return items and call.defer(Iterator, items.reversed())
+
+
+def _enumerate(call: Call, iterable: Variable, start: Variable = _ZERO) -> Any:
+    items, first = sequences.items_of(iterable), dynamo.size_in(start)
+    if items is None or first is None:
+        return None
+    return call.defer(Iterator, sequences.zipped([sequences.counting(first, 1, items.length), items]))
+
+
+def _zip(call: Call, *iterables: Variable, strict: Variable = None) -> Any:
+    iterators = list(filter(_is_iterator, iterables))
+    parts: Any = [sequences.items_of(iterable) for iterable in iterables]
+    if not parts or None in parts or len(set(iterators)) < len(iterators):
+        return None
+    if strict is not None and any(part.length != parts[0].length for part in parts):
+        return None
+    return call.defer(Iterator, sequences.zipped(parts))
+
+
+def _copying(kind: type) -> Callable[..., Any]:
+    def copy(call: Call, iterable: Variable) -> Any:
+        if symbolic(iterable, Outputs) and kind is list:
+            return Outputs(iterable.site, iterable.parts)
+        return call.defer(kind, sequences.items_of(iterable)) if symbolic(iterable) else None
+
+    return copy
+
+
+def length(sequence: Variable) -> Any:
+    if symbolic(sequence, Outputs):
+        return sequence.length()
+    return sequence.current().length if symbolic(sequence, Lazy) and not _is_iterator(sequence) else None
+
+
+def _len(call: Call, sequence: Variable) -> Any:
+    return None if (size := length(sequence)) is None else numbers.as_variable(size)
+
+
+def subscript(sequence: Variable, key: Variable) -> Any:
+    if _is_iterator(sequence) or symbolic(key, indexing.Window):
+        return None
+    if not symbolic(key) and isinstance(key, variables.SliceVariable):
+        call = Call([sequence], lambda: dynamo.call(operator.getitem, sequence, key))
+        return call.defer(sequence.kind, sequences.items_of(sequence).sliced(*key.items))  # type: ignore[union-attr]
+    if (index := key if symbolic(key, numbers.Affine) else dynamo.size_in(key)) is None:
+        return None
+    if symbolic(sequence, Outputs):
+        if not symbolic(index) or any(type(x) is lists.Earlier for x in sequence.parts):
+            return sequence.item(index)
+        return indexing.row_of(sequence.rows(), 0, index)
+    items = sequence.current()
+    ends = (index.first, index.last) if symbolic(index) else (index,)
+    if all(-items.length <= end < 0 for end in ends):
+        return items.at(numbers.combine(operator.add, index, items.length))
+    return items.at(index) if all(0 <= end < items.length for end in ends) else None
+
+
+def _isinstance(call: Call, instance: Variable, classes: Variable) -> Any:
+    samples = {bool: False, int: 0, float: 0.0, tuple: (), list: []}
+    if not symbolic(instance) or instance.kind not in samples:
+        return None
+    sample = variables.VariableTracker.build(dynamo.translator(), samples[instance.kind])
+    return dynamo.call(isinstance, sample, classes)
+
+
+def _int(call: Call, number: Variable) -> Any:
+    return number if symbolic(number, Number) and number.kind is int else None
+
+
+def _float(call: Call, number: Variable) -> Any:
+    return numbers.combine(operator.mul, number, 1.0) if symbolic(number, Number) else None
+
+
+def _dim_of(tensor: Variable, dim: Variable) -> int | None:
+    index = dynamo.int_in(dim) if dynamo.is_plain_tensor(tensor) else None
+    return index % tensor.ndim if index is not None and -tensor.ndim <= index < tensor.ndim else None
+
+
+def _unbind(call: Call, input: Variable, dim: Variable = _ZERO) -> Any:
+    index = _dim_of(input, dim)
+    return None if index is None else call.defer(tuple, sequences.rows(input, index))
+
+
+def _split(call: Call, tensor: Variable, split_size: Variable, dim: Variable = _ZERO) -> Any:
+    if (index := _dim_of(tensor, dim)) is None or not dynamo.are_equal([dynamo.size_in(split_size)], [1]):
+        return None
+    return call.defer(tuple, sequences.rows(tensor, index, keeps_dim=True))
+
+
+def _chunk(call: Call, input: Variable, chunks: Variable, dim: Variable = _ZERO) -> Any:
+    index, count = _dim_of(input, dim), dynamo.size_in(chunks)
+    if index is None or count is None or count != dynamo.fake(input).shape[index]:
+        return None
+    return call.defer(tuple, sequences.rows(input, index, keeps_dim=True))
+
+
+def _select(call: Call, input: Variable, dim: Variable, index: Variable) -> Any:
+    if not symbolic(index, Number) or (position := _dim_of(input, dim)) is None:
+        return None
+    return indexing.row_of(input, position, index)
+
+
+def _narrow(call: Call, input: Variable, dim: Variable, start: Variable, length: Variable) -> Any:
+    if not symbolic(start, numbers.Affine) or (position := _dim_of(input, dim)) is None:
+        return None
+    width = dynamo.int_in(length)
+    return indexing.row_of(input, position, start, width) if width and width > 0 else None
+
+
+def _parts_of(sequence: Variable) -> tuple[lists.Part, ...] | None:
+    if symbolic(sequence, Outputs):
+        return sequence.parts if lists.are_tensors(sequence.parts) else None
+    is_stacked = symbolic(sequence, Lazy) and not _is_iterator(sequence) and sequence.current().stacked
+    return (Block(sequence.current().stacked()),) if is_stacked else None
+
+
+def _joining(join: Callable[..., Variable], new_dims: int) -> Callable[..., Any]:
+    def joined(call: Call, tensors: Variable, dim: Variable = _ZERO, axis: Variable = None) -> Any:
+        if not (parts := _parts_of(tensors)):
+            return None
+        index = dynamo.int_in(dim if axis is None else axis)
+        ranks = {lists.example_of(part).dim() + new_dims for part in parts}
+        if index is None or len(ranks) > 1 or not -(rank := ranks.pop()) <= index < rank:
+            return None
+        return join(parts, index % rank)
+
+    return joined
+
+
+def _sum(call: Call, iterable: Variable) -> Any:
+    parts = _parts_of(iterable)
+    if not parts or not lists.are_alike(parts) or not lists.example_of(parts[0]).is_floating_point():
+        return None
+    return emit("sum", lists.stack(parts, 0), 0, dtype=lists.example_of(parts[0]).dtype)
+
+
+def _binary(name: str) -> Callable[..., Any]:
+    def apply(call: Call, input: Variable, other: Variable) -> Any:
+        if not symbolic(other, Number) or not dynamo.is_plain_tensor(input):
+            return None
+        return emit(name, input, other.beside(input))
+
+    return apply
+
+
+def _filled(blank: Variable, number: Number) -> Variable:
+    example = dynamo.fake(blank)
+    return emit("copy_", blank, number.as_tensor(example.dtype, example.device))
+
+
+def _filling(position: int) -> Callable[..., Any]:
+    """For a function whose argument at `position` is the value of every element."""
+
+    def fill(call: Call, *args: Variable, **kwargs: Variable) -> Any:
+        if len(args) <= position or not symbolic(number := args[position], Number):
+            return None
+        call.args[position] = dynamo.constant(number.kind(0))
+        return _filled(call.stock(), number)
+
+    return fill
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    "unbind": _unbind,
+    "split": _split,
+    "chunk": _chunk,
+    "select": _select,
+    "narrow": _narrow,
+    **{name: _binary(name) for name in _BINARY_OPS},
+}
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    range: _range,
+    iter: iterate,
+    reversed: _reversed,
+    enumerate: _enumerate,
+    zip: _zip,
+    list: _copying(list),
+    tuple: _copying(tuple),
+    len: _len,
+    isinstance: _isinstance,
+    int: _int,
+    float: _float,
+    sum: _sum,
+    torch.stack: _joining(lists.stack, 1),
+    **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), _joining(lists.cat, 0)),
+    torch.tensor: _filling(0),
+    torch.full: _filling(1),
+    torch.full_like: _filling(1),
+    **{getattr(torch, name): handler for name, handler in _METHODS.items()},
+}
+_BY_IDENTITY = {id(function): handler for function, handler in _FUNCTIONS.items()}
+
+
+def intercept(callee: Variable, args: list[Variable], kwargs: dict[str, Variable]) -> Any:
+    callee, args, owner = callee.realize(), list(args), []
+    fields = vars(callee)
+    if type(fields.get("obj")) is variables.TensorVariable:
+        handler, owner = _METHODS.get(fields.get("name") or fields.get("method_name", "")), [callee.obj]
+    else:
+        function = fields.get("fn", fields.get("value", getattr(type(callee), "_fn", None)))
+        handler = _BY_IDENTITY.get(id(function))
+    if handler is None:
+        return None
+    operands = [*owner, *args]
+    call = Call(operands, lambda: callee.call_function(dynamo.translator(), operands[len(owner) :], kwargs))
+    try:
+        bound = inspect.signature(handler).bind(call, *operands, **kwargs)
+    except TypeError:
+        return None
+    return handler(*bound.args, **bound.kwargs)

@@ -1,0 +1,224 @@
+"""Short ways to ask Dynamo about its variables, and to add to the graph that it is tracing."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch._dynamo import variables
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.lazy import LazyVariableTracker
+from torch._dynamo.variables.misc import NullVariable
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_map
+from torch.utils._sympy import functions
+
+Variable = Any
+"""One of Dynamo's `VariableTracker`s."""
+Size = Any
+"""An int or a `SymInt`. Python's `bool` of a comparison guards on it."""
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    sympy.Pow: operator.pow,
+    functions.FloorDiv: operator.floordiv,
+    functions.CleanDiv: operator.floordiv,
+    functions.Mod: operator.mod,
+    functions.PythonMod: operator.mod,
+    functions.Max: torch.sym_max,
+    functions.Min: torch.sym_min,
+}
+
+
+def translator() -> Any:
+    """That of the innermost frame."""
+    return InstructionTranslator.current_tx().output.current_tx
+
+
+def output() -> Any:
+    return InstructionTranslator.current_tx().output
+
+
+def constant(value: Any) -> Variable:
+    return variables.ConstantVariable.create(value)
+
+
+def call(function: Any, *args: Variable) -> Variable:
+    """Trace a call of a builtin or a class."""
+    tx = translator()
+    return variables.VariableTracker.build(tx, function).call_function(tx, list(args), {})
+
+
+def emit(function: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> Variable:
+    """Add a call of a function, or of a method by its name, on variables, sizes and constants."""
+    kind = "call_method" if isinstance(function, str) else "call_function"
+    proxy = output().create_proxy(kind, function, *as_proxies((args, kwargs)))
+    return wrap_fx_proxy(translator(), proxy)
+
+
+def as_proxies(tree: Any) -> Any:
+    def convert(value: Any) -> Any:
+        if isinstance(value, slice):
+            return slice(*map(convert, (value.start, value.stop, value.step)))
+        if isinstance(value, torch.SymInt):
+            value = of_size(value)
+        return value.as_proxy() if isinstance(value, variables.VariableTracker) else value
+
+    return tree_map(convert, tree)
+
+
+def of_size(size: Size) -> Variable:
+    return constant(size) if isinstance(size, int) else _of_expression(size.node.expr)
+
+
+def _of_expression(expression: sympy.Expr) -> Variable:
+    if expression.is_Integer:
+        return constant(int(expression))
+    if expression.is_Symbol:
+        proxy = output().root_tracer.bound_symbols[expression]
+        return variables.SymNodeVariable(proxy, proxy.node.meta["example_value"])
+    combine = functools.partial(emit, _OPERATORS[type(expression)])
+    return functools.reduce(combine, map(_of_expression, expression.args))
+
+
+def simplified(size: Size) -> Size:
+    is_known = isinstance(size, torch.SymInt) and size.node.expr.is_Integer
+    return int(size) if is_known else size
+
+
+def is_static(size: Size) -> bool:
+    return isinstance(simplified(size), int)
+
+
+def are_equal(ones: Sequence[Size], others: Sequence[Size]) -> bool:
+    """For every call of the graph, as far as is known. It adds no guard."""
+    return len(ones) == len(others) and all(
+        one is other or statically_known_true(one == other)
+        for one, other in zip(ones, others, strict=True)
+    )
+
+
+def layout_of(tensor: Tensor) -> tuple[Size, ...]:
+    is_strided = tensor.layout is torch.strided and not tensor.is_nested
+    return (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if is_strided else ()
+
+
+def is_expressible(size: Size) -> bool:
+    """Whether `of_size` can rebuild it from the graph's inputs, and guards can be put on it."""
+    return isinstance(size, int) or (
+        size.node.has_hint()
+        and all(
+            part.is_Integer or part in output().root_tracer.bound_symbols or type(part) in _OPERATORS
+            for part in sympy.preorder_traversal(size.node.expr)
+        )
+    )
+
+
+class Symbolic(LazyVariableTracker):
+    """What stands for a value for as long as every use of it is foreseen."""
+
+    kind: type
+    """The Python type of the value."""
+
+    def __init__(self) -> None:
+        variables.VariableTracker.__init__(self)
+        self._cache: Any = _Cache(self)
+
+    def misfit(self) -> BaseException:
+        """What to raise where Dynamo needs the value, and it cannot be had."""
+        raise NotImplementedError
+
+    def settle(self) -> Variable:
+        """Dynamo's own variable for the value."""
+        raise self.misfit()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    __str__ = __repr__
+
+
+class _Cache:
+    def __init__(self, owner: Symbolic) -> None:
+        self.owner, self.vt = owner, None
+
+    def realize(self) -> None:
+        self.vt = self.owner.settle().realize()
+
+    def __getattr__(self, name: str) -> Any:
+        """Dynamo peeks at the value behind a lazy variable, and here there is none to see."""
+        raise self.owner.misfit()
+
+
+def symbolic(variable: Any, cls: type = Symbolic) -> bool:
+    """Like `isinstance`, which on a lazy variable would ask for its value."""
+    return issubclass(type(variable), cls) and not variable.is_realized()
+
+
+def is_tensor(variable: Variable) -> bool:
+    return not symbolic(variable) and variable.realize().is_tensor()
+
+
+def fake(variable: Variable) -> Tensor:
+    return variable.as_proxy().node.meta["example_value"]
+
+
+def is_plain_tensor(variable: Variable) -> bool:
+    if not is_tensor(variable) or type(variable.realize()) is not variables.TensorVariable:
+        return False
+    tensor = fake(variable)
+    return (
+        type(tensor) is torch._subclasses.FakeTensor
+        and variable.python_type() in (Tensor, torch.nn.Parameter)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and all(map(is_expressible, tensor.shape))
+    )
+
+
+def have_one_form(one: Tensor, other: Tensor) -> bool:
+    forms = [(x.dtype, x.device, x.dim()) for x in (one, other)]
+    return forms[0] == forms[1] and all(map(operator.eq, one.shape, other.shape))
+
+
+def number_in(variable: Variable) -> Any:
+    """The bool, int, float or `SymInt` that a variable holds, or None."""
+    if symbolic(variable):
+        return None
+    variable = variable.realize()
+    if isinstance(variable, variables.SymNodeVariable):
+        if isinstance(variable.sym_num, torch.SymInt):
+            return simplified(variable.sym_num) if is_expressible(variable.sym_num) else None
+        return variable.evaluate_expr() if variable.sym_num.node.has_hint() else None
+    is_constant = isinstance(variable, variables.ConstantVariable)
+    return variable.value if is_constant and type(variable.value) in (bool, int, float) else None
+
+
+def size_in(variable: Variable) -> Size | None:
+    number = number_in(variable)
+    return number if type(number) in (int, torch.SymInt) else None
+
+
+def int_in(variable: Variable) -> int | None:
+    """With a guard, if it is symbolic."""
+    size = size_in(variable)
+    return None if size is None else int(size)
+
+
+def is_none(variable: Variable) -> bool:
+    return not symbolic(variable) and variable.is_constant_none()
+
+
+def is_null(variable: Variable) -> bool:
+    """Whether it is the filler that Python keeps on the stack beside a function."""
+    return type(variable) is NullVariable
+
+
+def identity(variable: Variable) -> int:
+    """Equal for variables that `is` holds for."""
+    return id(fake(variable) if is_tensor(variable) else variable.unwrap())

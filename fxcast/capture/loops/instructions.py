@@ -1,0 +1,238 @@
+"""The instructions that can meet a symbolic value. Each returns whether it has done Dynamo's job.
+
+One that has not may have changed its operands on the stack, for ones that Dynamo understands.
+"""
+
+import dis
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch._dynamo import variables
+from torch._dynamo.variables.base import ValueMutationNew
+
+from fxcast.capture.loops import attempts, bytecode, calls, dynamo, indexing, lists, numbers
+from fxcast.capture.loops import sequences, statements
+from fxcast.capture.loops.attempts import Misfit, Remedy
+from fxcast.capture.loops.dynamo import Variable, symbolic
+from fxcast.capture.loops.lists import Outputs
+from fxcast.capture.loops.numbers import Number
+from fxcast.capture.loops.sequences import Lazy
+from fxcast.errors import is_library_file
+from fxcast.reporting.unrolled import Reason
+from fxcast.torch_internals import backends
+
+Handler = Callable[[Any, Any], bool]
+_HOOKS = ("register_hook", "retain_grad")
+_ABOUT_GRADIENTS = ("requires_grad", "grad_fn", "is_leaf")
+_is_library_file = functools.cache(is_library_file)
+
+
+def _is_users(tx: Any) -> bool:
+    return not _is_library_file(tx.f_code.co_filename)
+
+
+def _replace(tx: Any, count: int, result: Variable | None) -> bool:
+    if result is not None:
+        tx.popn(count)
+        tx.push(result)
+    return result is not None
+
+
+def _get_iter(tx: Any, instruction: Any) -> bool:
+    iterable = tx.stack[-1]
+    call = calls.Call([iterable], lambda: dynamo.call(iter, iterable))
+    return _is_users(tx) and _replace(tx, 1, calls.iterate(call, iterable))
+
+
+def _for_iter(tx: Any, instruction: Any) -> bool:
+    return symbolic(tx.stack[-1], Lazy) and statements.next_item(tx, tx.stack[-1])
+
+
+def _on_numbers(tx: Any, function: numbers.Operator | None) -> bool:
+    left, right = tx.stack[-2:]
+    if function is None or not (symbolic(left, Number) or symbolic(right, Number)):
+        return False
+    if dynamo.is_plain_tensor(left):
+        tx.stack[-1] = right.beside(left)
+    elif dynamo.is_plain_tensor(right):
+        tx.stack[-2] = left.beside(right)
+    elif all(x is not None for x in (numbers.operand_in(left), numbers.operand_in(right))):
+        result = numbers.combine(function, numbers.operand_in(left), numbers.operand_in(right))
+        return _replace(tx, 2, numbers.as_variable(result))
+    return False
+
+
+def _binary_op(tx: Any, instruction: Any) -> bool:
+    left, right = tx.stack[-2:]
+    if not (symbolic(left) or symbolic(right)):
+        return False
+    symbol = bytecode.symbol_of(instruction)
+    if symbol == "+=" and symbolic(left, Outputs):
+        left.extend(tx.pop())
+        return True
+    if symbol == "+" and (outputs := [x for x in (left, right) if symbolic(x, Outputs)]):
+        if all(type(x.unwrap()) in (Outputs, variables.ListVariable) for x in (left, right)):
+            parts = (*lists.parts_of(left), *lists.parts_of(right))  # type: ignore[misc]
+            return _replace(tx, 2, Outputs(outputs[0].site, parts))
+    return _on_numbers(tx, numbers.ARITHMETIC.get(symbol.removesuffix("=")))
+
+
+def _compare_op(tx: Any, instruction: Any) -> bool:
+    symbol = instruction.argval
+    if _is_users(tx) and statements.compare(tx, symbol):
+        return True
+    return _on_numbers(tx, numbers.COMPARISONS.get(symbol))
+
+
+def _negate(tx: Any, instruction: Any) -> bool:
+    if not symbolic(number := tx.stack[-1], Number):
+        return False
+    return _replace(tx, 1, numbers.combine(operator.mul, number, -1))
+
+
+def _truth(tx: Any, instruction: Any) -> bool:
+    top = tx.stack[-1]
+    number = top if symbolic(top, Number) else calls.length(top)
+    if number is not None:
+        truth = number if symbolic(number, Number) and number.kind is bool else None
+        truth = numbers.combine(operator.ne, number, 0) if truth is None else truth
+        tx.stack[-1] = truth.realize() if symbolic(truth) else dynamo.constant(bool(truth))
+    return False
+
+
+def _is(tx: Any, instruction: Any) -> bool:
+    left, right = tx.stack[-2:]
+    if (symbolic(left) and left.kind is not object) and dynamo.is_none(right):
+        return _replace(tx, 2, dynamo.constant(bool(instruction.argval)))
+    for body in attempts.current().bodies:
+        if any(dynamo.identity(x) in body.stand_ins for x in (left, right)):
+            if left is not right and not (dynamo.is_none(left) or dynamo.is_none(right)):
+                raise body.misfit(Reason.TENSOR)
+    return False
+
+
+def _build_slice(tx: Any, instruction: Any) -> bool:
+    bounds = tx.stack[-instruction.argval :]
+    if len(bounds) == 3 or not any(symbolic(bound, Number) for bound in bounds):
+        return False
+    return _replace(tx, 2, indexing.window(*bounds))
+
+
+def _get_item(tx: Any, instruction: Any) -> bool:
+    container, key = tx.stack[-2:]
+    if symbolic(container, Lazy) or symbolic(container, Outputs):
+        return _replace(tx, 2, calls.subscript(container, key))
+    if not _resolve_key(tx, container, key):
+        return False
+    return tx.stack[-1] is None and _replace(tx, 2, tx.stack[-2])
+
+
+def _set_item(tx: Any, instruction: Any) -> bool:
+    if _resolve_key(tx, *tx.stack[-2:]) and tx.stack[-1] is None:
+        tx.stack[-1] = dynamo.constant(...)
+    if symbolic(value := tx.stack[-3], Number) and dynamo.is_plain_tensor(tx.stack[-2]):
+        target = dynamo.fake(tx.stack[-2])
+        tx.stack[-3] = value.as_tensor(target.dtype, target.device)
+    return False
+
+
+def _resolve_key(tx: Any, container: Variable, key: Variable) -> bool:
+    if not (moving := list(filter(indexing.moves, indexing.parts_of(key)))):
+        return False
+    if not dynamo.is_tensor(container):
+        body = moving[0].body
+        is_module = not symbolic(container) and issubclass(container.python_type(), nn.Module)
+        is_over_time = body.rows or not dynamo.is_static(body.length)
+        raise body.misfit(Reason.NUMBER if is_over_time and not is_module else None)
+    tx.stack[-2:] = indexing.resolve(container, key)
+    return True
+
+
+def _load_attribute(tx: Any, instruction: Any) -> bool:
+    owner, name, attempt = tx.stack[-1], instruction.argval, attempts.current()
+    if symbolic(owner, Outputs) and name in lists.Method.NAMES:
+        # Dynamo knows what else this Python expects on the stack beside a method.
+        depth = len(tx.stack) - 1
+        tx.stack[-1] = variables.ListVariable([], mutation_type=ValueMutationNew())
+        type(tx).dispatch_table[instruction.opcode](tx, instruction)
+        method = lists.Method(owner, name)
+        tx.stack[depth:] = [x if dynamo.is_null(x) else method for x in tx.stack[depth:]]
+        return True
+    if name in _HOOKS and dynamo.is_tensor(owner):
+        if attempt.bodies:
+            raise attempt.bodies[-1].misfit(Reason.TENSOR)
+        attempt.check_unwatched(dynamo.fake(owner))
+    if name in _ABOUT_GRADIENTS and _is_users(tx):
+        for body in attempt.bodies:
+            body.asks_about_gradients = True
+    return False
+
+
+def _list_append(tx: Any, instruction: Any) -> bool:
+    if not symbolic(outputs := tx.stack[-1 - instruction.argval], Outputs):
+        return False
+    outputs.append(tx.pop())
+    return True
+
+
+_HANDLERS: dict[str, Handler] = {
+    "GET_ITER": _get_iter,
+    "FOR_ITER": _for_iter,
+    **dict.fromkeys(bytecode.BINARY_OPS, _binary_op),
+    "COMPARE_OP": _compare_op,
+    "UNARY_NEGATIVE": _negate,
+    **dict.fromkeys(bytecode.TRUTH_TESTS, _truth),
+    "IS_OP": _is,
+    "BUILD_SLICE": _build_slice,
+    "BINARY_SUBSCR": _get_item,
+    "STORE_SUBSCR": _set_item,
+    "LOAD_ATTR": _load_attribute,
+    "LOAD_METHOD": _load_attribute,
+    "LIST_APPEND": _list_append,
+}
+
+
+def _execute(stock: Callable[..., None], handler: Handler | None, tx: Any, instruction: Any) -> None:
+    attempts.current().before_instruction(tx)
+    if handler is None or not handler(tx, instruction):
+        stock(tx, instruction)
+
+
+@functools.cache
+def _dispatch_table(cls: Any) -> list[Any]:
+    return [
+        stock and functools.partial(_execute, stock, _HANDLERS.get(dis.opname[opcode]))
+        for opcode, stock in enumerate(cls.dispatch_table)
+    ]
+
+
+def _call_function(tx: Any, callee: Variable, args: Any, kwargs: Any) -> None:
+    result = calls.intercept(callee, args, kwargs) if _is_users(tx) else None
+    if result is None:
+        type(tx).call_function(tx, callee, args, kwargs)
+    else:
+        tx.push(result)
+
+
+def with_loops(run: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Only a translator that traces for fxcast gets the instructions above."""
+
+    @functools.wraps(run)
+    def wrapper(tx: Any) -> None:
+        if not backends.is_ours(tx.output.compiler_fn):
+            return run(tx)
+        tx.dispatch_table = _dispatch_table(type(tx))
+        tx.call_function = functools.partial(_call_function, tx)
+        try:
+            return run(tx)
+        except Misfit as misfit:
+            if tx.parent is not None:
+                raise
+            raise attempts.restart(tx, misfit) from None
+        finally:
+            del tx.call_function
+
+    return wrapper

@@ -1,0 +1,202 @@
+"""A list that a loop has added to, which holds all of that loop's outputs as one tensor."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._dynamo import variables
+
+from fxcast.capture.loops import attempts, dynamo, numbers
+from fxcast.capture.loops.attempts import Misfit, Site
+from fxcast.capture.loops.dynamo import Symbolic, Variable, emit, symbolic
+from fxcast.reporting.unrolled import Reason
+
+
+class Block(NamedTuple):
+    """Consecutive items, stacked."""
+
+    rows: Variable
+    last: Variable | None = None
+    """The last item, where a variable has that very tensor."""
+
+
+class Earlier(NamedTuple):
+    """While a step is traced, the items that were there before it."""
+
+    length: Callable[[], Any]
+    last: Callable[[], Variable]
+
+
+Part = Any
+"""A `Block`, `Earlier`, or the variable of a single item."""
+
+
+class Outputs(Symbolic):
+    kind = list
+
+    def __init__(self, site: Site, parts: Sequence[Part]) -> None:
+        super().__init__()
+        self.site, self.parts = site, tuple(parts)
+        self.is_iterated = False
+
+    def misfit(self) -> Misfit:
+        return Misfit(self.site, Reason.OUTPUTS)
+
+    def length(self) -> Any:
+        return length_of(self.parts)
+
+    def _become(self, parts: Sequence[Part]) -> None:
+        if self.is_iterated:
+            raise self.misfit()
+        self.parts = tuple(parts)
+
+    def append(self, item: Variable) -> None:
+        self._become((*self.parts, item))
+
+    def extend(self, items: Variable) -> None:
+        if (parts := parts_of(items)) is None:
+            raise self.misfit()
+        self._become((*self.parts, *parts))
+
+    def insert(self, position: Variable, item: Variable) -> None:
+        if dynamo.int_in(position) != 0:
+            raise self.misfit()
+        self._become((item, *self.parts))
+
+    def reverse(self) -> None:
+        self._check_whole()
+        flipped = (self._flipped(x) if type(x) is Block else x for x in reversed(self.parts))
+        self._become(list(flipped))
+
+    def _flipped(self, block: Block) -> Block:
+        return Block(self._watched(emit("flip", block.rows, 0)))
+
+    def _watched(self, copy: Variable) -> Variable:
+        attempts.current().watch(dynamo.fake(copy), self.site)
+        return copy
+
+    def _check_whole(self) -> None:
+        # What is copied without gradients here may be used with them later.
+        blocks = (dynamo.fake(part.rows) for part in self.parts if type(part) is Block)
+        loses_gradients = not torch.is_grad_enabled() and any(x.requires_grad for x in blocks)
+        if loses_gradients or any(type(part) is Earlier for part in self.parts):
+            raise self.misfit()
+
+    def item(self, index: Any) -> Variable:
+        """One that is a known distance from either end."""
+        from_end = numbers.combine(operator.sub, index, self.length())
+        if not symbolic(from_end) and dynamo.is_static(from_end) and from_end < 0:
+            index = from_end
+        if symbolic(index) or not dynamo.is_static(index):
+            raise self.misfit()
+        for part in self.parts[:: -1 if index < 0 else 1]:
+            if type(part) is Earlier:
+                if index != -1:
+                    break
+                return part.last()
+            if type(part) is Block and index == -1 and part.last is not None:
+                return part.last
+            length = length_of([part])
+            if -length <= index < length:
+                return emit(operator.getitem, part.rows, index) if type(part) is Block else part
+            index = int(index + length if index < 0 else index - length)
+        raise self.misfit()
+
+    def rows(self) -> Variable:
+        """All the items, stacked, for reading only."""
+        self._check_whole()
+        if len(self.parts) == 1 and type(self.parts[0]) is Block:
+            return self.parts[0].rows
+        if not are_alike(self.parts):
+            raise self.misfit()
+        for item in (part for part in self.parts if type(part) is not Block):
+            self._watched(item)
+        return self._watched(stack(self.parts, 0))
+
+
+class Method(variables.VariableTracker):
+    """One of `Outputs`, bound."""
+
+    NAMES = ("append", "extend", "insert", "reverse")
+
+    def __init__(self, outputs: Outputs, name: str) -> None:
+        super().__init__()
+        self.outputs, self.name = outputs, name
+
+    def call_function(self, tx: Any, args: Any, kwargs: Any) -> Variable:
+        method = getattr(self.outputs, self.name)
+        if kwargs or len(args) != method.__code__.co_argcount - 1:
+            raise self.outputs.misfit()
+        return dynamo.constant(method(*args))
+
+    def reconstruct(self, codegen: Any) -> None:
+        raise self.outputs.misfit()
+
+
+def parts_of(variable: Variable) -> tuple[Part, ...] | None:
+    if symbolic(variable):
+        return variable.parts if symbolic(variable, Outputs) else None
+    is_sequence = type(variable.realize()) in (variables.ListVariable, variables.TupleVariable)
+    return tuple(variable.items) if is_sequence else None
+
+
+def hold(variable: Variable, site: Site, parts: Sequence[Part]) -> None:
+    """Turn Dynamo's list into `Outputs` in place, so that every name for it sees the change."""
+    vars(variable).clear()
+    variable.__class__ = Outputs
+    Outputs.__init__(variable, site, parts)
+
+
+def length_of(parts: Sequence[Part]) -> Any:
+    def length(part: Part) -> Any:
+        if type(part) is Earlier:
+            return part.length()
+        return dynamo.fake(part.rows).shape[0] if type(part) is Block else 1
+
+    add = functools.partial(numbers.combine, operator.add)
+    return functools.reduce(add, map(length, parts), 0)
+
+
+def are_tensors(parts: Sequence[Part]) -> bool:
+    items = (part for part in parts if type(part) is not Block)
+    return all(type(item) is not Earlier and dynamo.is_plain_tensor(item) for item in items)
+
+
+def example_of(part: Part) -> torch.Tensor:
+    """The fake value of an item."""
+    if type(part) is not Block:
+        return dynamo.fake(part)
+    with dynamo.translator().fake_mode, torch._C._EnablePythonDispatcher():
+        return dynamo.fake(part.rows)[0]
+
+
+def are_alike(parts: Sequence[Part]) -> bool:
+    return are_tensors(parts) and all(
+        dynamo.have_one_form(example_of(parts[0]), example_of(part)) for part in parts[1:]
+    )
+
+
+def _joined(pieces: list[Variable], dim: int) -> Variable:
+    if len(pieces) == 1:
+        return emit("clone", pieces[0], memory_format=torch.contiguous_format)
+    return emit("contiguous", emit(torch.cat, pieces, dim))
+
+
+def _steps_at(block: Block, dim: int) -> Variable:
+    return emit("movedim", block.rows, 0, dim) if dim else block.rows
+
+
+def stack(parts: Sequence[Part], dim: int) -> Variable:
+    pieces = [_steps_at(x, dim) if type(x) is Block else emit("unsqueeze", x, dim) for x in parts]
+    return _joined(pieces, dim)
+
+
+def cat(parts: Sequence[Part], dim: int) -> Variable:
+    def merged(block: Block) -> Variable:
+        if dynamo.is_static(size := example_of(block).shape[dim]) and size == 1:
+            return emit("squeeze", _steps_at(block, dim), dim + 1)
+        return emit("flatten", _steps_at(block, dim), dim, dim + 1)
+
+    return _joined([merged(part) if type(part) is Block else part for part in parts], dim)

@@ -1,0 +1,94 @@
+"""Why capture left a loop for Dynamo to unroll, and what its author could change."""
+
+import enum
+from typing import NamedTuple
+
+from torch.fx import GraphModule, Node
+
+_KEY = "fxcast_unrolled"
+
+
+class Reason(enum.Enum):
+    BRANCH = (
+        "it branches on the step's number, and not just for the first or the last step",
+        "Choose between tensors with torch.where",
+    )
+    NUMBER = (
+        "Python needs the step's number as a plain int",
+        "Use it only to index tensors and in arithmetic with them",
+    )
+    INDEX = (
+        "it takes a slice whose width changes, or an index that may be out of range",
+        "Take a slice of one width, and mask it",
+    )
+    STATE = (
+        "a value that one step leaves for the next changes its shape or type",
+        "Give the state one shape and dtype, and mask what has ended",
+    )
+    SIDE_EFFECT = (
+        "each step changes Python state other than tensors, counters and lists of outputs",
+        "Keep that state in a tensor, or change it outside the loop",
+    )
+    ITERATOR = (
+        "its steps can reach an iterator or a generator",
+        "Take the items before the loop, and stack them",
+    )
+    EXIT = (
+        "it leaves early",
+        "Run every step, and mask those after the end",
+    )
+    OUTPUTS = (
+        "its list of outputs is needed as a list",
+        "Append tensors of one shape, read none but the last, and stack or cat them afterwards",
+    )
+    WRITE = (
+        "it writes in place to memory that is also read by another name",
+        "Carry the value in a variable, and assign a new tensor to it",
+    )
+    STATISTICS = (
+        "each step updates running statistics, or calls something that may write to its operands",
+        "Move that call out of the loop",
+    )
+    ALIAS = (
+        "one of its results shares memory with a tensor that is written or hooked later",
+        "Clone the result",
+    )
+    TENSOR = (
+        "it depends on a tensor's identity, hooks, subclass or values",
+        "Keep the steps to plain tensors and ops whose shapes are known",
+    )
+    UNTRACEABLE = (
+        "one step cannot be traced as a graph",
+        "Remove the graph break, which TORCH_LOGS=graph_breaks shows",
+    )
+    SEQUENCE = (
+        "its items are needed one by one",
+        "Loop over the range or the tensor itself, or through zip, enumerate and reversed",
+    )
+
+    def __init__(self, because: str, way_out: str) -> None:
+        self.because, self.way_out = because, way_out
+
+
+class Unrolled(NamedTuple):
+    source: str
+    """`file:line` of the loop."""
+    reason: Reason
+    detail: str
+
+    def __str__(self) -> str:
+        kind = "sequence" if self.reason is Reason.SEQUENCE else "loop"
+        detail = f" ({self.detail})" if self.detail else ""
+        return (
+            f"The {kind} at {self.source} is traced step by step, and again for each new length, "
+            f"because {self.reason.because}{detail}. {self.reason.way_out}."
+        )
+
+
+def attach(node: Node, unrolled: Unrolled) -> None:
+    node.meta[_KEY] = (*node.meta.get(_KEY, ()), str(unrolled))
+
+
+def notes_on(gm: GraphModule) -> list[str]:
+    graphs = (module.graph for module in gm.modules() if isinstance(module, GraphModule))
+    return [note for graph in graphs for node in graph.nodes for note in node.meta.get(_KEY, ())]
