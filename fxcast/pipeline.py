@@ -42,8 +42,7 @@ from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
 from fxcast.passes.split_loops import split_loops
 from fxcast.policy import Policy, PolicyOrPath, auto, lists, names, resolve
-from fxcast.reporting import coverage
-from fxcast.reporting import unrolled
+from fxcast.reporting import coverage, unrolled
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
 from fxcast.torch_internals import fx_graphs
 

@@ -16,7 +16,14 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-from fxcast.capture import autocast_queries, give_ups, loops, packed_sequence, sequences, sru_package
+from fxcast.capture import (
+    autocast_queries,
+    give_ups,
+    loops,
+    packed_sequence,
+    sequences,
+    sru_package,
+)
 from fxcast.cells import CELLS
 from fxcast.ops.packed_sequence import count_sequences, pack
 from fxcast.policy import options

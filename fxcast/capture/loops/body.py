@@ -10,7 +10,7 @@ from torch._dynamo.output_graph import SubgraphTracer
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx import Node, Proxy
 
-from fxcast.capture.loops import attempts, dynamo
+from fxcast.capture.loops import attempts, dynamo, trees
 from fxcast.capture.loops.attempts import Misfit, Remedy, Site
 from fxcast.capture.loops.dynamo import Size, Variable
 from fxcast.reporting.unrolled import Reason
@@ -67,7 +67,7 @@ class Body:
         self.rows: dict[Hashable, Row] = {}
         self.states: dict[Node, Variable] = {}
         """The first value of each."""
-        self.stand_ins: dict[int, Variable] = {}
+        self._stand_ins: dict[int, Variable] = {}
         """By identity, what stands for another object at each step."""
         self.asks_about_gradients = False
 
@@ -99,7 +99,7 @@ class Body:
         return self.stand_in(variable)
 
     def stand_in(self, variable: Variable) -> Variable:
-        return self.stand_ins.setdefault(dynamo.identity(variable), variable)
+        return self._stand_ins.setdefault(dynamo.identity(variable), variable)
 
     def row(
         self,
@@ -118,6 +118,19 @@ class Body:
     def node_of(self, variable: Variable) -> Node:
         return self.tracer.maybe_lift_tracked_freevar_to_input(variable.as_proxy()).node
 
+    def check_identity_test(self, left: Variable, right: Variable) -> None:
+        """`is` may hold at some step between a state and anything that this step has not made."""
+        identities = {dynamo.identity(left), dynamo.identity(right)}
+        if len(identities) > 1 and identities & self._stand_ins.keys():
+            if self._may_be_state(left) and self._may_be_state(right):
+                raise self.misfit(Reason.TENSOR)
+
+    def _may_be_state(self, variable: Variable) -> bool:
+        if not dynamo.is_tensor(variable):
+            return trees.branch_of(variable) is not None
+        inputs = (node.meta["example_value"] for node in self.tracer.before)
+        return self.is_outside(variable) or any(x is dynamo.fake(variable) for x in inputs)
+
     def is_written(self, placeholder: Node) -> bool:
         now = memory.version(placeholder.meta["example_value"])
         return now != self.tracer.before[placeholder].version
@@ -126,7 +139,9 @@ class Body:
         """A step may change its inputs' values, and nothing else about them."""
         for placeholder, before in self.tracer.before.items():
             now = _before(placeholder.meta["example_value"])
-            is_switched = now.requires_grad != before.requires_grad and now.version == before.version
+            is_switched = (
+                now.requires_grad != before.requires_grad and now.version == before.version
+            )
             if is_switched or not dynamo.are_equal(now.layout, before.layout):
                 raise self.misfit(Reason.WRITE)
 

@@ -31,7 +31,9 @@ def _range(call: Call, start: Variable, stop: Variable = None, step: Variable = 
     bounds = [dynamo.size_in(x) for x in ((_ZERO, start) if stop is None else (start, stop))]
     if any(bound is None for bound in bounds) or not (stride := dynamo.int_in(step)):
         return None
-    return call.defer(range, sequences.counting(bounds[0], stride, sequences.count(*bounds, stride)))  # type: ignore[call-arg]
+    return call.defer(
+        range, sequences.counting(bounds[0], stride, sequences.count(*bounds, stride))
+    )  # type: ignore[call-arg]
 
 
 def iterate(call: Call, iterable: Variable) -> Any:
@@ -54,7 +56,9 @@ def _enumerate(call: Call, iterable: Variable, start: Variable = _ZERO) -> Any:
     items, first = sequences.items_of(iterable), dynamo.size_in(start)
     if items is None or first is None:
         return None
-    return call.defer(Iterator, sequences.zipped([sequences.counting(first, 1, items.length), items]))
+    return call.defer(
+        Iterator, sequences.zipped([sequences.counting(first, 1, items.length), items])
+    )
 
 
 def _zip(call: Call, *iterables: Variable, strict: Variable = None) -> Any:
@@ -79,7 +83,11 @@ def _copying(kind: type) -> Callable[..., Any]:
 def length(sequence: Variable) -> Any:
     if symbolic(sequence, Outputs):
         return sequence.length()
-    return sequence.current().length if symbolic(sequence, Lazy) and not _is_iterator(sequence) else None
+    return (
+        sequence.current().length
+        if symbolic(sequence, Lazy) and not _is_iterator(sequence)
+        else None
+    )
 
 
 def _len(call: Call, sequence: Variable) -> Any:
@@ -123,7 +131,9 @@ def _float(call: Call, number: Variable) -> Any:
 
 def _dim_of(tensor: Variable, dim: Variable) -> int | None:
     index = dynamo.int_in(dim) if dynamo.is_plain_tensor(tensor) else None
-    return index % tensor.ndim if index is not None and -tensor.ndim <= index < tensor.ndim else None
+    return (
+        index % tensor.ndim if index is not None and -tensor.ndim <= index < tensor.ndim else None
+    )
 
 
 def _unbind(call: Call, input: Variable, dim: Variable = _ZERO) -> Any:
@@ -132,7 +142,9 @@ def _unbind(call: Call, input: Variable, dim: Variable = _ZERO) -> Any:
 
 
 def _split(call: Call, tensor: Variable, split_size: Variable, dim: Variable = _ZERO) -> Any:
-    if (index := _dim_of(tensor, dim)) is None or not dynamo.are_equal([dynamo.size_in(split_size)], [1]):
+    if (index := _dim_of(tensor, dim)) is None or not dynamo.are_equal(
+        [dynamo.size_in(split_size)], [1]
+    ):
         return None
     return call.defer(tuple, sequences.rows(tensor, index, keeps_dim=True))
 
@@ -160,7 +172,9 @@ def _narrow(call: Call, input: Variable, dim: Variable, start: Variable, length:
 def _parts_of(sequence: Variable) -> tuple[lists.Part, ...] | None:
     if symbolic(sequence, Outputs):
         return sequence.parts if lists.are_tensors(sequence.parts) else None
-    is_stacked = symbolic(sequence, Lazy) and not _is_iterator(sequence) and sequence.current().stacked
+    is_stacked = (
+        symbolic(sequence, Lazy) and not _is_iterator(sequence) and sequence.current().stacked
+    )
     return (Block(sequence.current().stacked()),) if is_stacked else None
 
 
@@ -179,7 +193,11 @@ def _joining(join: Callable[..., Variable], new_dims: int) -> Callable[..., Any]
 
 def _sum(call: Call, iterable: Variable) -> Any:
     parts = _parts_of(iterable)
-    if not parts or not lists.are_alike(parts) or not lists.example_of(parts[0]).is_floating_point():
+    if (
+        not parts
+        or not lists.are_alike(parts)
+        or not lists.example_of(parts[0]).is_floating_point()
+    ):
         return None
     return emit("sum", lists.stack(parts, 0), 0, dtype=lists.example_of(parts[0]).dtype)
 
@@ -245,14 +263,19 @@ def intercept(callee: Variable, args: list[Variable], kwargs: dict[str, Variable
     callee, args, owner = callee.realize(), list(args), []
     fields = vars(callee)
     if type(fields.get("obj")) is variables.TensorVariable:
-        handler, owner = _METHODS.get(fields.get("name") or fields.get("method_name", "")), [callee.obj]
+        handler, owner = (
+            _METHODS.get(fields.get("name") or fields.get("method_name", "")),
+            [callee.obj],
+        )
     else:
         function = fields.get("fn", fields.get("value", getattr(type(callee), "_fn", None)))
         handler = _BY_IDENTITY.get(id(function))
     if handler is None:
         return None
     operands = [*owner, *args]
-    call = Call(operands, lambda: callee.call_function(dynamo.translator(), operands[len(owner) :], kwargs))
+    call = Call(
+        operands, lambda: callee.call_function(dynamo.translator(), operands[len(owner) :], kwargs)
+    )
     try:
         bound = inspect.signature(handler).bind(call, *operands, **kwargs)
     except TypeError:

@@ -97,7 +97,9 @@ class Carried:
         if dynamo.is_tensor(before) and dynamo.is_tensor(example):
             self._check_state(before, example)
             return body.state(before, fake(example).requires_grad)
-        if (branch := trees.branch_of(before)) and branch.is_like(other := trees.branch_of(example)):
+        if (branch := trees.branch_of(before)) and branch.is_like(
+            other := trees.branch_of(example)
+        ):
             children = list(map(self._enter, branch.children, other.children))  # type: ignore[union-attr]
             return body.stand_in(branch.holding(children))
         if (first := dynamo.size_in(before)) is not None:
@@ -144,7 +146,11 @@ class Carried:
         """Check the traced step against its replacements, and choose what it returns."""
         start, finals = self._start, {}
         for slot in changes.slots:
-            if slot.owner is not None and not slot.is_attribute and slot.owner not in start.variables:
+            if (
+                slot.owner is not None
+                and not slot.is_attribute
+                and slot.owner not in start.variables
+            ):
                 raise self._body.misfit(Reason.SIDE_EFFECT)
             is_bound = slot.owner is not None or start.value_of(slot) is not None
             if slot not in self._entered and is_bound and self._is_read(slot):
@@ -156,7 +162,9 @@ class Carried:
         for slot, entered in self._entered.items():
             after = changes.slots.get(slot, entered)
             finals[slot] = self._carry(start.value_of(slot), entered, after, is_kept(slot))
-        self._blocks = {x: self._collect(self._lists[x], growth) for x, growth in changes.lists.items()}
+        self._blocks = {
+            x: self._collect(self._lists[x], growth) for x, growth in changes.lists.items()
+        }
         for slot, after in changes.slots.items():
             if slot not in finals and after is not None and is_kept(slot):
                 finals[slot] = self._last_value(after)
@@ -185,7 +193,9 @@ class Carried:
         if entered is before:
             return lambda: before
         if symbolic(entered, Affine):
-            is_next = symbolic(after, Affine) and after.body is body and after.slope == entered.slope
+            is_next = (
+                symbolic(after, Affine) and after.body is body and after.slope == entered.slope
+            )
             if not is_next or after.first != entered.first + entered.slope:
                 raise body.misfit(Reason.SIDE_EFFECT, Remedy.FIRST_APART)
             return lambda: dynamo.of_size(after.last)
@@ -198,7 +208,9 @@ class Carried:
             raise body.misfit(Reason.SIDE_EFFECT)
         befores = trees.branch_of(before).children  # type: ignore[union-attr]
         carry = functools.partial(self._carry, is_kept=is_kept)
-        return self._rebuilt(after, other, list(map(carry, befores, branch.children, other.children)))
+        return self._rebuilt(
+            after, other, list(map(carry, befores, branch.children, other.children))
+        )
 
     def _carry_tensor(self, entered: Variable, after: Variable, is_kept: bool) -> Final:
         self._check_state(entered, after)
@@ -230,7 +242,11 @@ class Carried:
                 return lambda: after
         if after in self._start.variables and not symbolic(after, numbers.Number):
             return lambda: after
-        if after not in self.entry.variables and not after.source and (branch := trees.branch_of(after)):
+        if (
+            after not in self.entry.variables
+            and not after.source
+            and (branch := trees.branch_of(after))
+        ):
             return self._rebuilt(after, branch, list(map(self._last_value, branch.children)))
         return lambda: _Lost(body)
 

@@ -113,7 +113,9 @@ def is_expressible(size: Size) -> bool:
     return isinstance(size, int) or (
         size.node.has_hint()
         and all(
-            part.is_Integer or part in output().root_tracer.bound_symbols or type(part) in _OPERATORS
+            part.is_Integer
+            or part in output().root_tracer.bound_symbols
+            or type(part) in _OPERATORS
             for part in sympy.preorder_traversal(size.node.expr)
         )
     )
@@ -136,6 +138,9 @@ class Symbolic(LazyVariableTracker):
     def settle(self) -> Variable:
         """Dynamo's own variable for the value."""
         raise self.misfit()
+
+    def peek_type(self) -> type:
+        return self.kind
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

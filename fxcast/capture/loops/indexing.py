@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast.capture.loops import attempts, dynamo, numbers
 from fxcast.capture.loops.attempts import Misfit
@@ -84,7 +83,11 @@ class _Rows:
         with dynamo.translator().fake_mode, torch._C._EnablePythonDispatcher():
             with torch.set_grad_enabled(self.index.body.records_gradients):
                 whole = dynamo.fake(self.whole)
-                return whole.narrow(self.dim, 0, self.width) if self.width else whole.select(self.dim, 0)
+                return (
+                    whole.narrow(self.dim, 0, self.width)
+                    if self.width
+                    else whole.select(self.dim, 0)
+                )
 
     def _key(self) -> tuple[Any, ...]:
         if self.is_slice:
@@ -126,7 +129,9 @@ def row_of(whole: Variable, dim: int, index: Number, width: int = 0) -> Variable
     rows = _Rows(whole, dim, index, width)
     if not body.is_outside(whole):
         return _copy_of_row(rows)
-    row = body.row(rows.identity, rows.example(), rows.read, rows.write if rows.is_disjoint else None)
+    row = body.row(
+        rows.identity, rows.example(), rows.read, rows.write if rows.is_disjoint else None
+    )
     return row if torch.is_grad_enabled() == body.records_gradients else emit("detach", row)
 
 

@@ -13,9 +13,17 @@ from torch import nn
 from torch._dynamo import variables
 from torch._dynamo.variables.base import ValueMutationNew
 
-from fxcast.capture.loops import attempts, bytecode, calls, dynamo, indexing, lists, numbers
-from fxcast.capture.loops import sequences, statements
-from fxcast.capture.loops.attempts import Misfit, Remedy
+from fxcast.capture.loops import (
+    attempts,
+    bytecode,
+    calls,
+    dynamo,
+    indexing,
+    lists,
+    numbers,
+    statements,
+)
+from fxcast.capture.loops.attempts import Misfit
 from fxcast.capture.loops.dynamo import Variable, symbolic
 from fxcast.capture.loops.lists import Outputs
 from fxcast.capture.loops.numbers import Number
@@ -108,9 +116,7 @@ def _is(tx: Any, instruction: Any) -> bool:
     if (symbolic(left) and left.kind is not object) and dynamo.is_none(right):
         return _replace(tx, 2, dynamo.constant(bool(instruction.argval)))
     for body in attempts.current().bodies:
-        if any(dynamo.identity(x) in body.stand_ins for x in (left, right)):
-            if left is not right and not (dynamo.is_none(left) or dynamo.is_none(right)):
-                raise body.misfit(Reason.TENSOR)
+        body.check_identity_test(left, right)
     return False
 
 
@@ -195,7 +201,9 @@ _HANDLERS: dict[str, Handler] = {
 }
 
 
-def _execute(stock: Callable[..., None], handler: Handler | None, tx: Any, instruction: Any) -> None:
+def _execute(
+    stock: Callable[..., None], handler: Handler | None, tx: Any, instruction: Any
+) -> None:
     attempts.current().before_instruction(tx)
     if handler is None or not handler(tx, instruction):
         stock(tx, instruction)

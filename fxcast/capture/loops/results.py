@@ -78,7 +78,9 @@ class Results:
     def _inputs(self) -> dict[Node, Tensor]:
         """For each tensor that the step takes, one with the memory that it has outside."""
         body = self._body
-        return {x: fake(body.states[x]) if x in body.states else value(x) for x in body.tracer.before}
+        return {
+            x: fake(body.states[x]) if x in body.states else value(x) for x in body.tracer.before
+        }
 
     def _check_written(self, placeholder: Node) -> None:
         """Nothing else may see what is written: no other input, and no result."""
@@ -194,4 +196,8 @@ class Results:
 
 def _with_rows_of(stacked: Variable, shape: torch.Size) -> Variable:
     found = fake(stacked).shape
-    return stacked if dynamo.are_equal(found[1:], shape) else emit("reshape", stacked, (found[0], *shape))
+    return (
+        stacked
+        if dynamo.are_equal(found[1:], shape)
+        else emit("reshape", stacked, (found[0], *shape))
+    )

@@ -127,7 +127,9 @@ class Lazy(Symbolic):
 
     def misfit(self) -> Misfit:
         """The next attempt makes it at once."""
-        return Misfit(self.site, None if dynamo.is_static(self.contents.length) else Reason.SEQUENCE)
+        return Misfit(
+            self.site, None if dynamo.is_static(self.contents.length) else Reason.SEQUENCE
+        )
 
     def current(self) -> Items:
         """Its items, unless something else may have taken or changed them."""

@@ -191,7 +191,9 @@ class Snapshot:
             vars(variable).update(fields)
             if cls is not Outputs:
                 variable.items.clear()
-                (variable.items.extend if type(contents) is list else variable.items.update)(contents)
+                (variable.items.extend if type(contents) is list else variable.items.update)(
+                    contents
+                )
         self.refresh_tensors()
 
     def refresh_tensors(self) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast.analysis import effects, nodes
 from fxcast.analysis.effects import Effects
@@ -49,7 +48,9 @@ class Writes:
             return None
         key: Any = user.args[1]
         assigned = user.args[2]
-        is_basic = all(x in (None, ..., 0, slice(None)) for x in (key if type(key) is tuple else [key]))
+        is_basic = all(
+            x in (None, ..., 0, slice(None)) for x in (key if type(key) is tuple else [key])
+        )
         if not is_basic or assigned is row or not isinstance(value(assigned), torch.Tensor):
             return None
         with dynamo.translator().fake_mode, torch._C._EnablePythonDispatcher():

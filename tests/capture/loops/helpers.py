@@ -1,8 +1,9 @@
 """Run what capture gives with no pass applied, and compare it with eager code."""
 
 import copy
-import functools
+import random
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -40,9 +41,10 @@ def _state_of(model):
     ]
 
 
-def _observe(call, model, x, has_gradients):
+def observe(call, model, x, has_gradients):
     """Results, the input, the model's state and then gradients, as a tree."""
     torch.manual_seed(1)
+    random.seed(1)
     leaf = x.clone().requires_grad_(has_gradients)
     with torch.set_grad_enabled(has_gradients):
         x = leaf.clone()
@@ -72,15 +74,47 @@ def check(function, model, lengths=(5, 9), has_gradients=True, dynamic=True, bac
     compiled = torch.compile(function, backend=backend, dynamic=None if dynamic else False)
     model = model.double()
     twin = copy.deepcopy(model)
-    observe = functools.partial(_observe, has_gradients=has_gradients)
+
+    def call(model, x):
+        if dynamic:
+            torch._dynamo.maybe_mark_dynamic(x, 0)
+        return compiled(model, x)
+
     for length in lengths:
         x = torch.randn(length, 3, 4, dtype=torch.float64)
-        expected = observe(function, twin, x)
-
-        def call(model, x):
-            if dynamic:
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-            return compiled(model, x)
-
-        assert_same(observe(call, model, x), expected)
+        expected = observe(function, twin, x, has_gradients)
+        assert_same(observe(call, model, x, has_gradients), expected)
     return backend
+
+
+class Cell(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4, 4) / 2)
+
+    def forward(self, x, h):
+        return torch.tanh(x + h @ self.weight)
+
+
+class Spike(torch.autograd.Function):
+    """Its gradient is not that of its forward."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / (1 + ctx.saved_tensors[0].abs())
+
+
+def into(table, **expected):
+    """Adds a function to a list of parameters, with what is expected of it."""
+
+    def add(function):
+        marks = [pytest.mark.slow] * expected.pop("is_slow", False)
+        table.append(pytest.param(function, expected, id=function.__name__, marks=marks))
+        return function
+
+    return add

@@ -1,0 +1,333 @@
+"""Each form of loop is traced once for all lengths, and gives what eager code does."""
+
+import collections
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from tests.capture.loops.helpers import Cell, Spike, check, into
+
+FORMS = []
+State = collections.namedtuple("State", "h c")
+
+
+@into(FORMS)
+def range_and_append(cell, x):
+    h, outputs = torch.zeros_like(x[0]), []
+    for t in range(x.size(0)):
+        h = cell(x[t], h)
+        outputs.append(h)
+    return torch.stack(outputs), h, outputs[-1], outputs[0], t, len(outputs)
+
+
+@into(FORMS)
+def backward_with_insert(cell, x):
+    h, outputs = x[0], []
+    for t in range(len(x) - 1, -1, -1):
+        h = cell(x[t], h)
+        outputs.insert(0, h)
+    return torch.cat(outputs, dim=-1)
+
+
+@into(FORMS)
+def reversed_with_reverse(cell, x):
+    h, outputs = x[0], [x[1]]
+    for step in reversed(x.unbind()):
+        h = cell(step, h)
+        outputs += [h]
+    outputs.reverse()
+    return torch.stack(outputs, 1), torch.stack(outputs[::-1]), torch.cat(outputs[1:])
+
+
+@into(FORMS, lengths=(7, 12))
+def strides_and_offsets(cell, x):
+    h = x[0]
+    for t in range(1, len(x) - 1, 2):
+        h = cell(x[t + 1] - x[t - 1], h) + x[-t]
+    return h
+
+
+@into(FORMS)
+def index_that_wraps_around(cell, x):
+    h = x[0]
+    for t in range(len(x)):
+        h = cell(x[t - 1], h) + x[t // 2]
+    return h
+
+
+@into(FORMS)
+def any_dimension(cell, x):
+    y, z, h = x.transpose(0, 1), x.permute(1, 2, 0), x[0]
+    for t in range(y.shape[1]):
+        h = cell(y[:, t] + z[..., t], h) * y[None, :, t, :1][0] + y[:, t : t + 1, :].sum(1)
+        h = h + z.select(2, t) + (2 * x)[t]
+    return h
+
+
+@into(FORMS, lengths=(6, 11), is_slow=True)
+def window(cell, x):
+    h = x[0]
+    for t in range(len(x) - 2):
+        h = cell(x[t : t + 3].mean(0), h) + x.narrow(0, t, 2).sum(0)
+    return h
+
+
+@into(FORMS)
+def split_chunk_zip_and_enumerate(cell, x):
+    y, h = x.transpose(0, 1), x[0]
+    for t, (one, other, row) in enumerate(zip(y.split(1, dim=1), y.chunk(len(x), 1), x), 1):  # noqa: B905
+        h = cell((one * other).squeeze(1) + row, h) / t
+    return h
+
+
+@into(FORMS, is_slow=True)
+def unbound_and_indexed(cell, x):
+    h, inputs, outputs = x[0], x.unbind(0), []
+    for i in list(range(len(inputs)))[::-1]:
+        h = cell(inputs[i], h)
+        outputs.extend([h, -h])
+    return torch.stack(list(reversed(outputs))), sum(outputs)
+
+
+@into(FORMS, loops=2)
+def fed_back_after_the_input(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        h = cell(step, h)
+        output = h.sin()
+        outputs += [output]
+    for _ in range(2 * len(x)):
+        h = cell(output, h)
+        output = h.sin()
+        outputs += [output]
+    return torch.cat(outputs, 1)
+
+
+@into(FORMS)
+def counted_while(cell, x):
+    h, t = x[0], 0
+    while t < x.size(0):
+        h = cell(x[t], h)
+        t += 1
+    return h, t
+
+
+@into(FORMS, is_slow=True)
+def while_counting_down_from_none(cell, x):
+    h, t, outputs = None, len(x) - 1, []
+    while t >= 0:
+        h = x[t].cos() if h is None else cell(x[t], h)
+        outputs.append(h)
+        t -= 1
+    return torch.stack(outputs), t
+
+
+@into(FORMS)
+def while_the_list_is_short(cell, x):
+    cell.state, outputs = x[0], []
+    while len(outputs) < x.size(0) - 1:
+        cell.state = cell(x[len(outputs)], cell.state)
+        outputs += [cell.state.sum(1)]
+    return torch.stack(outputs)
+
+
+@into(FORMS, loops=2)
+def layers_that_read_the_list_below(cell, x):
+    inputs = x
+    for _ in range(2):
+        h, outputs = x[0], []
+        for step in inputs:
+            h = cell(step, h)
+            outputs.append(h)
+        inputs = outputs
+    return torch.stack(inputs)
+
+
+@into(FORMS)
+def layers_inside_with_a_list_of_states(cell, x):
+    states, outputs = [(x[0], x[0]), (x[1], x[1])], []
+    for step in x:
+        for layer in range(2):
+            h, c = states[layer]
+            step = cell(step, h)
+            states[layer] = (step, c + step)
+        outputs.append(step)
+    return torch.stack(outputs), states
+
+
+@into(FORMS, loops=2)
+def time_inside_time(cell, x):
+    h, outputs = x[0], []
+    for i in range(len(x)):
+        for j in range(len(x)):
+            h = cell(x[i] * x[j], h)
+            outputs.append(h)
+    return torch.stack(outputs)
+
+
+@into(FORMS)
+def dicts_and_named_tuples(cell, x):
+    kept, state, new = {"h": x[0], "n": 3}, State(x[0], x[0]), {"all": [x[0]]}
+    for step in x:
+        kept["h"] = cell(step, kept["h"])
+        state = State(state.c * kept["h"], state.h + new["all"][0])
+        new = {"all": [state.h.tanh()]}
+    return kept, state, new
+
+
+@into(FORMS, is_slow=True)
+def state_in_a_closure(cell, x):
+    h = x[0]
+
+    def advance(step):
+        nonlocal h
+        h = cell(step, h)
+        return h
+
+    return torch.stack([advance(step) for step in x]), h
+
+
+@into(FORMS)
+def state_left_on_the_module(cell, x):
+    for step in x:
+        cell.h = cell(step, cell.h)
+        cell.last_input = step.sum()
+    last, cell.h = cell.h, cell.h.detach()
+    return last
+
+
+@into(FORMS)
+def states_that_start_as_none_a_number_and_a_row(cell, x):
+    h, total, c = None, 0, x[0, :1]
+    for step in x:
+        h = step.cos() if h is None else cell(step, h)
+        total += h.mean()
+        c = c * h
+    return h, total, c
+
+
+@into(FORMS)
+def updated_in_place(cell, x):
+    total, voltage = torch.zeros_like(x[0]), x[0].clone()
+    alias, first = total, voltage
+    for step in x:
+        total += Spike.apply(total - 1) + step
+        voltage += step
+        voltage = voltage.sin()
+    return alias, total, first, voltage
+
+
+@into(FORMS)
+def last_output_is_the_state(cell, x):
+    outputs = [x[0]]
+    for t in range(1, len(x)):
+        outputs.append(cell(x[t], outputs[-1]))
+    return torch.stack(outputs)
+
+
+@into(FORMS)
+def written_into_tensors(cell, x):
+    h, out, sums, parts = x[0], x.new_empty(3, len(x), 4), x.clone(), torch.zeros_like(x)
+    for t in reversed(range(len(x))):
+        h = cell(x[t], h)
+        out[:, t, :] = h
+        sums[t] += h
+        parts[t, :, 1] = h[:, 0]
+    return out, sums, parts
+
+
+@into(FORMS)
+def step_as_a_value(cell, x):
+    h, lengths, count = x[0], len(x) - torch.arange(3), 0
+    for t in range(len(x)):
+        h = torch.where((t < lengths)[:, None], cell(x[t] * (t / len(x)), h), h)
+        h = h * 0.9**t + torch.full((4,), t) + lengths.gt(t).sum() * (t % 2) - count
+        count += 2
+    return h, count
+
+
+@into(FORMS, lengths=(5, 9))
+def first_and_last_step(cell, x):
+    h, outputs = x[0], []
+    for t in range(len(x)):
+        if t > 0:
+            h = cell(x[t - 1], h)
+        if t != len(x) - 1:
+            h = h * x[t + 1]
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+@into(FORMS)
+def dropout_and_sampling(cell, x):
+    h, chosen = x[0], []
+    for step in x:
+        h = cell(F.dropout(step, 0.5), h) + torch.randn_like(h)
+        chosen.append(torch.multinomial(h.softmax(1), 1))
+    return h, torch.cat(chosen, 1), torch.rand(2)
+
+
+@into(FORMS)
+def function_of_a_state_that_needs_no_gradient_at_first(cell, x):
+    h = x.new_ones(3, 4)
+    for step in x:
+        h = Spike.apply(h) * step
+    return h
+
+
+@into(FORMS)
+def variables_that_are_used_afterwards(cell, x):
+    h = x[0]
+    for t, step in enumerate(x):  # noqa: B007
+        gate = h.sigmoid()
+        h = cell(step, gate)
+    return h, gate, step, t
+
+
+@into(FORMS, is_slow=True)
+def in_a_checkpoint(cell, x):
+    return checkpoint(lambda x: range_and_append(cell, x)[:2], x, use_reentrant=False)
+
+
+@into(FORMS, is_slow=True)
+def around_a_checkpoint_and_no_grad(cell, x):
+    h = x[0]
+    for t in range(len(x)):
+        with torch.no_grad():
+            scale = x[t].abs()
+        h = checkpoint(cell, x[t] * scale, h, use_reentrant=False)
+    return h
+
+
+@pytest.mark.parametrize(("function", "expected"), FORMS)
+def test_one_graph_serves_every_length(function, expected):
+    cell = Cell()
+    cell.h = torch.zeros(3, 4, dtype=torch.float64)
+    captured = check(function, cell, expected.get("lengths", (6, 3, 11)))
+    assert captured.notes == []
+    assert (len(captured.graphs), captured.loops) == (1, expected.get("loops", 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("function", "expected"), FORMS)
+def test_a_static_graph_does_not_grow_with_the_length(function, expected):
+    cell = Cell()
+    cell.h = torch.zeros(3, 4, dtype=torch.float64)
+    captured = check(function, cell, (17, 23), has_gradients=False, dynamic=False)
+    assert captured.loops == 2 * expected.get("loops", 1)
+    assert len(captured.graphs[0].graph.nodes) == len(captured.graphs[1].graph.nodes)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell])
+def test_a_stock_layer_is_called_for_one_step(kind):
+    def run(layer, x):
+        state = None
+        for step in x:
+            state = layer(step[None], state)[1] if kind is nn.LSTM else layer(step, state)
+        return state
+
+    captured = check(run, kind(4, 4))
+    assert (len(captured.graphs), captured.loops) == (1, 1)
