@@ -1,9 +1,13 @@
+import importlib
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from fxcast import amp
+from fxcast.capture import loops
+from fxcast.torch_internals import patches
 from tests.passes.test_lower import CELLS
 from tests.programs import (
     EVERY_TRACER,
@@ -11,6 +15,7 @@ from tests.programs import (
     assert_same_program,
     compiled,
     dtypes,
+    compiled,
     net,
     rows,
     traced,
@@ -19,6 +24,15 @@ from tests.programs import (
 
 def fxcast_ops(gm):
     return [n for n in gm.graph.nodes if getattr(n.target, "namespace", None) == "fxcast"]
+
+
+@pytest.fixture
+def unrolling():
+    """Dynamo hands over a chain of cells, as it does for a loop that capture cannot roll."""
+    importlib.import_module("fxcast.backend")
+    loops.PATCH.remove()
+    yield
+    patches.install(loops.PATCH)
 
 
 def loop(step):
@@ -48,7 +62,8 @@ def test_loop_of_cells_is_rolled_up(wrap, name, pick, shape):
     report = assert_same_program(net(forward, cell=CELLS[name]()), args, wrap)
     assert report.lowered_ops[name.removesuffix("_cell")] == 1
     assert name not in report.lowered_ops
-    assert f"Rolled up 6 calls of {name} in cell." in report.notes
+    said = "run as one sequence op" if wrap is compiled else f"Rolled up 6 calls of {name} in cell."
+    assert any(said in note for note in report.notes)
 
 
 @pytest.mark.parametrize("wrap", EVERY_TRACER)
@@ -159,6 +174,7 @@ def written_state(self, x, t, state, outputs):
         (written_state, "written between steps"),
     ],
 )
+@pytest.mark.usefixtures("unrolling")
 def test_chain_that_one_op_cannot_replace_stays_as_cells(step, reason):
     model = net(loop(step), cell=nn.LSTMCell(16, 16), scratch=rows(2))
     trains = step in (feedback, inner_cell_state)

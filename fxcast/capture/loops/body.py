@@ -51,7 +51,7 @@ class _Tracer(SubgraphTracer):
 
 def blank(like: Tensor, requires_grad: bool, *rows: Size) -> Tensor:
     """A fake tensor with memory of its own, which is no leaf."""
-    with dynamo.translator().fake_mode, torch.enable_grad(), torch._C._EnablePythonDispatcher():
+    with dynamo.faking(), torch.enable_grad():
         like = like.detach()
         tensor = like.new_empty(*rows, *like.shape) if rows else torch.empty_like(like)
         return tensor.requires_grad_().clone() if requires_grad else tensor
@@ -87,6 +87,16 @@ class Body:
         finally:
             bodies.pop()
             output.tracers.pop()
+
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        """Nodes go to the graph around the loop."""
+        tracers = dynamo.output().tracers
+        inner, tracers[self.depth :] = tracers[self.depth :], []
+        try:
+            yield
+        finally:
+            tracers += inner
 
     def _input(self, name: str, example: Tensor) -> Variable:
         proxy = self.tracer.create_graph_input(name, type(example), example)

@@ -28,12 +28,10 @@ class Call(NamedTuple):
 
 
 def _range(call: Call, start: Variable, stop: Variable = None, step: Variable = _ONE) -> Any:
-    bounds = [dynamo.size_in(x) for x in ((_ZERO, start) if stop is None else (start, stop))]
-    if any(bound is None for bound in bounds) or not (stride := dynamo.int_in(step)):
+    first, end = map(dynamo.size_in, (_ZERO, start) if stop is None else (start, stop))
+    if first is None or end is None or not (stride := dynamo.int_in(step)):
         return None
-    return call.defer(
-        range, sequences.counting(bounds[0], stride, sequences.count(*bounds, stride))
-    )  # type: ignore[call-arg]
+    return call.defer(range, sequences.counting(first, stride, sequences.count(first, end, stride)))
 
 
 def iterate(call: Call, iterable: Variable) -> Any:

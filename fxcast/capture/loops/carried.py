@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from torch._dynamo import variables
 
-from fxcast.capture.loops import attempts, dynamo, lists, numbers, snapshot, trees
+from fxcast.capture.loops import attempts, dynamo, lists, numbers, snapshot, trees, unset
 from fxcast.capture.loops.attempts import Misfit, Remedy
 from fxcast.capture.loops.body import Body
 from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, fake, symbolic
@@ -102,6 +102,8 @@ class Carried:
         ):
             children = list(map(self._enter, branch.children, other.children))  # type: ignore[union-attr]
             return body.stand_in(branch.holding(children))
+        if dynamo.is_none(before) and (zeros := unset.zeros_like(body, example)) is not None:
+            return unset.Unset(body, zeros, self._enter(zeros, example))
         if (first := dynamo.size_in(before)) is not None:
             if symbolic(example, Affine) and example.body.site == body.site:
                 return Affine(body, first, example.slope)
@@ -192,6 +194,8 @@ class Carried:
             raise Unsettled
         if entered is before:
             return lambda: before
+        if symbolic(entered, unset.Unset):
+            return self._carry(entered.zeros, entered.state, after, is_kept)
         if symbolic(entered, Affine):
             is_next = (
                 symbolic(after, Affine) and after.body is body and after.slope == entered.slope

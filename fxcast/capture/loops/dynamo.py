@@ -1,11 +1,12 @@
 """Short ways to ask Dynamo about its variables, and to add to the graph that it is tracing."""
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 from torch._dynamo import variables
@@ -16,6 +17,8 @@ from torch._dynamo.variables.misc import NullVariable
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map
 from torch.utils._sympy import functions
+
+from fxcast.torch_internals import fakes
 
 Variable = Any
 """One of Dynamo's `VariableTracker`s."""
@@ -42,6 +45,13 @@ def translator() -> Any:
 
 def output() -> Any:
     return InstructionTranslator.current_tx().output
+
+
+@contextlib.contextmanager
+def faking() -> Iterator[None]:
+    """For ops on fake values that add nothing to the graph."""
+    with translator().fake_mode, fakes.keeping_sizes_symbolic():
+        yield
 
 
 def constant(value: Any) -> Variable:

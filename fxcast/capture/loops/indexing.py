@@ -68,7 +68,7 @@ class _Rows:
         self.is_disjoint = bool(low >= 0) and self.width <= abs(self.index.slope)
         self.is_slice = self.is_disjoint and not self.width
         is_all = dynamo.are_equal([low, high + 1], [0, size])
-        bounds = (None, None) if is_all else (low, high + 1)
+        bounds: Any = (None, None) if is_all else (low, high + 1)
         self._slice = slice(*bounds, None if abs(self.index.slope) == 1 else abs(self.index.slope))
         self._is_all = is_all and abs(self.index.slope) == 1
 
@@ -80,14 +80,11 @@ class _Rows:
 
     def example(self) -> torch.Tensor:
         """A view of the whole, so that a write to it shows as one to the whole."""
-        with dynamo.translator().fake_mode, torch._C._EnablePythonDispatcher():
-            with torch.set_grad_enabled(self.index.body.records_gradients):
-                whole = dynamo.fake(self.whole)
-                return (
-                    whole.narrow(self.dim, 0, self.width)
-                    if self.width
-                    else whole.select(self.dim, 0)
-                )
+        whole = dynamo.fake(self.whole)
+        with dynamo.faking(), torch.set_grad_enabled(self.index.body.records_gradients):
+            return (
+                whole.narrow(self.dim, 0, self.width) if self.width else whole.select(self.dim, 0)
+            )
 
     def _key(self) -> tuple[Any, ...]:
         if self.is_slice:

@@ -22,6 +22,7 @@ from fxcast.capture.loops import (
     lists,
     numbers,
     statements,
+    unset,
 )
 from fxcast.capture.loops.attempts import Misfit
 from fxcast.capture.loops.dynamo import Variable, symbolic
@@ -232,9 +233,10 @@ def with_loops(run: Callable[[Any], None]) -> Callable[[Any], None]:
     def wrapper(tx: Any) -> None:
         if not backends.is_ours(tx.output.compiler_fn):
             return run(tx)
-        tx.dispatch_table = _dispatch_table(type(tx))
+        tx.dispatch_table = _dispatch_table(tx.__class__)
         tx.call_function = functools.partial(_call_function, tx)
         try:
+            unset.open_in_cell(tx)
             return run(tx)
         except Misfit as misfit:
             if tx.parent is not None:

@@ -144,7 +144,7 @@ def parts_of(variable: Variable) -> tuple[Part, ...] | None:
 
 def hold(variable: Variable, site: Site, parts: Sequence[Part]) -> None:
     """Turn Dynamo's list into `Outputs` in place, so that every name for it sees the change."""
-    vars(variable).clear()
+    variable.__dict__.clear()
     variable.__class__ = Outputs
     Outputs.__init__(variable, site, parts)
 
@@ -168,7 +168,7 @@ def example_of(part: Part) -> torch.Tensor:
     """The fake value of an item."""
     if type(part) is not Block:
         return dynamo.fake(part)
-    with dynamo.translator().fake_mode, torch._C._EnablePythonDispatcher():
+    with dynamo.faking():
         return dynamo.fake(part.rows)[0]
 
 

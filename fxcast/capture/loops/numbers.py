@@ -53,7 +53,7 @@ class Number(Symbolic):
     def as_tensor(self, dtype: torch.dtype, device: torch.device) -> Variable:
         if self.body not in attempts.current().bodies:
             raise self.misfit()
-        with dynamo.translator().fake_mode:
+        with dynamo.faking():
             example = torch.empty((), dtype=dtype, device=device)
         return self.body.row(
             (self, dtype, device), example, lambda: emit("to", self.values(device), dtype)

@@ -174,7 +174,7 @@ class Results:
         results = [*map(self._next.__getitem__, states), *self._outputs]
         rows = {node: row for node, row in rows.items() if node.users or node in results}
         constants = {node: x for node, x in constants.items() if node.users or node in results}
-        graph, copies = Graph(), {}
+        graph, copies = Graph(), dict[Node, Node]()
         calls = [node for node in traced.graph.nodes if node.op not in ("placeholder", "output")]
         for node in [*states, *rows, *constants, *calls]:
             copies[node] = graph.node_copy(node, copies.__getitem__)

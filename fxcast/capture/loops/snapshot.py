@@ -54,7 +54,7 @@ def _contents(variable: Variable) -> Any:
     """A copy of what a container holds, or None."""
     if type(variable) is Outputs:
         return list(variable.parts)
-    items = vars(variable).get("items")
+    items: Any = vars(variable).get("items")
     return items.copy() if type(items) in (list, dict) and variable.is_mutable() else None
 
 

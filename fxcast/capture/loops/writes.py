@@ -47,13 +47,13 @@ class Writes:
         if user.target is not operator.setitem or user.args[0] is not row:
             return None
         key: Any = user.args[1]
-        assigned = user.args[2]
+        assigned: Any = user.args[2]
         is_basic = all(
             x in (None, ..., 0, slice(None)) for x in (key if type(key) is tuple else [key])
         )
         if not is_basic or assigned is row or not isinstance(value(assigned), torch.Tensor):
             return None
-        with dynamo.translator().fake_mode, torch._C._EnablePythonDispatcher():
+        with dynamo.faking():
             target = value(row)[key]
         is_whole = dynamo.are_equal([target.numel()], [value(row).numel()])
         if not is_whole or not dynamo.are_equal(target.shape, value(assigned).shape):
@@ -62,7 +62,7 @@ class Writes:
         if any(node > user and group in _writes(self._traced, node) for node in self._graph.nodes):
             return None
         self._graph.erase_node(user)
-        return assigned  # type: ignore[return-value]
+        return assigned
 
     def copy(self, placeholder: Node) -> Node:
         """Every use of an input becomes one of the copy."""
