@@ -15,7 +15,6 @@ from tests.programs import (
     assert_same_program,
     compiled,
     dtypes,
-    compiled,
     net,
     rows,
     traced,
@@ -56,14 +55,14 @@ def loop(step):
         (lambda self, x, t: self.fc(x[t]), (6, 16)),
     ],
 )
+@pytest.mark.usefixtures("unrolling")
 def test_loop_of_cells_is_rolled_up(wrap, name, pick, shape):
     forward = loop(lambda self, x, t, state, _: self.cell(pick(self, x, t), state))
     args = (torch.randn(shape, requires_grad=True),)
     report = assert_same_program(net(forward, cell=CELLS[name]()), args, wrap)
     assert report.lowered_ops[name.removesuffix("_cell")] == 1
     assert name not in report.lowered_ops
-    said = "run as one sequence op" if wrap is compiled else f"Rolled up 6 calls of {name} in cell."
-    assert any(said in note for note in report.notes)
+    assert f"Rolled up 6 calls of {name} in cell." in report.notes
 
 
 @pytest.mark.parametrize("wrap", EVERY_TRACER)

@@ -68,8 +68,7 @@ class _Rows:
         self.is_disjoint = bool(low >= 0) and self.width <= abs(self.index.slope)
         self.is_slice = self.is_disjoint and not self.width
         is_all = dynamo.are_equal([low, high + 1], [0, size])
-        bounds: Any = (None, None) if is_all else (low, high + 1)
-        self._slice = slice(*bounds, None if abs(self.index.slope) == 1 else abs(self.index.slope))
+        self._slice = slice(low, high + 1, abs(self.index.slope))
         self._is_all = is_all and abs(self.index.slope) == 1
 
     @property
@@ -88,7 +87,7 @@ class _Rows:
 
     def _key(self) -> tuple[Any, ...]:
         if self.is_slice:
-            return (*[_ALL] * self.dim, self._slice)
+            return (*[_ALL] * self.dim, _ALL if self._is_all else self._slice)
         device = dynamo.fake(self.whole).device
         indices = self.index.values(device)
         if self.width:
