@@ -137,6 +137,18 @@ class Gradients(NamedTuple):
     """Float32, like `biases`, whatever the dtype of the layer's weights."""
     biases: Sequence[Tensor]
 
+    @classmethod
+    def of(cls, layer: Layer, tensors: Sequence[Tensor], needs: Needs) -> "Gradients":
+        """The reverse of `tensors`."""
+        first_weight = needs.input + len(layer.state)
+        first_bias = first_weight + len(layer.weights)
+        return cls(
+            tensors[0] if needs.input else None,
+            tensors[needs.input : first_weight],
+            tensors[first_weight:first_bias],
+            tensors[first_bias:],
+        )
+
     def tensors(self) -> list[Tensor]:
         input = [] if self.input is None else [self.input]
         return [*input, *self.state, *self.weights, *self.biases]

@@ -7,6 +7,7 @@ Importing one never needs Triton or the native library; only running it does.
 
 import functools
 import importlib
+import operator
 from types import ModuleType
 from typing import Any
 
@@ -39,7 +40,7 @@ def implementation(op: str, device: str) -> ModuleType:
 
 
 def _best(op: str, device: str, dtype: torch.dtype) -> ModuleType:
-    return _module("reference" if dtype == torch.float64 else package(op, device), op)
+    return _module("reference" if dtype is torch.float64 else package(op, device), op)
 
 
 def run(op: str, function: str, device: str, dtype: torch.dtype, *args: Any) -> None:
@@ -51,7 +52,7 @@ def run(op: str, function: str, device: str, dtype: torch.dtype, *args: Any) -> 
     reference = _module("reference", op)
     fallback.first_that_works(
         (_best(op, device, dtype), reference),
-        lambda module: getattr(module, function)(*args),
+        operator.methodcaller(function, *args),
         lambda: fallback.Calls(op, device, *reference.classify(*args)),
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxcast.cells.layer import Layer, Needs
+from fxcast.cells.layer import Gradients, Layer, Needs
 from fxcast.ops import dispatch, library, rnn_autograd
 from fxcast.ops.rnn_checks import check_gradients, check_layer, check_lengths
 
@@ -47,12 +47,20 @@ rnn_layer = library.primitive(
 library.add_filler(rnn_layer, _fill)
 
 
-def _backward(device: str, *args: Any) -> list[Tensor]:
+def _allocate_gradients(*args: Any) -> list[Tensor]:
+    return Layer(*args[:6]).new_gradients(Needs(*args[8:])).tensors()
+
+
+def _fill_gradients(device: str, results: Tensors, *args: Any) -> None:
     layer, saved, grads = Layer(*args[:6]), args[6], library.resolved(args[7])
-    gradients = layer.new_gradients(Needs(*args[8:]))
+    gradients = Gradients.of(layer, results, Needs(*args[8:]))
     check_lengths(layer)
     dispatch.run("rnn", "backward", device, layer.input.dtype, layer, saved, grads, gradients)
-    return gradients.tensors()
+
+
+def _backward(device: str, *args: Any) -> list[Tensor]:
+    _fill_gradients(device, results := _allocate_gradients(*args), *args)
+    return results
 
 
 rnn_layer_backward = library.primitive(
@@ -60,10 +68,11 @@ rnn_layer_backward = library.primitive(
     "Tensor[] rounded, Tensor[] biases, Tensor saved, Tensor[] grads, bool needs_input, "
     "bool needs_parameters) -> Tensor[]",
     _backward,
-    lambda *args: Layer(*args[:6]).new_gradients(Needs(*args[8:])).tensors(),
+    _allocate_gradients,
     lambda *args: check_gradients(Layer(*args[:6]), args[7]),
     reads_host_data=True,
 )
+library.add_filler(rnn_layer_backward, _fill_gradients)
 
 
 def run(layer: Layer, rounded: Tensors) -> list[Tensor]:

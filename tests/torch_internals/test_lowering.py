@@ -84,7 +84,7 @@ def test_recurrent_ops_serve_every_length(calls_skip_the_dispatcher):
         return torch.autograd.grad(function(x).sum(), model.gru.weight_hh_l0)[0]
 
     _, codes = run_and_get_code(gradient, function, torch.randn(5, 3, 16))
-    for op in ("rnn_layer_into", "rnn_layer_backward", "sru_scan", "sru_scan_backward"):
+    for op in ("rnn_layer_into", "rnn_layer_backward_into", "sru_scan", "sru_scan_backward"):
         assert f"fxcast.{op}.default.prechecked_on_cpu(" in "".join(codes)
     x = torch.randn(50, 2, 16)
     assert error(gradient(function, x), gradient(model, x)) < 5e-3

@@ -1,6 +1,5 @@
 """Finds the copies of many weights at once, and renews those that are stale."""
 
-import contextlib
 import logging
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -26,12 +25,13 @@ from fxcast.runtime.copies import fresh_copies
 Layout = tuple[Key, Sequence[int]]
 """A format, and the indices of the weights that it packs together."""
 
+_ALONE_AND_PLAIN: Layout = (PLAIN.key, ())
 _log = logging.getLogger(__package__)
 
 
 def layout_of_each(weights: Sequence[Tensor], layouts: Sequence[Layout]) -> list[Layout]:
     """Those apply whose format serves the device. With no indices, a weight is packed alone."""
-    chosen: list[Layout] = [(PLAIN.key, ())] * len(weights)
+    chosen = [_ALONE_AND_PLAIN] * len(weights)
     for layout in layouts:
         format, members = layout
         if FORMATS[format[0]].serves(weights[members[0]]):
@@ -78,9 +78,8 @@ class Store:
 
     def drop_shortcuts(self) -> None:
         """Their hits are counted now. The collector may call this in any thread, at any time."""
-        with contextlib.suppress(KeyError):
-            while self.shortcuts:
-                _, shortcut = self.shortcuts.popitem()
+        for key in [*self.shortcuts]:
+            if shortcut := self.shortcuts.pop(key, None):
                 self.lookups += shortcut.hits * len(shortcut.entries)
                 for entry in shortcut.entries:
                     entry.lookups += shortcut.hits
