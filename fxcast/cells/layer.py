@@ -55,12 +55,6 @@ class Layer(NamedTuple):
     def projects(self) -> bool:
         return bool(len(self.weights) == 3 * self.state[0].shape[0])
 
-    def as_sequence(self) -> "Layer":
-        """With the dimensions of steps and directions, which a cell's own tensors lack."""
-        if self.batch_sizes is not None or self.input.dim() != 2:
-            return self
-        return self._replace(input=self.input[None], state=[part[None] for part in self.state])
-
     def weight_shapes(self) -> list[tuple[int, int]]:
         rows, size = self.cell.gates * self.hidden_size, self.output_size
         directions, others = (

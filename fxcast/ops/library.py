@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcast.ops import fallback
 from fxcast.torch_internals import dispatcher
 
 Op = Callable[..., Any]
@@ -78,7 +79,15 @@ def primitive(
     return op
 
 
-def add_filler(op: Any, fill: Op) -> None:
+def serves(direct: Op, *args: Any) -> bool:
+    """Try a function of `kernels.cpu.direct`. The usual route meets any error again."""
+    try:
+        return not fallback.failures and direct(*args)
+    except Exception:
+        return False
+
+
+def add_filler(op: Any, fill: Op, direct: Op = lambda *args: False) -> None:
     """Let compiled code allocate the results of a primitive, which it does several times faster.
 
     `fill` takes the type of device, the contiguous results, and then the op's arguments.
@@ -93,7 +102,7 @@ def add_filler(op: Any, fill: Op) -> None:
     def prechecked_on_cpu(*args: Any) -> None:
         if dispatcher.needs_dispatcher():
             by_copying(*args)
-        else:
+        elif not serves(direct, *args):
             fill("cpu", *args)
 
     _LIBRARY.impl(name, by_copying, "CompositeExplicitAutograd")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxcast.formats import is_plain, transposed
+from fxcast.kernels.cpu import direct
 from fxcast.kernels.reference import linear as reference
 from fxcast.kernels.reference import rounded_value, wide_dtype, widen
 from fxcast.ops import dispatch, library
@@ -60,7 +61,8 @@ matmul = library.primitive(
 
 def _matmul_into(left: Tensor, right: Tensor, bias: Tensor | None = None, *, out: Tensor) -> None:
     if not dispatcher.needs_dispatcher():
-        dispatch.run("linear", "matmul", "cpu", out.dtype, rows(left), right, bias, rows(out))
+        if not library.serves(direct.matmul, left, right, bias, out):
+            dispatch.run("linear", "matmul", "cpu", out.dtype, rows(left), right, bias, rows(out))
     elif is_plain(right):
         out.copy_(matmul(left, right, bias, out.dtype))
     else:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fxcast.cells.layer import Gradients, Layer, Needs
+from fxcast.kernels.cpu import direct
 from fxcast.ops import dispatch, library, rnn_autograd
 from fxcast.ops.rnn_checks import check_gradients, check_layer, check_lengths
 
@@ -44,7 +45,7 @@ rnn_layer = library.primitive(
     reads_host_data=True,
 )
 """Returns the output, the last state, and what backward needs if `train` is set."""
-library.add_filler(rnn_layer, _fill)
+library.add_filler(rnn_layer, _fill, direct.rnn_layer)
 
 
 def _allocate_gradients(*args: Any) -> list[Tensor]:

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from fxcast.cells.layer import Layer
-from fxcast.ops import dispatch, library, rnn_layer
+from fxcast.kernels.cpu import direct
+from fxcast.ops import library, rnn_layer
 from fxcast.ops.rnn_checks import check_layer
 from fxcast.torch_internals import aten
 
@@ -18,7 +19,7 @@ Tensors = Sequence[Tensor]
 
 
 def _as_layer(kind: str, input: Tensor, state: Tensors, weights: Tensors, biases: Tensors) -> Layer:
-    return Layer(kind, input, None, state, weights, biases).as_sequence()
+    return Layer(kind, input[None], None, [part[None] for part in state], weights, biases)
 
 
 def _by_layer(*args: Any) -> list[Tensor]:
@@ -27,10 +28,7 @@ def _by_layer(*args: Any) -> list[Tensor]:
 
 
 def _fill(device: str, results: Tensors, *args: Any) -> None:
-    kind, input, state, _, biases, rounded = args
-    layer = Layer(kind, input, None, state, rounded, biases)
-    # The output of a step is its hidden state.
-    dispatch.run("rnn", "forward", device, input.dtype, layer, [results[0], *results], None)
+    aten.copy_all(results, _by_layer(*args))
 
 
 rnn_step = library.primitive(
@@ -41,5 +39,5 @@ rnn_step = library.primitive(
     lambda *args: check_layer(_as_layer(*args[:5])._replace(weights=args[5]), args[3]),
 )
 """`input` and each part of `state` are `[batch, size]`."""
-library.add_filler(rnn_step, _fill)
+library.add_filler(rnn_step, _fill, direct.rnn_step)
 library.differentiate(rnn_step, _by_layer, _by_layer)

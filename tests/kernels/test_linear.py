@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd.functional import jacobian
 
+from fxcast.kernels.cpu import direct
+from fxcast.ops import library
 from fxcast.ops.linear import linear, matmul
 from tests.kernels.native_support import (
     DTYPES,
@@ -167,3 +170,15 @@ def test_bad_operands_are_refused(change, message):
     good = {"input": torch.ones(2, 5), "weight": weight, "bias": None, "rounded": weight.half()}
     with pytest.raises(RuntimeError, match=message):
         linear(*(good | change).values())
+
+
+@pytest.mark.parametrize(
+    "cut", [np.s_[:], np.s_[:1, 1:], np.s_[:, :1], np.s_[:0], np.s_[..., ::2], np.s_[:, 1:]]
+)
+def test_a_direct_call_takes_evenly_spaced_rows_of_any_rank(cut):
+    left = torch.randn(2, 3, 4, 10)[cut]
+    right, out = torch.randn(left.shape[-1], 7).half(), torch.empty(*left.shape[:-1], 7)
+    is_served = library.serves(direct.matmul, left, right, None, out)
+    assert is_served == (left.shape[:2] != (2, 2) and left.shape[:2] != (2, 1))
+    if is_served:
+        assert_accurate(out, left.double() @ right.double())

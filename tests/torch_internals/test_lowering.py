@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import fxcast
 from fxcast import ops
 from fxcast.errors import FxcastWarning
+from fxcast.kernels.cpu import native
 from fxcast.ops import dispatch
 from fxcast.ops.linear import linear
 from fxcast.torch_internals import dispatcher
@@ -114,6 +115,7 @@ def test_the_reference_serves_compiled_code_even_under_autocast(monkeypatch):
     weight, bias = layer_operands()
     x = torch.randn(3, 20)
     monkeypatch.setitem(dispatch.DEVICES, "linear", ())
+    monkeypatch.setattr(native.library(), "matmul", None)
     function = inductor(products)
     function([x], weight, bias)
     [result] = function([x], weight, bias)
@@ -168,7 +170,9 @@ def test_a_cpp_wrapper_calls_the_ops_themselves():
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
 @torch.no_grad()
-def test_a_step_in_inference_takes_the_cells_own_tensors(kind, calls_skip_the_dispatcher):
+def test_a_step_in_inference_takes_the_cells_own_tensors(
+    kind, monkeypatch, calls_skip_the_dispatcher
+):
     def forward(self, x, state):
         return self.cell(x, state)
 
@@ -177,6 +181,7 @@ def test_a_step_in_inference_takes_the_cells_own_tensors(kind, calls_skip_the_di
     found, [code] = run_and_get_code(function, x, state)
     assert "rnn_step_into.default.prechecked_on_cpu(" in code and "reinterpret_tensor(" not in code
     torch.testing.assert_close(found, model(x, state), atol=2e-3, rtol=0)
+    monkeypatch.setattr(dispatch, "run", None)
     torch.testing.assert_close(function(x, state), found, atol=0, rtol=0)
 
 
@@ -184,7 +189,7 @@ def test_a_step_in_inference_takes_the_cells_own_tensors(kind, calls_skip_the_di
 @torch.no_grad()
 def test_the_reference_takes_over_a_compiled_step(monkeypatch, calls_skip_the_dispatcher):
     model, x = net(lambda self, x: self.cell(x, (x, x)), cell=nn.LSTMCell(16, 16)), rows(3)
-    monkeypatch.setattr(dispatch.implementation("rnn", "cpu"), "forward", None)
+    monkeypatch.setattr(native.library(), "rnn_forward", None)
     with pytest.warns(FxcastWarning, match="slower reference route"):
         found = inductor(model)(x)
     torch.testing.assert_close(found, model(x), atol=2e-3, rtol=0)

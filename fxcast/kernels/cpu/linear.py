@@ -5,13 +5,13 @@ from torch import Tensor
 from fxcast.kernels.cpu import native, pack_weight
 from fxcast.kernels.reference import linear as reference
 
-_LEAST_BLAS_SIZE = 256
+LEAST_BLAS_SIZE = 256
 """From this size on every side, widening the operands costs little beside multiplying them."""
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> None:
     library = native.library()
-    if native.is_outrun_by_blas() and min(*left.shape, result.shape[1]) >= _LEAST_BLAS_SIZE:
+    if native.is_outrun_by_blas() and min(*left.shape, result.shape[1]) >= LEAST_BLAS_SIZE:
         if right.dim() == 4:
             right = pack_weight.widened(right, left.shape[1], result.shape[1])
         reference.matmul(left, right, bias, result)

@@ -25,22 +25,10 @@ def new_saved(layer: Layer) -> Tensor:
     return layer.input.new_empty(_saved_shape(layer), dtype=torch.float32)
 
 
-def _hidden_and_cell(state: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
-    return state[0], state[1] if len(state) == 2 else None
-
-
 def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> None:
-    library().rnn_forward(
-        layer.kind,
-        layer.input,
-        layer.biases,
-        results[0],
-        *_hidden_and_cell(results[1:]),
-        saved,
-        layer.batch_sizes,
-        *_hidden_and_cell(layer.state),
-        layer.weights,
-    )
+    kind, input, batch_sizes, state, weights, biases, _ = layer
+    output, *last = results
+    library().rnn_forward(kind, input, biases, output, last, saved, batch_sizes, state, weights)
 
 
 def _input_gradient(layer: Layer, from_input: Tensor, result: Tensor) -> None:
@@ -72,12 +60,12 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
         layer.kind,
         saved,
         grads[0],
-        *_hidden_and_cell(into.state),
+        into.state,
         from_input,
         from_hidden,
         projected,
         layer.batch_sizes,
-        *_hidden_and_cell(grads[1:]),
+        grads[1:],
         layer.weights,
     )
 

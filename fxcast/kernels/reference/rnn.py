@@ -66,7 +66,6 @@ def label(kind: str, hidden_size: int) -> str:
 
 
 def classify(layer: Layer, *_: object) -> tuple[str, Hashable]:
-    layer = layer.as_sequence()
     dtypes = layer.input.dtype, layer.state[0].dtype, layer.weights[0].dtype
     sizes = layer.input.shape[-1], layer.output_size, layer.directions, layer.layers
     options = bool(layer.biases), layer.batch_sizes is None
@@ -81,9 +80,8 @@ def new_saved(layer: Layer) -> Tensor:
 
 def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> None:
     """Fill the contiguous `results` as `run_layer` does. `saved` is None in inference."""
-    values = run_layer(formats.unpacked(layer.as_sequence()))
-    for result, value in zip(results, values, strict=True):
-        result.copy_(value.reshape(result.shape))
+    for result, value in zip(results, run_layer(formats.unpacked(layer)), strict=True):
+        result.copy_(value)
 
 
 def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:

@@ -78,11 +78,9 @@ inline Dtype dtype_of(const dlpack::Tensor& tensor) {
   raise_type_error("a kernel got a tensor of the wrong dtype");
 }
 
-// None is an empty view. A tensor with too few dimensions gets leading ones of size 1.
+// A tensor with too few dimensions gets leading ones of size 1.
 template <int Dims>
-View<Dims> to_view(PyObject* object) {
-  if (object == Py_None) return {};
-  const dlpack::Tensor tensor = describe(object);
+View<Dims> view_of(const dlpack::Tensor& tensor) {
   const Index missing = Dims - tensor.rank;
   if (missing < 0) raise_type_error("a kernel got a tensor of the wrong rank");
   View<Dims> view{tensor.data, dtype_of(tensor)};
@@ -99,6 +97,43 @@ View<Dims> to_view(PyObject* object) {
   return view;
 }
 
+// None is an empty view.
+template <int Dims>
+View<Dims> to_view(PyObject* object) {
+  return object == Py_None ? View<Dims>{} : view_of<Dims>(describe(object));
+}
+
+// All dimensions but the last, as one.
+inline Matrix to_rows(PyObject* object) {
+  dlpack::Tensor tensor = describe(object);
+  if (tensor.rank <= 2) return view_of<2>(tensor);
+  const int last = tensor.rank - 1;
+  int64_t sizes[] = {1, tensor.sizes[last]}, strides[] = {0, tensor.strides[last]};
+  for (int dim = last - 1; dim >= 0; --dim) {
+    if (sizes[0] == 1)
+      strides[0] = tensor.strides[dim];
+    else if (tensor.sizes[dim] > 1 && tensor.strides[dim] != sizes[0] * strides[0])
+      raise_type_error("a kernel got rows that are not evenly spaced");
+    sizes[0] *= tensor.sizes[dim];
+  }
+  tensor.rank = 2, tensor.sizes = sizes, tensor.strides = strides;
+  return view_of<2>(tensor);
+}
+
+// A contiguous tensor that the kernel will fill.
+template <int Dims>
+View<Dims> as_result(const View<Dims>& view) {
+  Index bytes = element_size(view.dtype);
+  for (Index size : view.size) bytes *= size;
+  prefer_huge_pages(view.data, bytes);
+  return view;
+}
+
+// Only an LSTM has a cell.
+struct State {
+  View<3> hidden, cell;
+};
+
 inline Weight to_weight(PyObject* tensor) {
   return describe(tensor).rank == 4 ? Weight(to_view<4>(tensor)) : Weight(to_view<2>(tensor));
 }
@@ -113,14 +148,17 @@ class Arguments {
     return to_view<Dims>(take());
   }
 
-  // A contiguous tensor that the kernel will fill.
   template <int Dims>
   View<Dims> result() {
-    View<Dims> result = view<Dims>();
-    Index bytes = element_size(result.dtype);
-    for (Index size : result.size) bytes *= size;
-    prefer_huge_pages(result.data, bytes);
-    return result;
+    return as_result(view<Dims>());
+  }
+
+  Matrix rows() { return to_rows(take()); }
+
+  State state() {
+    PyObject* parts = take();
+    auto part = [&](Index i) { return to_view<3>(Owned(PySequence_GetItem(parts, i))); };
+    return {part(0), PySequence_Size(parts) == 2 ? part(1) : View<3>{}};
   }
 
   Weight weight() { return to_weight(take()); }

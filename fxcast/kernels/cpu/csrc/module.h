@@ -34,7 +34,7 @@ void with_cell(const std::string& kind, Body body) {
 
 template <bool InPairs>
 void call_matmul(Arguments args) {
-  Product product{args.view<2>(), args.weight(), args.view<1>(), args.result<2>()};
+  Product product{args.rows(), args.weight(), args.view<1>(), as_result(args.rows())};
   // Panels may be padded.
   product.right =
       product.right.slice(0, {0, product.left.size[1]}).slice(1, {0, product.result.size[1]});
@@ -59,14 +59,16 @@ inline void call_unpack(Arguments args) {
 
 inline Layer read_layer(Arguments& args, const View<3>& sequence) {
   Line batch_sizes = args.view<1>();
-  return {Steps(sequence.size[0], sequence.size[1], batch_sizes), bool(batch_sizes), args.view<3>(),
-          args.view<3>(), args.list(to_weight)};
+  const State state = args.state();
+  return {Steps(sequence.size[0], sequence.size[1], batch_sizes), bool(batch_sizes), state.hidden,
+          state.cell, args.list(to_weight)};
 }
 
 inline void call_rnn_forward(Arguments args) {
   with_cell(args.text(), [&](auto cell) {
-    LayerForward io{args.view<3>(),   args.list(to_view<1>), args.result<3>(),
-                    args.result<3>(), args.result<3>(),      args.result<3>()};
+    LayerForward io{args.view<3>(), args.list(to_view<1>), args.result<3>()};
+    const State last = args.state();
+    io.last_hidden = last.hidden, io.last_cell = last.cell, io.saved = args.result<3>();
     Layer layer = read_layer(args, io.input);
     without_gil([&](Index threads) { rnn_forward<decltype(cell)>(threads, layer, io); });
   });
@@ -74,7 +76,9 @@ inline void call_rnn_forward(Arguments args) {
 
 inline void call_rnn_backward(Arguments args) {
   with_cell(args.text(), [&](auto cell) {
-    LayerBackward io{args.view<3>(),   args.view<3>(),   args.result<3>(), args.result<3>(),
+    const View<3> saved = args.view<3>(), grad_output = args.view<3>();
+    const State first = args.state();
+    LayerBackward io{saved,            grad_output,      first.hidden,    first.cell,
                      args.result<3>(), args.result<3>(), args.result<3>()};
     Layer layer = read_layer(args, io.grad_output);
     without_gil([&](Index threads) { rnn_backward<decltype(cell)>(threads, layer, io); });
