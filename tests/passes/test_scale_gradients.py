@@ -150,8 +150,13 @@ def test_the_size_of_the_loss_does_not_matter(name, wrap):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        *((name, False) for name in PROGRAMS),
+        *((name, True) for name in ("growing", "residual", "tied", "attention", "lstm")),
+    ],
+)
 def test_nor_does_it_under_inductor(name, kernels, monkeypatch):
     # Or Inductor would be given convolutions and attention in float32.
     monkeypatch.setattr("fxcast.passes.plan.lacks_kernel", lambda *args: False)

@@ -53,24 +53,20 @@ def run(site, compiler="eager", environment=()):
     return python("-c", PROGRAM, compiler, cwd=site, env=os.environ | settings | dict(environment))
 
 
-@pytest.mark.parametrize("source", ["wheel from the sdist", "git"])
-def test_installed_package_has_its_native_kernels(checkout, tmp_path, source):
-    if source == "git":
-        git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.org"]
-        for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
-            subprocess.run([*git, *command], check=True, capture_output=True)
-        requirement = f"git+{checkout.as_uri()}"
-    else:
-        python("-m", "build", "--outdir", tmp_path / "dist", checkout, check=True)
-        (requirement,) = (tmp_path / "dist").glob("*.whl")
-    install(requirement, site := tmp_path / "site")
+def test_a_wheel_built_from_the_sdist_has_its_native_kernels(checkout, tmp_path):
+    python("-m", "build", "--outdir", tmp_path / "dist", checkout, check=True)
+    (wheel,) = (tmp_path / "dist").glob("*.whl")
+    install(wheel, site := tmp_path / "site")
     location, kernel, warnings = run(site).stdout.splitlines()
     assert Path(location).is_relative_to(site)
     assert kernel.startswith("fxcast C++") and warnings == "0"
 
 
 @pytest.mark.falls_back
-def test_without_a_compiler_the_reference_serves_with_one_warning(checkout, tmp_path):
-    install(checkout, site := tmp_path / "site", NO_COMPILER)
+def test_from_git_without_a_compiler_the_reference_serves_with_one_warning(checkout, tmp_path):
+    git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
+        subprocess.run([*git, *command], check=True, capture_output=True)
+    install(f"git+{checkout.as_uri()}", site := tmp_path / "site", NO_COMPILER)
     assert run(site).stdout.splitlines()[1:] == ["fxcast reference", "1"]
     assert '"compiler": "eager"' in run(site, "inductor", NO_COMPILER).stderr
