@@ -26,7 +26,7 @@ class Reason(enum.Enum):
         "Give the state one shape and dtype, and mask what has ended",
     )
     SIDE_EFFECT = (
-        "each step changes Python state other than tensors, counters and lists of outputs",
+        "each step changes Python state other than tensors, local counters and lists of outputs",
         "Keep that state in a tensor, or change it outside the loop",
     )
     ITERATOR = (

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import enum
+import operator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import Node
 
+from fxcast.analysis import nodes
 from fxcast.capture.loops import dynamo
 from fxcast.errors import is_library_file, printable
 from fxcast.reporting import unrolled
@@ -155,7 +157,9 @@ class Attempt:
     def _waits(self, tx: Any, pending: _Pending) -> bool:
         node = _last_node()
         if node and node is not pending.last_node and node.op.startswith("call"):
-            if isinstance(node.meta.get("example_value"), Tensor):
+            # Dynamo drops sizes and items that turn out to be unused.
+            has_tensors = bool(list(nodes.tensors_in(nodes.value(node))))
+            if has_tensors and node.target is not operator.getitem:
                 unrolled.attach(node, pending.note)
                 return False
         return id(tx) != pending.frame or tx.instruction_pointer - 1 in pending.extent

@@ -39,7 +39,7 @@ def _before(tensor: Tensor) -> _Before:
 
 class _Tracer(SubgraphTracer):
     def __init__(self, output: Any) -> None:
-        super().__init__(output, parent=output.current_tracer)
+        super().__init__(output, parent=output.current_tracer, source_target="loop")
         self.before: dict[Node, _Before] = {}
 
     def create_graph_input(self, *args: Any, **kwargs: Any) -> Proxy:
@@ -69,7 +69,14 @@ class Body:
         """The first value of each."""
         self._stand_ins: dict[int, Variable] = {}
         """By identity, what stands for another object at each step."""
+        self.copied_views: list[Tensor] = []
+        """Copies in the graph, of what are views in eager code."""
         self.asks_about_gradients = False
+
+    @property
+    def is_over_time(self) -> bool:
+        """As far as can be told from what has been traced."""
+        return bool(self.rows) or not dynamo.is_static(self.length)
 
     def misfit(self, reason: Reason | None, remedy: Remedy = Remedy.UNROLL) -> Misfit:
         return Misfit(self.site, reason, remedy)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 _READS = ("LOAD_FAST", "DELETE_FAST")
 _READS_EVERY_VARIABLE = {"locals", "vars", "eval", "exec"}
+_INDEXED_ATTRIBUTE = ["LOAD_FAST", "LOAD_ATTR", "LOAD_FAST", "BINARY_SUBSCR"]
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _ALWAYS_JUMPS = ("JUMP_ABSOLUTE", "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 LEAVES_FRAME = ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE", "YIELD_FROM", "SEND")
@@ -69,6 +70,19 @@ def while_loop(tx: Any, comparison: int) -> Extent | None:
             exit = back + 1 if is_direct else tx.indexof[tx.instructions[back - 1].target]
             return Extent(range(start, repeat), repeat, exit)
     return None
+
+
+def yields(tx: Any, extent: Extent) -> bool:
+    return any(tx.instructions[position].opname == "YIELD_VALUE" for position in extent.body)
+
+
+def indexed_attributes(tx: Any, extent: Extent) -> Iterator[tuple[str, str]]:
+    """`owner` and `name` for each `owner.name[i]` in a loop `for i in ...`."""
+    target, *body = (tx.instructions[position] for position in extent.body)
+    for group in zip(body, body[1:], body[2:], body[3:], strict=False):
+        owner, name, index, _ = (instruction.argval for instruction in group)
+        if [x.opname for x in group] == _INDEXED_ATTRIBUTE and index == target.argval:
+            yield owner, name
 
 
 def _successors(tx: Any, position: int) -> Iterator[int]:

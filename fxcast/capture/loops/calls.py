@@ -9,12 +9,14 @@ import torch
 from torch._dynamo import variables
 
 from fxcast.capture.loops import dynamo, indexing, lists, numbers, sequences
-from fxcast.capture.loops.dynamo import Variable, emit, symbolic
+from fxcast.capture.loops.dynamo import Size, Variable, emit, symbolic
 from fxcast.capture.loops.lists import Block, Outputs
 from fxcast.capture.loops.numbers import Number
 from fxcast.capture.loops.sequences import Items, Iterator, Lazy
+from fxcast.torch_internals.fakes import size_hint
 
 _ZERO, _ONE = dynamo.constant(0), dynamo.constant(1)
+_FEWEST_WIDE_PIECES = 8
 _BINARY_OPS = ("add", "sub", "mul", "div", "lt", "le", "eq", "ne", "gt", "ge")
 
 
@@ -139,19 +141,29 @@ def _unbind(call: Call, input: Variable, dim: Variable = _ZERO) -> Any:
     return None if index is None else call.defer(tuple, sequences.rows(input, index))
 
 
-def _split(call: Call, tensor: Variable, split_size: Variable, dim: Variable = _ZERO) -> Any:
-    if (index := _dim_of(tensor, dim)) is None or not dynamo.are_equal(
-        [dynamo.size_in(split_size)], [1]
-    ):
+def _pieces(call: Call, tensor: Variable, dim: int, width: Size) -> Any:
+    size = dynamo.fake(tensor).shape[dim]
+    # A few wide pieces are a layer's gates or heads.
+    is_narrow, count = size_hint(width) == 1, size_hint(size) // max(size_hint(width), 1)
+    if not (is_narrow or count >= _FEWEST_WIDE_PIECES) or width < 1 or size % width != 0:
         return None
-    return call.defer(tuple, sequences.rows(tensor, index, keeps_dim=True))
+    return call.defer(tuple, sequences.rows(tensor, dim, int(width)))
+
+
+def _split(call: Call, tensor: Variable, split_size: Variable, dim: Variable = _ZERO) -> Any:
+    index, width = _dim_of(tensor, dim), dynamo.size_in(split_size)
+    return None if index is None or width is None else _pieces(call, tensor, index, width)
 
 
 def _chunk(call: Call, input: Variable, chunks: Variable, dim: Variable = _ZERO) -> Any:
     index, count = _dim_of(input, dim), dynamo.size_in(chunks)
-    if index is None or count is None or count != dynamo.fake(input).shape[index]:
+    if index is None or count is None or size_hint(count) < 1:
         return None
-    return call.defer(tuple, sequences.rows(input, index, keeps_dim=True))
+    size = dynamo.fake(input).shape[index]
+    if size_hint(count) == size_hint(size) and count == size:
+        return _pieces(call, input, index, 1)
+    is_even = size_hint(count) >= _FEWEST_WIDE_PIECES and size % count == 0
+    return _pieces(call, input, index, size // count) if is_even else None
 
 
 def _select(call: Call, input: Variable, dim: Variable, index: Variable) -> Any:
@@ -185,6 +197,17 @@ def _joining(join: Callable[..., Variable], new_dims: int) -> Callable[..., Any]
         if index is None or len(ranks) > 1 or not -(rank := ranks.pop()) <= index < rank:
             return None
         return join(parts, index % rank)
+
+    return joined
+
+
+def _along(dim: int) -> Callable[..., Any]:
+    """`vstack` and `hstack`, for items that have rows and columns already."""
+
+    def joined(call: Call, tensors: Variable) -> Any:
+        parts = _parts_of(tensors)
+        has_dims = parts and all(lists.example_of(part).dim() > 1 for part in parts)
+        return lists.cat(parts, dim) if parts and has_dims else None
 
     return joined
 
@@ -249,6 +272,8 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     sum: _sum,
     torch.stack: _joining(lists.stack, 1),
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), _joining(lists.cat, 0)),
+    torch.vstack: _along(0),
+    torch.hstack: _along(1),
     torch.tensor: _filling(0),
     torch.full: _filling(1),
     torch.full_like: _filling(1),

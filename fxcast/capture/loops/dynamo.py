@@ -149,6 +149,11 @@ class Symbolic(LazyVariableTracker):
         """Dynamo's own variable for the value."""
         raise self.misfit()
 
+    def lazy_isinstance(self, cls: type) -> bool:
+        """Dynamo asks of each call's first argument whether it is a module."""
+        modules = (variables.NNModuleVariable, variables.UnspecializedNNModuleVariable)
+        return not issubclass(cls, modules) and super().lazy_isinstance(cls)
+
     def peek_type(self) -> type:
         return self.kind
 

@@ -138,6 +138,7 @@ def _copy_of_row(rows: _Rows) -> Variable:
     offsets = emit(torch.arange, max(rows.width, 1), device=whole.device)
     key = (*[_ALL] * rows.dim, emit(operator.add, indices, offsets))
     row = emit(operator.getitem, rows.whole, key)
+    rows.index.body.copied_views.append(dynamo.fake(row))
     for tensor in (whole, dynamo.fake(row)):
         attempts.current().watch(tensor, rows.index.body.site)
     return row if rows.width else emit("squeeze", row, rows.dim)

@@ -152,8 +152,7 @@ def _resolve_key(tx: Any, container: Variable, key: Variable) -> bool:
     if not dynamo.is_tensor(container):
         body = moving[0].body
         is_module = not symbolic(container) and issubclass(container.python_type(), nn.Module)
-        is_over_time = body.rows or not dynamo.is_static(body.length)
-        raise body.misfit(Reason.NUMBER if is_over_time and not is_module else None)
+        raise body.misfit(Reason.NUMBER if body.is_over_time and not is_module else None)
     tx.stack[-2:] = indexing.resolve(container, key)
     return True
 
@@ -178,6 +177,19 @@ def _load_attribute(tx: Any, instruction: Any) -> bool:
     return False
 
 
+def _store_attribute(tx: Any, instruction: Any) -> bool:
+    if symbolic(number := tx.stack[-2], Number):
+        raise number.body.misfit(Reason.SIDE_EFFECT)
+    return False
+
+
+def _format(tx: Any, instruction: Any) -> bool:
+    """As in `getattr(self, f"layer{i}")`."""
+    if symbolic(number := tx.stack[-1], Number) and not number.body.is_over_time:
+        raise number.body.misfit(None)
+    return False
+
+
 def _list_append(tx: Any, instruction: Any) -> bool:
     if not symbolic(outputs := tx.stack[-1 - instruction.argval], Outputs):
         return False
@@ -198,6 +210,9 @@ _HANDLERS: dict[str, Handler] = {
     "STORE_SUBSCR": _set_item,
     "LOAD_ATTR": _load_attribute,
     "LOAD_METHOD": _load_attribute,
+    "STORE_ATTR": _store_attribute,
+    "FORMAT_VALUE": _format,
+    "FORMAT_SIMPLE": _format,
     "LIST_APPEND": _list_append,
 }
 
@@ -219,7 +234,8 @@ def _dispatch_table(cls: Any) -> list[Any]:
 
 
 def _call_function(tx: Any, callee: Variable, args: Any, kwargs: Any) -> None:
-    result = calls.intercept(callee, args, kwargs) if _is_users(tx) else None
+    is_ours = _is_users(tx) or any(map(symbolic, args))
+    result = calls.intercept(callee, args, kwargs) if is_ours else None
     if result is None:
         type(tx).call_function(tx, callee, args, kwargs)
     else:

@@ -77,11 +77,17 @@ class Outputs(Symbolic):
         attempts.current().watch(dynamo.fake(copy), self.site)
         return copy
 
+    def _check_gradients(self) -> None:
+        """What is taken from a list without gradients keeps its history, unlike a view or copy."""
+        tensors = (x.rows if type(x) is Block else x for x in self.parts if type(x) is not Earlier)
+        if not torch.is_grad_enabled() and any(
+            dynamo.is_tensor(tensor) and dynamo.fake(tensor).requires_grad for tensor in tensors
+        ):
+            raise self.misfit()
+
     def _check_whole(self) -> None:
-        # What is copied without gradients here may be used with them later.
-        blocks = (dynamo.fake(part.rows) for part in self.parts if type(part) is Block)
-        loses_gradients = not torch.is_grad_enabled() and any(x.requires_grad for x in blocks)
-        if loses_gradients or any(type(part) is Earlier for part in self.parts):
+        self._check_gradients()
+        if any(type(part) is Earlier for part in self.parts):
             raise self.misfit()
 
     def item(self, index: Any) -> Variable:
@@ -100,6 +106,7 @@ class Outputs(Symbolic):
                 return part.last
             length = length_of([part])
             if -length <= index < length:
+                self._check_gradients()
                 return emit(operator.getitem, part.rows, index) if type(part) is Block else part
             index = int(index + length if index < 0 else index - length)
         raise self.misfit()

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx import Graph, GraphModule, Node
 
-from fxcast.analysis.nodes import value
+from fxcast.analysis.nodes import op_name, value
 from fxcast.capture.loops import attempts, dynamo
 from fxcast.capture.loops.attempts import Remedy
 from fxcast.capture.loops.body import Body, Row, blank
@@ -27,6 +27,12 @@ from fxcast.torch_internals.memory import storage_id
 
 def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def _reads_values(node: Node) -> bool:
+    """Dynamo may know a small tensor's value, and would take it for that of every step."""
+    is_known = op_name(node) in ("item", "tolist") and not isinstance(value(node), torch.SymFloat)
+    return is_known or bool(node.meta.get("unbacked_bindings"))
 
 
 class Results:
@@ -100,6 +106,7 @@ class Results:
     def _shared(self) -> set[int | None]:
         """The memory that eager code reaches by two ways, where the loop has two copies."""
         inputs = {storage_id(value(node)) for node in self._body.tracer.before}
+        inputs |= set(map(storage_id, self._body.copied_views))
         kept = collections.Counter(map(storage_id, _distinct(self._kept)))
         escapes = {storage for storage, count in kept.items() if count > 1 or storage in inputs}
         if escapes and Remedy.LAST_APART not in attempts.plan_for(self._body.site).remedies:
@@ -117,7 +124,7 @@ class Results:
         graph = body.tracer.graph
         graph.output(None)
         module = GraphModule(dict(output.nn_modules), graph)
-        if any(node.meta.get("unbacked_bindings") for node in graph.nodes):
+        if any(_reads_values(node) for node in graph.nodes):
             raise body.misfit(Reason.TENSOR)
         writes = Writes(body, graph)
         for placeholder in writes.inputs:

@@ -18,7 +18,7 @@ from fxcast.reporting.unrolled import Reason
 from fxcast.torch_internals import dispatcher
 
 _MOST_TRACES = 6
-_SHORTEST_UNLESS_RECURRENT = 16
+_SHORTEST_OF_ANY_KIND = 16
 _MOST_NODES_OF_A_CELL = 200
 
 
@@ -125,9 +125,9 @@ def _check_worthwhile(loop: Loop, body: Body, changes: Changes, is_settled: bool
     calls = [node for node in body.tracer.graph.nodes if node.op.startswith("call")]
     if not any(tensor is not None for node in calls for tensor in tensors_in(value(node))):
         raise body.misfit(None)
-    if not dynamo.is_static(loop.length) or loop.length >= _SHORTEST_UNLESS_RECURRENT:  # type: ignore[operator]
-        return
     has_sequence = body.rows or changes.lists or body.length is None
     has_state = body.states or body.writes_constants() or not is_settled
-    if not (has_sequence and has_state) or len(calls) > _MOST_NODES_OF_A_CELL:
+    is_long = not dynamo.is_static(loop.length) or loop.length >= _SHORTEST_OF_ANY_KIND  # type: ignore[operator]
+    is_small = len(calls) <= _MOST_NODES_OF_A_CELL
+    if not (has_state or is_small if is_long else has_state and has_sequence and is_small):
         raise body.misfit(None)

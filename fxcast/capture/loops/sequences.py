@@ -65,7 +65,8 @@ def counting(start: Size, stride: int, length: Size) -> Items:
     return Items(length, lambda index: numbers.as_variable(numbers.linear(start, stride, index)))
 
 
-def rows(tensor: Variable, dim: int, keeps_dim: bool = False) -> Items:
+def rows(tensor: Variable, dim: int, width: int = 0) -> Items:
+    """With a width, slices of it, which must divide the size."""
     site, example = Site.here(), dynamo.fake(tensor)
     layout, records_gradients = dynamo.layout_of(example), torch.is_grad_enabled()
 
@@ -74,13 +75,18 @@ def rows(tensor: Variable, dim: int, keeps_dim: bool = False) -> Items:
         is_moved = not dynamo.are_equal(layout, dynamo.layout_of(example))
         if is_moved or (records_gradients != torch.is_grad_enabled() and example.requires_grad):
             raise Misfit(site, None)
+        if width > 1:
+            start = numbers.linear(0, width, index)
+            if symbolic(start):
+                return indexing.row_of(tensor, dim, start, width)
+            return emit("narrow", tensor, dim, start, width)
         if symbolic(index):
             row = indexing.row_of(tensor, dim, index)
         else:
             row = emit("select", tensor, dim, index)
-        return emit("unsqueeze", row, dim) if keeps_dim else row
+        return emit("unsqueeze", row, dim) if width else row
 
-    return Items(dynamo.simplified(example.shape[dim]), at)
+    return Items(dynamo.simplified(example.shape[dim] // max(width, 1)), at)
 
 
 def collected(outputs: Outputs) -> Items:

@@ -4,6 +4,7 @@ import dataclasses
 import operator
 from typing import Any
 
+from torch import nn
 from torch._dynamo import variables
 
 from fxcast.capture.loops import attempts, bytecode, dynamo, numbers, rolling, sequences
@@ -37,6 +38,10 @@ def next_item(tx: Any, iterator: Lazy) -> bool:
     """At the head of a `for` loop. False leaves that instruction, and the stack, to Dynamo."""
     site, items = Site.here(), iterator.current()
     extent = bytecode.for_loop(tx, site.position)
+    if bytecode.yields(tx, extent):
+        return False
+    if _is_over_layers(tx, extent):
+        return _unroll(iterator)
     remedies = attempts.plan_for(site).remedies if iterator.taken else _remedies(site, extent)
     first, last = (int(x in (remedies or ())) for x in (Remedy.FIRST_APART, Remedy.LAST_APART))
     length = dynamo.simplified(items.length - first - last)
@@ -54,6 +59,16 @@ def next_item(tx: Any, iterator: Lazy) -> bool:
     tx.push(items.at(items.length - 1 if iterator.taken else 0))
     iterator.taken += 1
     return True
+
+
+def _is_over_layers(tx: Any, extent: Extent) -> bool:
+    """Whatever else it does with its number, it picks a module by it."""
+    for owner, name in bytecode.indexed_attributes(tx, extent):
+        if (variable := tx.symbolic_locals.get(owner)) is not None and not symbolic(variable):
+            module = vars(variable.realize()).get("value")
+            if isinstance(module, nn.Module) and name in module._modules:
+                return True
+    return False
 
 
 def _unroll(iterator: Lazy) -> bool:

@@ -14,7 +14,7 @@ import warnings
 
 import torch
 
-from tests.capture.loops.helpers import Cell, Spike, check, observe
+from tests.capture.loops.helpers import Captured, Cell, Spike, check, observe
 
 LENGTHS = (5, 8)
 PRELUDE = """
@@ -203,6 +203,15 @@ def _runs(program, has_gradients):
     return True
 
 
+def _loops_in(program, seed, has_gradients):
+    torch._dynamo.reset()
+    torch.manual_seed(seed)
+    captured, is_dynamic = Captured(), seed % 5 > 0
+    # Another length tells nothing new of a graph that has the first one fixed.
+    lengths = (x for x in LENGTHS if x == LENGTHS[0] or (is_dynamic and captured.loops))
+    return check(program, _model(), lengths, has_gradients, is_dynamic, captured).loops
+
+
 def compare(seed):
     """How many loops were rolled. None if eager code refuses the program."""
     source, file = source_of(seed), f"<loop {seed}>"
@@ -211,9 +220,7 @@ def compare(seed):
     exec(compile(source, file, "exec"), scope)
     for has_gradients in (True, False)[seed % 4 == 0 :]:
         if _runs(scope["program"], has_gradients):
-            torch._dynamo.reset()
-            torch.manual_seed(seed)
-            return check(scope["program"], _model(), LENGTHS, has_gradients, seed % 5 > 0).loops
+            return _loops_in(scope["program"], seed, has_gradients)
     return None
 
 

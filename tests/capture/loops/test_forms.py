@@ -75,6 +75,14 @@ def window(cell, x):
     return h
 
 
+@into(FORMS, lengths=(8, 11), is_slow=True)
+def wide_pieces(cell, x):
+    y, h, outputs = x.repeat(1, 2, 1).flatten(0, 1), x[0], []
+    for one, other in zip(y.split(6), y.chunk(len(x)), strict=True):
+        outputs.append(h := cell(one[:3] * other[3:], h))
+    return torch.vstack(outputs), torch.hstack(outputs)
+
+
 @into(FORMS)
 def split_chunk_zip_and_enumerate(cell, x):
     y, h = x.transpose(0, 1), x[0]
@@ -190,6 +198,25 @@ def state_in_a_closure(cell, x):
     return torch.stack([advance(step) for step in x]), h
 
 
+class Indexed(nn.Module):
+    def forward(self, rows, t, outputs):
+        outputs.append(rows[t] * t)
+        return outputs[-1]
+
+
+def _sweep(cell, x, steps):
+    h, outputs = x[0], [x[0]]
+    for t in steps:
+        h = cell(cell.indexed(x, t, outputs), h)
+    return h, outputs
+
+
+@into(FORMS)
+def range_step_and_list_passed_to_callees(cell, x):
+    h, outputs = _sweep(cell, x, steps=range(len(x)))
+    return h, torch.stack(outputs)
+
+
 @into(FORMS)
 def state_left_on_the_module(cell, x):
     for step in x:
@@ -302,11 +329,15 @@ def around_a_checkpoint_and_no_grad(cell, x):
     return h
 
 
+def _model():
+    cell = Cell()
+    cell.h, cell.indexed = torch.zeros(3, 4, dtype=torch.float64), Indexed()
+    return cell
+
+
 @pytest.mark.parametrize(("function", "expected"), FORMS)
 def test_one_graph_serves_every_length(function, expected):
-    cell = Cell()
-    cell.h = torch.zeros(3, 4, dtype=torch.float64)
-    captured = check(function, cell, expected.get("lengths", (6, 3, 11)))
+    captured = check(function, _model(), expected.get("lengths", (6, 3, 11)))
     assert captured.notes == []
     assert (len(captured.graphs), captured.loops) == (1, expected.get("loops", 1))
 
@@ -314,9 +345,7 @@ def test_one_graph_serves_every_length(function, expected):
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "expected"), FORMS)
 def test_a_static_graph_does_not_grow_with_the_length(function, expected):
-    cell = Cell()
-    cell.h = torch.zeros(3, 4, dtype=torch.float64)
-    captured = check(function, cell, (17, 23), has_gradients=False, dynamic=False)
+    captured = check(function, _model(), (17, 23), has_gradients=False, dynamic=False)
     assert captured.loops == 2 * expected.get("loops", 1)
     assert len(captured.graphs[0].graph.nodes) == len(captured.graphs[1].graph.nodes)
 

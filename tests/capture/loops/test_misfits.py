@@ -1,0 +1,314 @@
+"""A loop that does not fit is unrolled with the same results, and the report says why."""
+
+import inspect
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import fxcast
+from fxcast.capture import loops
+from fxcast.reporting.unrolled import Reason
+from fxcast.torch_internals import patches
+from tests.capture.loops.helpers import Captured, Cell, check, into
+
+MISFITS, OTHERS = [], []
+
+
+@into(MISFITS, reason=Reason.BRANCH)
+def every_third_step(cell, x):
+    h = x[0]
+    for t in range(len(x)):
+        h = cell(x[t], h) if t % 3 else -h
+    return h
+
+
+@into(MISFITS, reason=Reason.INDEX)
+def growing_slice(cell, x):
+    h = x[0]
+    for t in range(len(x)):
+        h = cell(x[: t + 1].sum(0), h)
+    return h
+
+
+@into(MISFITS, reason=Reason.STATE)
+def growing_state(cell, x):
+    h = x[0]
+    for step in x:
+        h = torch.cat([h, cell(step, h[-3:])])
+    return h
+
+
+@into(MISFITS, reason=Reason.SIDE_EFFECT)
+def counter_on_the_module(cell, x):
+    h = x[0]
+    for step in x:
+        h = cell(step, h)
+        cell.calls += 1
+    return h
+
+
+@into(MISFITS, reason=Reason.SIDE_EFFECT, is_slow=True)
+def pythons_random_numbers(cell, x):
+    h = x[0]
+    for step in x:
+        h = cell(step, h) + random.uniform(0, 1)
+    return h
+
+
+@into(MISFITS, reason=Reason.ITERATOR)
+def next_of_a_generator(cell, x):
+    h, scales = x[0], (0.5 * i for i in (1, 2, 3, 4, 5, 6))
+    for step in x:
+        h = cell(step, h) * next(scales)
+    return h
+
+
+@into(MISFITS, reason=Reason.EXIT)
+def leaves_at_once(cell, x):
+    for step in x:
+        h = cell(step, step)
+        break
+    return h
+
+
+@into(MISFITS, reason=Reason.OUTPUTS)
+def older_output(cell, x):
+    outputs = [x[0], x[1]]
+    for step in x:
+        outputs.append(cell(step, outputs[-2]))
+    return torch.stack(outputs)
+
+
+@into(MISFITS, reason=Reason.OUTPUTS)
+def returned_list(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        outputs.append(h := cell(step, h))
+    return outputs
+
+
+@into(MISFITS, reason=Reason.WRITE)
+def reads_the_row_that_it_wrote(cell, x):
+    out = x.clone()
+    for t in range(1, len(x)):
+        out[t] = out[t - 1] / 2 + x[t]
+    return out
+
+
+@into(MISFITS, reason=Reason.WRITE)
+def appends_what_it_updates_in_place(cell, x):
+    total, outputs = torch.zeros_like(x[0]), []
+    for step in x:
+        total += step
+        outputs.append(total)
+    return torch.stack(outputs)
+
+
+@into(MISFITS, reason=Reason.STATISTICS)
+def batch_norm(cell, x):
+    h = x[0]
+    for step in x:
+        h = cell.norm(cell(step, h))
+    return h
+
+
+@into(MISFITS, reason=Reason.ALIAS)
+def last_state_written_before_the_stack(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        h = cell(step, h) + 1
+        outputs.append(h)
+    h.mul_(2)
+    return torch.stack(outputs)
+
+
+@into(MISFITS, reason=Reason.TENSOR)
+def asks_whether_the_state_is_the_first(cell, x):
+    h = first = x[0]
+    for step in x:
+        h = cell(step, h) + (h is first)
+    return h
+
+
+def _model():
+    cell = Cell()
+    cell.norm, cell.layers = nn.BatchNorm1d(4), nn.ModuleList(Cell() for _ in range(5))
+    cell.stacked = nn.Parameter(torch.randn(5, 4, 4) / 2)
+    cell.calls = 0
+    return cell
+
+
+def _source_of_loop(function):
+    lines, first = inspect.getsourcelines(function)
+    offset = next(i for i, line in enumerate(lines) if line.startswith("    for "))
+    return f"{__file__}:{first + offset}"
+
+
+@pytest.mark.parametrize(("function", "expected"), MISFITS)
+def test_a_misfit_is_unrolled_with_its_reason_and_line(function, expected):
+    captured = check(function, _model(), lengths=(5,))
+    (note,) = captured.notes
+    assert captured.loops == 0
+    assert note.startswith(f"The loop at {_source_of_loop(function)} ")
+    assert expected["reason"].because in note and expected["reason"].way_out in note
+
+
+@into(OTHERS)
+def layers_by_index(cell, x):
+    for i in range(len(cell.layers)):
+        x = x if i % 2 else -x
+        x = cell.layers[i](x, x)
+    return x
+
+
+@into(OTHERS)
+def layers_by_name(cell, x):
+    for i in range(5):
+        x = getattr(cell.layers, f"{i}")(x, x)
+    return x
+
+
+@into(OTHERS)
+def generator_expression(cell, x):
+    return sum(x * i for i in range(5))
+
+
+@into(OTHERS)
+def stacked_weights(cell, x):
+    for weight in cell.stacked:
+        x = (x @ weight).tanh()
+    return x
+
+
+@into(OTHERS)
+def a_shared_block(cell, x):
+    for _ in range(6):
+        x = cell(x, x)
+    return x
+
+
+@into(OTHERS)
+def separate_items(cell, x):
+    return torch.stack([cell(item, item) for item in x])
+
+
+@into(OTHERS)
+def three_steps(cell, x):
+    h = x[0]
+    for t in range(3):
+        h = cell(x[t], h)
+    return h
+
+
+@into(OTHERS)
+def no_tensors(cell, x):
+    total = 0
+    for i in range(20):
+        total += i % 3
+    return x * total
+
+
+@pytest.mark.parametrize(("function", "expected"), OTHERS)
+def test_what_is_no_loop_over_time_is_unrolled_in_silence(function, expected):
+    captured = check(function, _model(), lengths=(5,), dynamic=False)
+    assert (captured.loops, captured.notes) == (0, [])
+
+
+@pytest.mark.parametrize("function", [layers_by_index, layers_by_name])
+def test_a_loop_over_layers_costs_no_second_trace(function):
+    check(function, _model(), lengths=(5,), dynamic=False)
+    assert not torch._dynamo.utils.get_compilation_metrics()[-1].restart_reasons
+
+
+def test_an_exhausted_iterator_stays_exhausted():
+    def twice(cell, x):
+        h, steps = x[0], enumerate(x)
+        for _, step in steps:
+            h = cell(step, h)
+        for _, step in steps:
+            h = h + step
+        return h
+
+    check(twice, _model(), lengths=(5,))
+
+
+def test_the_last_row_of_a_view_is_still_a_view():
+    def clears_it(cell, x):
+        h = x[0].clone()
+        for t in range(len(x)):
+            step = x.transpose(0, 1)[:, t]
+            h = h + step
+        step.zero_()
+        return h
+
+    assert check(clears_it, _model(), lengths=(5,)).loops == 1
+
+
+def test_an_item_taken_without_gradients_keeps_its_history():
+    def first_output(cell, x):
+        h, outputs = x[0], []
+        for step in x:
+            outputs.append(h := cell(step, h))
+        with torch.no_grad():
+            first = outputs[0]
+        return first
+
+    check(first_output, _model(), lengths=(5,))
+
+
+def test_a_tensor_whose_value_dynamo_knows_is_read_at_each_step():
+    def counting(cell, x):
+        h, count = x[0], torch.tensor(0)
+        for step in x:
+            count += 1
+            h = cell(step, h) * count.item()
+        return h
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check(counting, _model(), lengths=(5,))
+
+
+@pytest.mark.filterwarnings("ignore::fxcast.errors.FxcastWarning")
+def test_an_index_out_of_range_raises_as_in_eager_code():
+    def too_far(x):
+        h = x[0]
+        for t in range(len(x)):
+            h = h + x[t + 1]
+        return h
+
+    with pytest.raises(Exception, match="out of bounds"):
+        torch.compile(too_far, backend=Captured())(torch.randn(5, 2))
+
+
+def test_the_report_and_explain_give_the_reason():
+    cell, x = _model(), torch.randn(5, 3, 4)
+    torch.compile(every_third_step, backend="fxcast", options={"compiler": "eager"})(cell, x)
+    for report in (fxcast.report(), fxcast.explain(every_third_step, (cell, x))):
+        assert sum(Reason.BRANCH.because in note for note in report.notes) == 1
+
+
+def _recurrence(cell, x):
+    h = x[0]
+    for step in x:
+        h = cell(step, h)
+    return h
+
+
+def test_another_backend_gets_the_loop_unrolled():
+    other = Captured()
+    del other.compiler_fn
+    assert check(_recurrence, _model(), (5,), backend=other).loops == 0
+    assert check(_recurrence, _model(), (5,)).loops == 1
+
+
+def test_without_a_hook_point_loops_are_unrolled(monkeypatch, request):
+    request.addfinalizer(lambda: patches.install(loops.PATCH))
+    loops.PATCH.remove()
+    with monkeypatch.context() as patch:
+        patch.setattr(loops.PATCH, "obstacle", "")
+        patch.delattr(torch._dynamo.symbolic_convert.SpeculationLog, "clear")
+        with pytest.warns(fxcast.errors.FxcastWarning, match="handwritten loops are unrolled"):
+            patches.install(loops.PATCH)
+        assert check(_recurrence, _model(), (5,)).loops == 0
