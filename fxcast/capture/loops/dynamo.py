@@ -25,6 +25,13 @@ Variable = Any
 Size = Any
 """An int or a `SymInt`. Python's `bool` of a comparison guards on it."""
 
+_ASKED_IN_PASSING = (
+    variables.DeletedVariable,
+    variables.NNModuleVariable,
+    variables.UnspecializedNNModuleVariable,
+    NullVariable,
+)
+"""Dynamo tests for these wherever it moves a value, as into a call or out of a closure."""
 _OPERATORS: dict[type, Callable[..., Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
@@ -150,9 +157,7 @@ class Symbolic(LazyVariableTracker):
         raise self.misfit()
 
     def lazy_isinstance(self, cls: type) -> bool:
-        """Dynamo asks of each call's first argument whether it is a module."""
-        modules = (variables.NNModuleVariable, variables.UnspecializedNNModuleVariable)
-        return not issubclass(cls, modules) and super().lazy_isinstance(cls)
+        return not issubclass(cls, _ASKED_IN_PASSING) and super().lazy_isinstance(cls)
 
     def peek_type(self) -> type:
         return self.kind

@@ -198,6 +198,19 @@ def state_in_a_closure(cell, x):
     return torch.stack([advance(step) for step in x]), h
 
 
+@into(FORMS)
+def step_and_list_that_closures_see(cell, x):
+    states, outputs, inputs = [x[0], x[1]], [], x.unbind()
+
+    def keep(h):
+        outputs.append(h)
+
+    for t in range(len(x)):
+        states = [cell(inputs[t], h) for h in states]
+        keep(states[0] * states[1])
+    return torch.stack(outputs)
+
+
 class Indexed(nn.Module):
     def forward(self, rows, t, outputs):
         outputs.append(rows[t] * t)

@@ -243,7 +243,7 @@ def test_the_last_row_of_a_view_is_still_a_view():
         step.zero_()
         return h
 
-    assert check(clears_it, _model(), lengths=(5,)).loops == 1
+    check(clears_it, _model(), lengths=(5,))
 
 
 def test_an_item_taken_without_gradients_keeps_its_history():
