@@ -137,7 +137,10 @@ class Results:
         states = {placeholder: body.states[placeholder] for placeholder in self._next}
         rows = {row.variable.as_proxy().node: row for row in body.rows.values()}
         constants = {inner.node: outer for outer, inner in body.tracer.lifted_freevars.items()}
-        write_backs = [self._write_back(writes, x, states, rows, constants) for x in writes.inputs]
+        write_backs = [
+            self._write_back(placeholder, written, states, rows, constants)
+            for placeholder, written in writes.afterwards.items()
+        ]
         self._call(module, states, rows, constants)
         for write_back in write_backs:
             write_back()
@@ -146,28 +149,29 @@ class Results:
 
     def _write_back(
         self,
-        writes: Writes,
         placeholder: Node,
+        written: Node,
         states: dict[Node, Any],
         rows: dict[Node, Row],
         constants: dict[Node, Any],
     ) -> Callable[[], object]:
         """The loop reads copies, since backward may need what they were before the write."""
+        example = value(placeholder)
+        placeholder.meta["example_value"] = blank(example, example.requires_grad)
         if placeholder in rows:
             _, read, write = row = rows[placeholder]
             if write is None:
                 raise self._body.misfit(Reason.WRITE)
-            shape = value(placeholder).shape
-            stacked = self._output(writes.take_assignment(placeholder) or writes.copy(placeholder))
+            stacked = self._output(written)
             rows[placeholder] = row._replace(read=lambda: emit("clone", read()))
-            return lambda: write(_with_rows_of(stacked(), shape))
+            return lambda: write(_with_rows_of(stacked(), example.shape))
         first = states[placeholder] if placeholder in states else constants.pop(placeholder)
         states[placeholder] = emit("clone", first)
         if placeholder in self._next:
             # Only the first step wrote to the tensor from outside.
-            stacked = self._output(writes.copy(placeholder))
+            stacked = self._output(written)
             return lambda: emit("copy_", first, emit("select", stacked(), 0, 0))
-        self._next[placeholder] = writes.copy(placeholder)
+        self._next[placeholder] = written
         return lambda: emit("copy_", first, self._got[placeholder])
 
     def _call(

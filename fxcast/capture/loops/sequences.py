@@ -123,6 +123,8 @@ class Lazy(Symbolic):
             if symbolic(source, Outputs):
                 source.is_iterated |= self.kind is Iterator
             elif symbolic(source, Lazy) and source.kind is Iterator:
+                if source.circumstances[0] is not self.circumstances[0]:
+                    raise source.misfit()  # Only the first step would find items in it.
                 source.is_shared = is_lent
 
     def _circumstances(self) -> Any:

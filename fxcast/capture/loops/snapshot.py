@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationExisting
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch._dynamo.variables.iter import IteratorVariable
 from torch._dynamo.variables.misc import RandomVariable
@@ -55,7 +55,7 @@ def _contents(variable: Variable) -> Any:
     if type(variable) is Outputs:
         return list(variable.parts)
     items: Any = vars(variable).get("items")
-    return items.copy() if type(items) in (list, dict) and variable.is_mutable() else None
+    return items.copy() if isinstance(items, list | dict) else None
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -67,18 +67,19 @@ def _are_same(ones: Any, others: Any) -> bool:
     return len(ones) == len(others) and all(map(_is_same, ones, others))
 
 
-def _progress(iterator: Variable) -> dict[str, Any]:
-    return {name: x for name, x in vars(iterator).items() if type(x) in (int, bool)}
+def _progress(iterator: Variable) -> list[Any]:
+    fields = vars(iterator).values()
+    return [x for x in fields if type(x) in (int, bool) or _is_a(x, variables.ConstantVariable)]
 
 
 def _modified() -> set[Variable]:
-    """The containers and iterators from outside the frame that the trace has changed."""
-    tracked = dynamo.output().side_effects.id_to_variable.values()
+    """The objects from outside the frame that the trace has changed."""
+    effects = dynamo.output().side_effects
     return {
         variable
-        for variable in tracked
-        if isinstance(variable.mutation_type, ValueMutationExisting)
-        and variable.mutation_type.is_modified
+        for variable in effects.id_to_variable.values()
+        if not isinstance(variable.mutation_type, AttributeMutationNew | ValueMutationNew)
+        and effects.is_modified(variable)
     }
 
 
@@ -113,8 +114,7 @@ class Snapshot:
         self._modes = torch._C._dynamo.guards.GlobalStateGuard()
         # A comprehension keeps its list on the stack.
         stacked = [x for x in tx.stack if _is_a(x, variables.ListVariable, Outputs)]
-        outside = [x for x in stored if not isinstance(x.mutation_type, AttributeMutationNew)]
-        self.variables = set(reachable([self._locals, stacked, outside, list(self._modified)]))
+        self.variables = set(reachable([self._locals, stacked, list(self._modified)]))
         if any(_is_a(x, LocalGeneratorObjectVariable, RandomVariable) for x in self.variables):
             raise Misfit(site, Reason.ITERATOR)
         self._iterators = {x: _progress(x) for x in self.variables if _is_a(x, IteratorVariable)}
@@ -191,7 +191,7 @@ class Snapshot:
             vars(variable).update(fields)
             if cls is not Outputs:
                 variable.items.clear()
-                (variable.items.extend if type(contents) is list else variable.items.update)(
+                (variable.items.extend if isinstance(contents, list) else variable.items.update)(
                     contents
                 )
         self.refresh_tensors()

@@ -11,7 +11,7 @@ from fxcast.analysis import effects, nodes
 from fxcast.analysis.effects import Effects
 from fxcast.analysis.nodes import value
 from fxcast.capture.loops import dynamo
-from fxcast.capture.loops.body import Body, blank
+from fxcast.capture.loops.body import Body
 from fxcast.reporting.unrolled import Reason
 
 _SETS_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
@@ -29,6 +29,7 @@ def _writes(traced: Effects, node: Node) -> list[Hashable]:
 
 class Writes:
     def __init__(self, body: Body, graph: Graph) -> None:
+        rows = {row.variable.as_proxy().node for row in body.rows.values()}
         self._graph, self._traced = graph, Effects(graph, {})
         self.inputs = [node for node in body.tracer.before if body.is_written(node)]
         # A version shows most writes, but not one that depends on strides or is hidden in an op.
@@ -38,8 +39,12 @@ class Writes:
             if unseen.intersection(_writes(self._traced, node)):
                 is_plain = effects.is_in_place(node)
                 raise body.misfit(Reason.WRITE if is_plain else Reason.STATISTICS)
+        assigned = {node: self._take_assignment(node) for node in self.inputs if node in rows}
+        copies = {node: self._copy(node) for node in self.inputs if not assigned.get(node)}
+        self.afterwards = copies | {x: copies.get(y, y) for x, y in assigned.items() if y}
+        """The node that holds each written input's value at the end of the step."""
 
-    def take_assignment(self, row: Node) -> Node | None:
+    def _take_assignment(self, row: Node) -> Node | None:
         """If all that happens to a row is `row[...] = value`, erase that and return the value."""
         if len(row.users) != 1 or any(map(effects.switches_mode, self._graph.nodes)):
             return None
@@ -64,7 +69,7 @@ class Writes:
         self._graph.erase_node(user)
         return assigned
 
-    def copy(self, placeholder: Node) -> Node:
+    def _copy(self, placeholder: Node) -> Node:
         """Every use of an input becomes one of the copy."""
         first_call = next(node for node in self._graph.nodes if node.op != "placeholder")
         with self._graph.inserting_before(first_call):
@@ -74,5 +79,4 @@ class Writes:
         source = next(iter(copy.users), placeholder).meta
         copy.meta = {x: source[x] for x in ("stack_trace", "nn_module_stack") if x in source}
         copy.meta["example_value"] = written
-        placeholder.meta["example_value"] = blank(written, written.requires_grad)
         return copy

@@ -1,4 +1,4 @@
-"""Run what capture gives with no pass applied, and compare it with eager code."""
+"""Run what capture gives with or without the passes, and compare it with eager code."""
 
 import copy
 import random
@@ -33,6 +33,14 @@ class Captured:
     @property
     def notes(self):
         return list(dict.fromkeys(note for graph in self.graphs for note in notes_on(graph)))
+
+
+class Lowered(Captured):
+    """It also runs the passes. They leave float64 as it is, so results still match closely."""
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(graph)
+        return fxcast(graph, inputs, options={"compiler": "eager"})
 
 
 def _state_of(model):

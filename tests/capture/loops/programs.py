@@ -14,7 +14,7 @@ import warnings
 
 import torch
 
-from tests.capture.loops.helpers import Captured, Cell, Spike, check, observe
+from tests.capture.loops.helpers import Captured, Cell, Lowered, Spike, check, observe
 
 LENGTHS = (5, 8)
 PRELUDE = """
@@ -28,7 +28,7 @@ out, n, rate = {out}, 0, 1.0
 pair, table = [x[0].cos(), x[1]], {{"a": x[0], "n": 0}}
 same_pair = pair
 cell.state = x[0].sin()
-numbers = iter(range(100))
+numbers, rows = iter(range(100)), iter(x)
 def bump(value):
     nonlocal rate
     rate = rate * 0.5
@@ -96,6 +96,11 @@ USUAL = [
 ]
 AWKWARD = [
     "h += s",
+    "c.add_(s)\nout[t] = c",
+    "out[t] = c\nc.add_(s)",
+    "for u in rows:\n    out.add_(u)",
+    "cell.counts['n'] += 1",
+    "cell.recent.append(h.detach())",
     "h.mul_(0.5)",
     "c += 1",
     "s.mul_(0.5)",
@@ -191,6 +196,7 @@ def source_of(seed):
 def _model():
     cell = Cell()
     cell.calls, cell.flag, cell.log = 0, False, []
+    cell.counts, cell.recent = collections.defaultdict(int), collections.deque(maxlen=2)
     return cell
 
 
@@ -206,7 +212,7 @@ def _runs(program, has_gradients):
 def _loops_in(program, seed, has_gradients):
     torch._dynamo.reset()
     torch.manual_seed(seed)
-    captured, is_dynamic = Captured(), seed % 5 > 0
+    captured, is_dynamic = Lowered() if seed % 2 else Captured(), seed % 5 > 0
     # Another length tells nothing new of a graph that has the first one fixed.
     lengths = (x for x in LENGTHS if x == LENGTHS[0] or (is_dynamic and captured.loops))
     return check(program, _model(), lengths, has_gradients, is_dynamic, captured).loops

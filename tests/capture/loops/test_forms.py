@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from tests.capture.loops.helpers import Cell, Spike, check, into
+from tests.capture.loops.helpers import Cell, Lowered, Spike, check, into
 
 FORMS = []
 State = collections.namedtuple("State", "h c")
@@ -279,6 +279,21 @@ def written_into_tensors(cell, x):
     return out, sums, parts
 
 
+@into(FORMS, loops=2)
+def running_total_written_into_a_tensor(cell, x):
+    total, before, after = torch.zeros_like(x[0]), torch.empty_like(x), torch.empty_like(x)
+    for t in range(len(x)):
+        after[t], before[t] = x[t], total
+        total.add_(x[t])
+        after[t] += total
+    sums = torch.empty_like(x)
+    for t in range(len(x)):
+        row = sums[t]
+        total.add_(x[t])
+        row[:] = total
+    return before, after, sums
+
+
 @into(FORMS)
 def step_as_a_value(cell, x):
     h, lengths, count = x[0], len(x) - torch.arange(3), 0
@@ -361,6 +376,12 @@ def test_a_static_graph_does_not_grow_with_the_length(function, expected):
     captured = check(function, _model(), (17, 23), has_gradients=False, dynamic=False)
     assert captured.loops == 2 * expected.get("loops", 1)
     assert len(captured.graphs[0].graph.nodes) == len(captured.graphs[1].graph.nodes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("function", "expected"), FORMS)
+def test_the_passes_keep_the_results(function, expected):
+    check(function, _model(), (8,), backend=Lowered())
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell])

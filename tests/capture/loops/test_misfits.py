@@ -1,5 +1,6 @@
 """A loop that does not fit is unrolled with the same results, and the report says why."""
 
+import collections
 import inspect
 import random
 
@@ -232,6 +233,42 @@ def test_an_exhausted_iterator_stays_exhausted():
         return h
 
     check(twice, _model(), lengths=(5,))
+
+
+def test_an_iterator_is_emptied_by_the_first_step_alone():
+    def nested(cell, x):
+        total, rows = torch.zeros(3, 4, dtype=x.dtype), iter(x)
+        for step in x:
+            for row in rows:
+                total.add_(row * step)
+        return total
+
+    check(nested, _model(), lengths=(5,), has_gradients=False)
+
+
+def _count(store):
+    store["n"] = store.get("n", 0) + 1
+
+
+@pytest.mark.parametrize(
+    ("store", "change"),
+    [
+        (collections.OrderedDict(), _count),
+        (collections.defaultdict(int), _count),
+        (collections.deque(), lambda store: store.append(1)),
+    ],
+)
+def test_a_container_on_the_module_is_changed_at_every_step(store, change):
+    def changing(cell, x):
+        h = x[0]
+        for step in x:
+            h = cell(step, h)
+            change(cell.store)
+        return h
+
+    cell = _model()
+    cell.store = store
+    check(changing, cell, lengths=(5,))
 
 
 def test_the_last_row_of_a_view_is_still_a_view():
