@@ -92,9 +92,10 @@ def print_first_call(kind: str, steps: int, backend_name: str, compiler: str) ->
     print(cold - warm)
 
 
-def _cold_seconds(kind: str, steps: int, backend_name: str, effort: Effort) -> float:
-    arguments = kind, steps, backend_name, effort.compiler
-    code = f"from {__name__} import print_first_call; print_first_call{arguments}"
+def in_new_process(function: Callable[..., None], *arguments: object) -> float:
+    """The last number that `function` prints, with every cache on disk empty."""
+    name = function.__name__
+    code = f"from {function.__module__} import {name}; {name}{arguments}"
     with tempfile.TemporaryDirectory() as empty:
         # Inductor keeps precompiled headers under TMPDIR, wherever its other caches are.
         caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TMPDIR"), empty)
@@ -104,6 +105,10 @@ def _cold_seconds(kind: str, steps: int, backend_name: str, effort: Effort) -> f
             env={**os.environ, **caches, "OMP_NUM_THREADS": str(torch.get_num_threads())},
         )
     return float(output.split()[-1])
+
+
+def _cold_seconds(kind: str, steps: int, backend_name: str, effort: Effort) -> float:
+    return in_new_process(print_first_call, kind, steps, backend_name, effort.compiler)
 
 
 def cell_loop_compile(effort: Effort) -> Figure:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from benchmarks import costs, workloads
+from benchmarks import costs, scans, workloads
 from benchmarks.costs import Cost
 from benchmarks.race import BFLOAT16_TOLERANCE, Race
 from benchmarks.workloads import Workload
@@ -23,6 +23,7 @@ _WORKLOADS: dict[str, Callable[..., Workload]] = {
     "decoder": workloads.decoder,
     "packed": workloads.packed,
     "cells": workloads.cells,
+    "loop": scans.layer_norm_lstm,
     "step": workloads.step,
     "frame": workloads.frame,
     "sru": workloads.sru,
@@ -108,6 +109,8 @@ _CPU: list[Row] = [
     *_races("cells-infer", [(50, 1, 512)], _INDUCTOR, 5, 9, _ONEDNN),
     *_races("cells-infer", [(50, 16, 512)], _INDUCTOR, 1.7, 2.2, _ONEDNN),
     *_races("cells-train", [(50, 16, 512)], _INDUCTOR, 1.4, 2.4, _TRAINERS),
+    *_races("loop-infer", [(100, 1, 256), (100, 16, 256)], _EAGER, 1),
+    *_races("loop-train", [(100, 1, 256), (100, 16, 256)], _EAGER, 1),
     *_races("sru-infer", [(128, 1, 512), (128, 32, 512)], ("sru",), 1.6, 2.2),
     *_races("sru-train", [(128, 1, 512)], ("sru",), 4, 8),
     *_races("sru-train", [(128, 32, 512)], ("sru",), 1.8, 3),
@@ -140,6 +143,9 @@ _CPU: list[Row] = [
     Cost("cost-passes-growth", costs.pass_growth, "x", 12),
     Cost("cost-compile-cells", costs.cell_loop_compile, "x", 1 / 3),
     Cost("cost-compile-length", costs.long_sequence_compile, "x", 1.2),
+    Cost("cost-loop-compile", scans.compile_time, "x", 0.5),
+    Cost("cost-loop-length", scans.compile_growth, "x", 1.2),
+    Cost("cost-loop-saved", scans.saved_bytes, "x", 1.1),
     Cost("cost-cache-hit", costs.cache_hit, "us a weight", 3),
     Cost("cost-enable", costs.enable_overhead, "us a call", 10),
     Cost("cost-backward-memory", costs.backward_memory, "weights a use", 0.1),

@@ -77,7 +77,7 @@ class CellLoop(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Each step's input comes from the step before, so the loop cannot be rolled up."""
+    """Each step's input comes from the step before, so the loop is no sequence op."""
 
     def __init__(self, size: int) -> None:
         super().__init__()

@@ -66,6 +66,15 @@ def test_the_classifier_learns_with_one_graph_for_all_batches(capsys):
     assert [row.dtype for row in fxcast.report().rows if row.op == "lstm"] == ["float16"] * 2
 
 
+def test_the_handwritten_lstm_learns_with_one_scan_for_all_lengths(capsys):
+    run("handwritten_lstm", "--steps", "5")
+    output = capsys.readouterr().out
+    mixed, baseline = map(float, re.findall(r"^\w+ float\d+ +(\S+) +\S+$", output, re.MULTILINE))
+    assert baseline < 4 and mixed == pytest.approx(baseline, rel=0.02)
+    report = fxcast.report()
+    assert (report.graphs, report.lowered_ops["loop"], report.half_flops_share) == (1, 1, 1)
+
+
 def test_the_language_model_has_a_text_of_its_own(capsys):
     run("language_model", "--steps", "1")
     assert re.search(r"on \d{3},\d{3} characters", capsys.readouterr().out)

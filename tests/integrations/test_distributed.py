@@ -28,9 +28,15 @@ class Block(nn.Module):
     def __init__(self):
         super().__init__()
         self.rnn, self.up = nn.LSTM(512, 128), nn.Linear(128, 512)
+        self.recur = nn.Linear(128, 128)
 
     def forward(self, x):
-        return self.up(self.rnn(x)[0]).tanh()
+        rows = self.rnn(x)[0]
+        hidden, outputs = torch.zeros_like(rows[0]), []
+        for row in rows:
+            hidden = row + self.recur(hidden).tanh()
+            outputs.append(hidden)
+        return self.up(torch.stack(outputs)).tanh()
 
 
 class Model(nn.Module):
@@ -85,7 +91,7 @@ def train_beside_one_process(rank, parallelize, enables=False, **options):
         assert error(whole(ours) - first, theirs - first) < 1e-2
     report = fxcast.report()
     assert report.graphs > 1, report
-    assert report.half_flops_share == 1 and "lstm" in report.lowered_ops, report
+    assert report.half_flops_share == 1 and report.lowered_ops.keys() >= {"lstm", "loop"}, report
 
 
 class Gated(nn.Module):

@@ -39,7 +39,7 @@ def key():
     return register()
 
 
-@pytest.mark.parametrize("length", [1, 4])
+@pytest.mark.parametrize("length", [1, 70])
 def test_it_gives_what_the_plain_loop_gives_at_any_strides(key, length):
     states, rows, constants = operands(length)
     states[0], rows[0] = states[0].t().contiguous().t(), rows[0].mT.contiguous().mT
@@ -60,6 +60,7 @@ def test_its_derivatives_match_finite_differences(key):
     assert torch.autograd.gradgradcheck(run, (hidden, rows, weight), fast_mode=True)
 
 
+@pytest.mark.slow
 def test_its_schema_and_fake_agree_with_it(key):
     torch.library.opcheck(scan.scan, (key, 4, *operands(), []))
 

@@ -1,11 +1,13 @@
 """A step, called once for each row."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+# Outputs are stacked in runs of steps, so that their memory is used again while it is in the cache.
+_RUN = 32
 
 
 def scan(
@@ -20,18 +22,15 @@ def scan(
 
     `step` takes its arguments as one list, which it may empty.
     """
-    count, direction = len(states), -1 if is_reversed else 1
-    unbound = [tensor.unbind()[::direction] for tensor in rows]
-    steps = []
-    for row in zip(*unbound, strict=True) if rows else itertools.repeat((), length):
-        results = step([*states, *row, *constants])
-        states = results[:count]
-        steps.append(results[count:])
-    outputs = list(zip(*steps[::direction], strict=True))
-    # Each output's steps are freed as soon as they are stacked.
-    steps.clear()
-    return [*map(Tensor.clone, states), *(_stack(outputs.pop(0)) for _ in range(len(outputs)))]
-
-
-def _stack(steps: tuple[Tensor, ...]) -> Tensor:
-    return torch.stack(steps).contiguous()
+    count, direction, stacks = len(states), -1 if is_reversed else 1, list[Tensor]()
+    for start in range(0, length, _RUN)[::direction]:
+        run, steps = slice(start, min(start + _RUN, length)), []
+        unbound = [tensor[run].unbind()[::direction] for tensor in rows]
+        for row in zip(*unbound, strict=True) if rows else [()] * (run.stop - run.start):
+            results = step([*states, *row, *constants])
+            states = results[:count]
+            steps.append(results[count:])
+        stacks = stacks or [output.new_empty((length, *output.shape)) for output in steps[0]]
+        for stack, outputs in zip(stacks, zip(*steps[::direction], strict=True), strict=True):
+            torch.stack(outputs, out=stack[run])
+    return [*(state.clone() for state in states), *stacks]

@@ -59,7 +59,7 @@ class Derivative:
     ) -> None:
         module, arguments = joint.module, joint.arguments
         self._states, self._result_count = states, len(joint.results)
-        self.differentiable = list(joint.tangents)
+        self.differentiable = joint.differentiable
         self._carried = [place for place in joint.tangents if place < states]
         self._totals = {place: node.meta["val"].dtype for place, node in joint.totals.items()}
         carried = [*(joint.tangents[i] for i in self._carried), *joint.totals.values()]

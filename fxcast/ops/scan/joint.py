@@ -55,6 +55,8 @@ class Joint:
     """Of the arguments. That of a constant is its next total."""
     factors: list[tuple[Product, Node, Node]]
     """Each with its result's gradient and its input."""
+    differentiable: list[int]
+    """The results that require grad."""
     wanted: list[int]
     """The arguments that require grad, whether or not they get one."""
 
@@ -121,6 +123,7 @@ class _Tracer:
             {i: total for i, total in zip(self.summed, given, strict=True) if i in gradients},
             gradients,
             [(product, grad, input) for product, grad, input in factors if grad],
+            self.differentiable,
             self.wanted,
         )
 

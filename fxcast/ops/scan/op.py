@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxcast.ops import library
+from fxcast.ops.scan.layouts import Layout
 from fxcast.ops.scan.registry import step_of
 from fxcast.torch_internals import fakes
 
@@ -76,9 +77,11 @@ def call(
     constants: Sequence[Any],
 ) -> list[Tensor]:
     """The op that suits a step. Tensors come first among the constants."""
-    tensors = [x for x in constants if isinstance(x, Tensor)]
-    args = key, length, list(states), list(rows), tensors, list(constants[len(tensors) :])
-    if not step_of(key).draws:
+    step, tensors = step_of(key), [x for x in constants if isinstance(x, Tensor)]
+    # Outside the op, a compiler can fuse these copies with what makes the rows.
+    rows = list(map(Layout.conform_rows, step.layouts[len(states) :], rows))
+    args = key, length, list(states), rows, tensors, list(constants[len(tensors) :])
+    if not step.draws:
         return scan(*args)
     # AOTAutograd merges equal calls of any op that is not torch's, but never two of `empty`.
     return random_scan(*args, torch.empty(0, device=[*states, *rows, *tensors][0].device))

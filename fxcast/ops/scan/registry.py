@@ -33,7 +33,7 @@ def register(body: joint.Body, plain: Plain, options: InductorOptions | None) ->
     traced, derivative = joint.trace(body), None
     forward = graphs.extract(traced.module, traced.arguments, traced.results, traced.effects)
     step = Step(forward, body.states, body.rows, options)
-    if traced.tangents:
+    if traced.differentiable:
         derivative = Derivative(traced, body.states, body.rows, options)
         for part in (derivative.forward, derivative.backward):
             _entries.setdefault(part.key, Entry(part))

@@ -15,6 +15,7 @@ from fxcast.cells.call import Call
 from fxcast.ops import recurrent
 from fxcast.passes import builder
 from fxcast.passes.loops import edits, moves, parts, purity
+from fxcast.torch_internals import fx_graphs
 
 
 def _results_of(cell: Node) -> tuple[list[Node], list[list[Node]]]:
@@ -27,6 +28,27 @@ def _results_of(cell: Node) -> tuple[list[Node], list[list[Node]]]:
         for index in range(len(value(cell)))
     ]
     return items[0], items[not call.is_step :]
+
+
+def _drop_batch_of_one(cell: Node) -> None:
+    """torch's cell modules give an unbatched input a batch, and take it from their results."""
+    call, results = recurrences.call_of(cell), nodes.nodes_in(_results_of(cell)[1])
+    given, taken = [call.input, *call.state], [user for node in results for user in node.users]
+    if (
+        call.is_step
+        and all(op_name(x) == "unsqueeze" and x.args[1:] == (0,) for x in given)
+        and all(op_name(x) == "squeeze" and x.args[1:] == (0,) for x in taken)
+        and (cell in results or set(results).issuperset(cell.users))
+        and value(call.input).dim() == 2
+    ):
+        input, *state = (x.args[0] for x in given)
+        cell.args = call._replace(input=input, state=state).args
+        for node in dict.fromkeys([cell, *results]):
+            builder.set_value(node, fx_graphs.map_tensors(lambda x: x[0], value(node)), node)
+        for node in taken:
+            builder.replace(node, node.all_input_nodes[0])
+        for node in (x for x in dict.fromkeys(given) if not x.users):
+            node.graph.erase_node(node)
 
 
 def _keeps_its_state_to_itself(loop: Loop, cell: Node) -> bool:
@@ -92,6 +114,7 @@ def move_cells_out(loop: Loop, keeps_draws: bool) -> list[str]:
     for cell in [
         x for x in loop.graph.nodes if recurrences.is_step(x) or recurrences.is_sequence(x)
     ]:
+        _drop_batch_of_one(cell)
         early = parts.of_rows_alone(loop, keeps_draws)
         if cell.users and _can_leave(loop, cell, early, keeps_draws):
             moves.move_before(loop, parts.leading_to([recurrences.call_of(cell).input], early))

@@ -10,6 +10,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 import fxcast
 from fxcast.kernels.cuda.layer import product
+from tests.passes.loops import elman
 
 pytestmark = pytest.mark.usefixtures("fake_cuda")
 
@@ -68,6 +69,23 @@ def test_one_graph_trains_a_recurrent_model_at_any_length(build, dtype, op, kern
     assert f"fxcast {kernel}" in {row.kernel for row in fxcast.report().rows}
     for tensor in (output, *(parameter.grad for parameter in model.parameters())):
         assert tensor.is_cuda and tensor.dtype == torch.float32
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_handwritten_loop_trains_as_two_scans_of_half_products(dtype):
+    with torch.device("cuda"):
+        model = elman()
+    partitioner = Partitioner()
+    options = {"compiler": partitioner.backend, "dtype": dtype}
+    compiled = torch.compile(model, backend="fxcast", options=options, dynamic=True)
+    for steps in (5, 9):
+        compiled(torch.randn(steps, 3, 16, device="cuda"))[0].sum().backward()
+    assert len(partitioner.graphs) == 2 and partitioner.ops() == ["scan", "scan"]
+    nodes = [node for graph in partitioner.graphs for node in graph.graph.nodes]
+    products = [node for node in nodes if "mm" in str(node.target)]
+    # The input's product, and the gradients of the two weights.
+    assert [node.args[-2].meta["val"].dtype for node in products] == [dtype] * 3
+    assert all(x.grad.is_cuda and x.grad.dtype == torch.float32 for x in model.parameters())
 
 
 def test_just_the_ops_that_read_lengths_are_kept_out_of_cuda_graphs():

@@ -1,0 +1,82 @@
+"""Handwritten loops, and what their scans cost in compile time and in memory."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import costs
+from benchmarks.costs import Figure
+from benchmarks.timing import Effort, seconds
+from benchmarks.workloads import Workload
+
+
+class LayerNormLSTM(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.from_input = nn.Linear(size, 4 * size)
+        self.from_hidden = nn.Linear(size, 4 * size, bias=False)
+        self.input_norm, self.hidden_norm = nn.LayerNorm(4 * size), nn.LayerNorm(4 * size)
+        self.cell_norm = nn.LayerNorm(size)
+        # At 1 the untrained cell is chaotic, and amplifies any rounding.
+        nn.init.constant_(self.hidden_norm.weight, 0.2)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden, cell, outputs = torch.zeros_like(inputs[0]), torch.zeros_like(inputs[0]), []
+        for input in inputs:
+            from_input = self.input_norm(self.from_input(input))
+            gates = from_input + self.hidden_norm(self.from_hidden(hidden))
+            admit, forget, candidate, emit = gates.chunk(4, dim=1)
+            cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+            hidden = emit.sigmoid() * self.cell_norm(cell).tanh()
+            outputs.append(hidden)
+        return torch.stack(outputs)
+
+
+def layer_norm_lstm(steps: int, batch: int, size: int, device: str) -> Workload:
+    input = torch.randn(steps, batch, size, device=device, requires_grad=True)
+    return Workload(LayerNormLSTM(size).to(device), (input,), 2 * steps * batch * 8 * size * size)
+
+
+def print_first_training_step(steps: int, backend: str, compiler: str) -> None:
+    workload = layer_norm_lstm(steps, 16, 256, "cpu")
+    options = {"compiler": compiler} if backend == "fxcast" else None
+    model = torch.compile(workload.model, backend=backend, options=options)  # type: ignore[arg-type]
+    cold, warm = (seconds(lambda: model(*workload.inputs).sum().backward()) for _ in range(2))
+    print(cold - warm)
+
+
+def _cold_seconds(steps: int, backend: str, effort: Effort) -> float:
+    return costs.in_new_process(print_first_training_step, steps, backend, effort.compiler)
+
+
+def compile_time(effort: Effort) -> Figure:
+    ours, theirs = (_cold_seconds(16, x, effort) for x in ("fxcast", effort.compiler))
+    return ours / theirs, f"fxcast {ours:.1f} s, Inductor {theirs:.1f} s"
+
+
+def compile_growth(effort: Effort) -> Figure:
+    long, short = (_cold_seconds(steps, "fxcast", effort) for steps in (1000, 10))
+    return long / short, f"{long:.1f} s at 1,000 steps, {short:.1f} s at 10"
+
+
+def _saved_megabytes(model: Callable[..., Tensor], input: Tensor) -> float:
+    sizes: dict[int, int] = {}
+
+    def note(saved: Tensor) -> Tensor:
+        sizes[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        output = model(input)
+    output.sum().backward()
+    return sum(sizes.values()) / 1e6
+
+
+def saved_bytes(effort: Effort) -> Figure:
+    workload = layer_norm_lstm(100, 16, 256, "cpu")
+    compiled = torch.compile(
+        workload.model, backend="fxcast", options={"compiler": effort.compiler}
+    )
+    ours, eager = (_saved_megabytes(x, *workload.inputs) for x in (compiled, workload.model))
+    return ours / eager, f"fxcast {ours:.1f} MB, eager {eager:.1f} MB"
