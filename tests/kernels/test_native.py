@@ -77,17 +77,21 @@ def test_kernels_share_torch_threads():
         assert cpu.summary().endswith("threads: 3 (OpenMP)")
 
 
+NUMERIC = "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded"
 NUMERIC_TESTS = (
-    *(f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "sru")),
-    *(f"tests/formats/test_{name}.py" for name in ("panels", "pairs")),
-    *("-q", "-x", "-p", "no:cacheprovider", "-k"),
-    "float64 or nan_and or exactly or rounded_as or accuracy or empty or is_loaded",
+    "-qx",
+    "-pno:cacheprovider",
+    "-k",
+    NUMERIC,
+    "tests/formats",
+    "tests/kernels/test_sru.py",
 )
 
 
 @pytest.mark.parametrize("build", [name for name in runnable_builds() if name != default_build()])
 def test_other_builds_pass_the_numeric_tests(build):
-    run_python("-m", "pytest", __file__, *NUMERIC_TESTS, FXCAST_CPU=build)
+    others = [f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "native")]
+    run_python("-m", "pytest", *NUMERIC_TESTS, *others, FXCAST_CPU=build)
 
 
 @pytest.mark.slow

@@ -4,9 +4,9 @@
 #include "shuffles.h"
 #include "weight.h"
 
-// A step of AVX-512's largest tile is long enough as it is.
+// The steps of AVX-512's tiles are long enough as they are, and unrolling is slow to compile.
 #ifdef __AVX512F__
-#define FXCAST_UNROLL_DEPTH _Pragma("GCC unroll 2")
+#define FXCAST_UNROLL_DEPTH
 #else
 #define FXCAST_UNROLL_DEPTH _Pragma("GCC unroll 4")
 #endif
