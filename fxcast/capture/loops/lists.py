@@ -93,7 +93,8 @@ class Outputs(Symbolic):
     def item(self, index: Any) -> Variable:
         """One that is a known distance from either end."""
         from_end = numbers.combine(operator.sub, index, self.length())
-        if not symbolic(from_end) and dynamo.is_static(from_end) and from_end < 0:
+        is_known = not symbolic(from_end) and dynamo.is_static(from_end)
+        if is_known and from_end < 0 and (symbolic(index) or index >= 0):
             index = from_end
         if symbolic(index) or not dynamo.is_static(index):
             raise self.misfit()

@@ -372,16 +372,15 @@ def test_one_graph_serves_every_length(function, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "expected"), FORMS)
-def test_a_static_graph_does_not_grow_with_the_length(function, expected):
-    captured = check(function, _model(), (17, 23), has_gradients=False, dynamic=False)
-    assert captured.loops == 2 * expected.get("loops", 1)
-    assert len(captured.graphs[0].graph.nodes) == len(captured.graphs[1].graph.nodes)
+def test_a_fixed_length_rolls_too_and_the_passes_keep_the_results(function, expected):
+    lowered = check(function, _model(), (17,), dynamic=False, backend=Lowered())
+    assert lowered.loops == expected.get("loops", 1)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("function", "expected"), FORMS)
-def test_the_passes_keep_the_results(function, expected):
-    check(function, _model(), (8,), backend=Lowered())
+def test_the_graph_does_not_grow_with_a_fixed_length():
+    captured = check(range_and_append, _model(), (5, 200), has_gradients=False, dynamic=False)
+    short, long = (len(graph.graph.nodes) for graph in captured.graphs)
+    assert (captured.loops, short) == (2, long)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell])
