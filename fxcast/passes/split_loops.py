@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph
 
 from fxcast.analysis import nodes
-from fxcast.analysis.effects import Effects
+from fxcast.analysis.effects import Effects, exposes_operands, may_draw
 from fxcast.analysis.facts import Target
 from fxcast.analysis.loops import Group, Loop, loops_in, obstacle_to
 from fxcast.analysis.nodes import value
@@ -33,9 +33,22 @@ def _copy_what_is_written(loop: Loop, effects: Effects) -> None:
             loop.node.replace_input_with(operand, copy)
 
 
+def _drop_unused_readers(loop: Loop, effects: Effects) -> None:
+    """Dynamo leaves dead code in its graph, which would make a result of the loop look used."""
+    readers = {loop.node: None}
+    for node in loop.node.graph.nodes:
+        if nodes.is_call(node) and not readers.keys().isdisjoint(node.all_input_nodes):
+            readers[node] = None
+    for node in reversed(list(readers)[1:]):
+        has_effect = effects.written_by(node) or may_draw(node) or exposes_operands(node)
+        if not node.users and not has_effect and isinstance(value(node), torch.Tensor):
+            node.graph.erase_node(node)
+
+
 def _split(loop: Loop, context: Context) -> None:
     # Inductor draws its own random numbers, so their order is not ours to keep.
     keeps_draws, place = context.target is not Target.INDUCTOR, nodes.source(loop.node)[0]
+    _drop_unused_readers(loop, Effects(loop.node.graph, context.tensors))
     purity.fold_sizes(loop)
     purity.prune(loop)
     moves.hoist_steady(loop)

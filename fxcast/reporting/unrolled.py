@@ -41,6 +41,14 @@ class Reason(enum.Enum):
         "its list of outputs is needed as a list",
         "Append tensors of one shape, read none but the last, and stack or cat them afterwards",
     )
+    OUTER_LIST = (
+        "it adds to a list that was made outside the graph, or before a graph break",
+        "Make the list just before the loop",
+    )
+    TEST = (
+        "it ends by another test than that of a counter against a bound",
+        "Loop over a range",
+    )
     WRITE = (
         "it writes in place to memory that is also read by another name",
         "Carry the value in a variable, and assign a new tensor to it",
@@ -85,8 +93,18 @@ class Unrolled(NamedTuple):
         )
 
 
-def attach(node: Node, unrolled: Unrolled) -> None:
-    node.meta[_KEY] = (*node.meta.get(_KEY, ()), str(unrolled))
+class ListAtBreak(NamedTuple):
+    source: str
+
+    def __str__(self) -> str:
+        return (
+            f"The loop at {self.source} leaves a list that is kept over a graph break. Code that "
+            "reads it there is compiled again for each new length. Stack the list before the break."
+        )
+
+
+def attach(node: Node, note: Unrolled | ListAtBreak) -> None:
+    node.meta[_KEY] = (*node.meta.get(_KEY, ()), str(note))
 
 
 def notes_on(gm: GraphModule) -> list[str]:

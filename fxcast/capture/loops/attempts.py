@@ -11,8 +11,9 @@ from torch import Tensor
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import Node
 
-from fxcast.analysis import nodes
+from fxcast.analysis import effects, nodes
 from fxcast.capture.loops import dynamo
+from fxcast.capture.loops.dynamo import Variable
 from fxcast.errors import is_library_file, printable
 from fxcast.reporting import unrolled
 from fxcast.reporting.unrolled import Reason, Unrolled
@@ -93,6 +94,11 @@ def plan_for(site: Site) -> Plan:
     return plan
 
 
+def has_note_on(code: CodeType) -> bool:
+    plans = _lessons(dynamo.translator()).plans
+    return any(site.code is code and plan.note for site, plan in plans.items())
+
+
 def restart(tx: Any, misfit: Misfit) -> RestartAnalysis:
     """A remedy that has been tried already gives way to unrolling."""
     lessons = _lessons(tx)
@@ -128,17 +134,44 @@ class Attempt:
         """The steps that are being traced, outermost first."""
         self.first_steps: dict[tuple[int, int], Site] = {}
         """The `while` loops in a first step that is traced apart, by frame and closing test."""
+        self.tests_of_sizes: collections.Counter[tuple[int, int]] = collections.Counter()
+        """How often each frame has branched on a symbolic size, by position."""
+        self.unshared: set[Variable] = set()
+        """The stacked outputs whose rows nothing but one list reaches, except for the last."""
         self._watched: list[_Watched] = []
+        self._checked: set[Node] = set()
         self._pending: list[_Pending] = []
 
     def watch(self, tensor: Tensor, site: Site) -> None:
         """From now on, a write to `tensor` would not be seen wherever eager code sees it."""
+        self._check_new_nodes()
         self._watched.append(_Watched(tensor, memory.version(tensor), site))
 
     def check_unwatched(self, tensor: Tensor) -> None:
         for watched in self._watched:
             if watched.tensor is tensor:
                 raise Misfit(watched.site, Reason.ALIAS)
+
+    def _site_watching(self, tensor: Tensor) -> Site | None:
+        storage = memory.storage_id(tensor)
+        return next((x.site for x in self._watched if memory.storage_id(x.tensor) == storage), None)
+
+    def check_identity_test(self, left: Tensor, right: Tensor) -> None:
+        """Two copies may stand for what is one tensor in eager code."""
+        if left is not right and self._site_watching(left) and (site := self._site_watching(right)):
+            raise Misfit(site, Reason.TENSOR)
+
+    def _check_new_nodes(self) -> None:
+        """No version shows `detach_`, or a write through `data`."""
+        for tracer in dynamo.output().tracers:
+            for node in reversed(tracer.graph.nodes):
+                if node in self._checked:
+                    break
+                self._checked.add(node)
+                if self._watched and (effects.is_in_place(node) or "out" in node.kwargs):
+                    written = list(map(nodes.value, effects.written_operands(node)))
+                    for site in filter(None, map(self._site_watching, nodes.tensors_in(written))):
+                        raise Misfit(site, Reason.ALIAS)
 
     def note(self, note: Unrolled, extent: range | None = None) -> None:
         """For the report, unless the frame leaves `extent` before it has made a tensor."""
@@ -151,6 +184,8 @@ class Attempt:
         for tensor, version, site in self._watched:
             if memory.version(tensor) != version:
                 raise Misfit(site, Reason.ALIAS)
+        if self._watched:
+            self._check_new_nodes()
         if self._pending:
             self._pending = [x for x in self._pending if self._waits(tx, x)]
 

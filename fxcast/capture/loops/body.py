@@ -17,6 +17,10 @@ from fxcast.reporting.unrolled import Reason
 from fxcast.torch_internals import memory
 
 
+class Unsettled(Exception):
+    """The step has to be traced again, in the light of what this trace changed."""
+
+
 class Row(NamedTuple):
     """An input of the step that is another tensor at each step."""
 
@@ -58,8 +62,16 @@ def blank(like: Tensor, requires_grad: bool, *rows: Size) -> Tensor:
 
 
 class Body:
-    def __init__(self, site: Site, length: Size | None) -> None:
-        """A `while` loop has no length until one of its steps has been traced."""
+    def __init__(self, site: Site, length: Size | None, fed_back: set[Hashable]) -> None:
+        """A `while` loop has no length until one of its steps has been traced.
+
+        `fed_back` gathers, from trace to trace, the keys of the rows that an earlier step writes.
+        """
+        self.fed_back = fed_back
+        self.earlier_rows: dict[Hashable, Variable] = {}
+        """The states that stand for those rows."""
+        self.later_rows: dict[Hashable, Variable] = {}
+        """By the key of a row, the row that will be in its place at the next step."""
         self.site, self.length = site, length
         self.tracer = _Tracer(dynamo.output())
         self.depth = len(dynamo.output().tracers)
@@ -128,6 +140,21 @@ class Body:
         if key not in self.rows:
             self.rows[key] = Row(self._input("row", example), read, write)
         return self.rows[key].variable
+
+    def rows_fed_back(self) -> list[tuple[Variable, Variable]]:
+        """A step that writes `out[t]` hands it on as a state, for the next one's `out[t - 1]`."""
+        if found := {
+            key
+            for key in self.rows.keys() & self.later_rows.keys()
+            if self.is_written(self.later_rows[key].as_proxy().node)
+        }:
+            self.fed_back |= found
+            raise Unsettled
+        if not self.earlier_rows.keys() <= self.later_rows.keys() or any(
+            self.is_written(state.as_proxy().node) for state in self.earlier_rows.values()
+        ):
+            raise self.misfit(Reason.WRITE)
+        return [(state, self.later_rows[key]) for key, state in self.earlier_rows.items()]
 
     def is_outside(self, variable: Variable) -> bool:
         return variable.as_proxy().tracer in dynamo.output().tracers[: self.depth]

@@ -72,6 +72,14 @@ def while_loop(tx: Any, comparison: int) -> Extent | None:
     return None
 
 
+def while_around(tx: Any, position: int) -> range | None:
+    """The positions in the innermost loop around one, if that is no `for` loop."""
+    for end, jump in enumerate(tx.instructions[position:], position):
+        if jump.target is not None and (start := tx.indexof[jump.target]) <= position:
+            return None if jump.target.opname == "FOR_ITER" else range(start, end + 1)
+    return None
+
+
 def yields(tx: Any, extent: Extent) -> bool:
     return any(tx.instructions[position].opname == "YIELD_VALUE" for position in extent.body)
 

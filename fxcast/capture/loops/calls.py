@@ -1,6 +1,8 @@
 """The calls that make or take symbolic values. Each returns None to leave a call to Dynamo."""
 
+import functools
 import inspect
+import math
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ from fxcast.torch_internals.fakes import size_hint
 
 _ZERO, _ONE = dynamo.constant(0), dynamo.constant(1)
 _FEWEST_WIDE_PIECES = 8
+_MATH = ("cos", "exp", "log", "sin", "sqrt", "tanh")
 _BINARY_OPS = ("add", "sub", "mul", "div", "lt", "le", "eq", "ne", "gt", "ge")
 
 
@@ -24,6 +27,7 @@ class Call(NamedTuple):
     args: list[Variable]
     stock: Callable[[], Variable]
     """Traces it as Dynamo would."""
+    kwargs: dict[str, Variable] | None = None
 
     def defer(self, kind: type, items: Items | None) -> Lazy | None:
         return sequences.defer(kind, items, self.stock, self.args)
@@ -129,6 +133,16 @@ def _float(call: Call, number: Variable) -> Any:
     return numbers.combine(operator.mul, number, 1.0) if symbolic(number, Number) else None
 
 
+def _of_math(function: Callable[..., Any], call: Call, number: Variable) -> Any:
+    return numbers.apply(function, number) if symbolic(number, Number) else None
+
+
+def _bound(clamp: Callable[..., Any], call: Call, left: Variable, right: Variable) -> Any:
+    if not (symbolic(left, Number) or symbolic(right, Number)):
+        return None
+    return numbers.bound(clamp, numbers.operand_in(left), numbers.operand_in(right))
+
+
 def _dim_of(tensor: Variable, dim: Variable) -> int | None:
     index = dynamo.int_in(dim) if dynamo.is_plain_tensor(tensor) else None
     return (
@@ -153,6 +167,12 @@ def _pieces(call: Call, tensor: Variable, dim: int, width: Size) -> Any:
 def _split(call: Call, tensor: Variable, split_size: Variable, dim: Variable = _ZERO) -> Any:
     index, width = _dim_of(tensor, dim), dynamo.size_in(split_size)
     return None if index is None or width is None else _pieces(call, tensor, index, width)
+
+
+def _torch_split(
+    call: Call, tensor: Variable, split_size_or_sections: Variable, dim: Variable = _ZERO
+) -> Any:
+    return _split(call, tensor, split_size_or_sections, dim)
 
 
 def _chunk(call: Call, input: Variable, chunks: Variable, dim: Variable = _ZERO) -> Any:
@@ -232,30 +252,65 @@ def _binary(name: str) -> Callable[..., Any]:
     return apply
 
 
-def _filled(blank: Variable, number: Number) -> Variable:
-    example = dynamo.fake(blank)
-    return emit("copy_", blank, number.as_tensor(example.dtype, example.device))
+def _where(call: Call, condition: Variable, input: Variable, other: Variable) -> Any:
+    if symbolic(input, Number) and dynamo.is_plain_tensor(other):
+        return emit(torch.where, condition, input.beside(other), other)
+    if symbolic(other, Number) and dynamo.is_plain_tensor(input):
+        return emit(torch.where, condition, input, other.beside(input))
+    return None
+
+
+def _as_element_of(tensor: Variable, number: Number) -> Variable:
+    return number.as_tensor(dynamo.fake(tensor).dtype, dynamo.fake(tensor).device)
+
+
+def _setting(name: str) -> Callable[..., Any]:
+    """For a method whose last argument is a number or a tensor of no dimensions."""
+
+    def apply(call: Call, input: Variable, *args: Variable) -> Any:
+        if not args or not symbolic(args[-1], Number) or not dynamo.is_plain_tensor(input):
+            return None
+        return emit(name, input, *args[:-1], _as_element_of(input, args[-1]))
+
+    return apply
 
 
 def _filling(position: int) -> Callable[..., Any]:
     """For a function whose argument at `position` is the value of every element."""
 
     def fill(call: Call, *args: Variable, **kwargs: Variable) -> Any:
-        if len(args) <= position or not symbolic(number := args[position], Number):
+        place: Any = position if len(args) > position else "fill_value"
+        given: Any = call.args if len(args) > position else call.kwargs
+        if len(args) <= position and place not in kwargs:
             return None
-        call.args[position] = dynamo.constant(number.kind(0))
-        return _filled(call.stock(), number)
+        is_list = type(given[place]) is variables.ListVariable and given[place].items
+        number, *others = given[place].items if is_list else [given[place]]
+        if not symbolic(number, Number) or any(other is not number for other in others):
+            return None
+        zero = dynamo.constant(number.kind(0))
+        given[place] = variables.ListVariable([zero] * (1 + len(others))) if is_list else zero
+        blank = call.stock()
+        return emit("copy_", blank, _as_element_of(blank, number))
 
     return fill
 
 
-_METHODS: dict[str, Callable[..., Any]] = {
+_METHODS_AND_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "unbind": _unbind,
     "split": _split,
     "chunk": _chunk,
+    "tensor_split": _chunk,
     "select": _select,
+    "masked_fill": _setting("masked_fill"),
     "narrow": _narrow,
     **{name: _binary(name) for name in _BINARY_OPS},
+}
+_METHODS: dict[str, Callable[..., Any]] = {
+    **_METHODS_AND_FUNCTIONS,
+    "fill_": _setting("fill_"),
+    "masked_fill_": _setting("masked_fill_"),
+    "new_full": _filling(2),
+    "new_tensor": _filling(1),
 }
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     range: _range,
@@ -270,14 +325,19 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     int: _int,
     float: _float,
     sum: _sum,
+    min: functools.partial(_bound, torch.clamp_max),
+    max: functools.partial(_bound, torch.clamp_min),
+    **{getattr(math, x): functools.partial(_of_math, getattr(torch, x)) for x in _MATH},
     torch.stack: _joining(lists.stack, 1),
     **dict.fromkeys((torch.cat, torch.concat, torch.concatenate), _joining(lists.cat, 0)),
     torch.vstack: _along(0),
     torch.hstack: _along(1),
-    torch.tensor: _filling(0),
+    torch.where: _where,
+    **dict.fromkeys((torch.tensor, torch.as_tensor, torch.scalar_tensor), _filling(0)),
     torch.full: _filling(1),
     torch.full_like: _filling(1),
-    **{getattr(torch, name): handler for name, handler in _METHODS.items()},
+    **{getattr(torch, name): handler for name, handler in _METHODS_AND_FUNCTIONS.items()},
+    torch.split: _torch_split,
 }
 _BY_IDENTITY = {id(function): handler for function, handler in _FUNCTIONS.items()}
 
@@ -295,10 +355,12 @@ def intercept(callee: Variable, args: list[Variable], kwargs: dict[str, Variable
         handler = _BY_IDENTITY.get(id(function))
     if handler is None:
         return None
-    operands = [*owner, *args]
-    call = Call(
-        operands, lambda: callee.call_function(dynamo.translator(), operands[len(owner) :], kwargs)
-    )
+    operands, kwargs = [*owner, *args], dict(kwargs)
+
+    def stock() -> Variable:
+        return callee.call_function(dynamo.translator(), operands[len(owner) :], kwargs)
+
+    call = Call(operands, stock, kwargs)
     try:
         bound = inspect.signature(handler).bind(call, *operands, **kwargs)
     except TypeError:

@@ -13,20 +13,16 @@ from torch._dynamo import variables
 
 from fxcast.capture.loops import attempts, dynamo, lists, numbers, snapshot, trees, unset
 from fxcast.capture.loops.attempts import Misfit, Remedy
-from fxcast.capture.loops.body import Body
+from fxcast.capture.loops.body import Body, Unsettled
 from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, fake, symbolic
-from fxcast.capture.loops.lists import Block, Earlier, Part
-from fxcast.capture.loops.numbers import Affine
+from fxcast.capture.loops.lists import Block, Earlier, Outputs, Part
+from fxcast.capture.loops.numbers import Affine, Running
 from fxcast.capture.loops.results import Results
 from fxcast.capture.loops.snapshot import Changes, Growth, Slot, Snapshot
 from fxcast.reporting.unrolled import Reason
 
 Final = Callable[[], Variable]
 """Gives a value after the loop, once the loop is in the graph."""
-
-
-class Unsettled(Exception):
-    """The step has to be traced again, in the light of what this trace changed."""
 
 
 def _is_unchanged(before: Variable, after: Variable) -> bool:
@@ -71,6 +67,10 @@ class Carried:
         self._body, self._start, self._results = body, start, Results(body)
         self._entered: dict[Slot, Variable] = {}
         self._lists: dict[Variable, _List] = {}
+        self._rebound: dict[Variable, _List] = {}
+        """For each `outputs = outputs + [h]`, by what stands for the list."""
+        self._copied: set[Variable] = set()
+        """Those lists and the first ones, which no step may change."""
         for slot, example in known.slots.items():
             before = start.value_of(slot)
             if slot.owner is not None and (before is None or dynamo.is_tensor(slot.owner)):
@@ -102,8 +102,17 @@ class Carried:
         ):
             children = list(map(self._enter, branch.children, other.children))  # type: ignore[union-attr]
             return body.stand_in(branch.holding(children))
+        if (growth := _growth_of_copy(before, example)) and lists.are_alike(
+            growth.front or growth.back
+        ):
+            entered = Outputs(body.site, [])
+            self._rebound[entered] = self._hold(entered, lists.parts_of(before), growth)  # type: ignore[arg-type]
+            self._copied |= {before.unwrap(), entered}
+            return entered
         if dynamo.is_none(before) and (zeros := unset.zeros_like(body, example)) is not None:
             return unset.Unset(body, zeros, self._enter(zeros, example))
+        if numbers.is_float(example) and type(dynamo.number_in(before)) is float:
+            return Running(body, dynamo.number_in(before))
         if (first := dynamo.size_in(before)) is not None:
             if symbolic(example, Affine) and example.body.site == body.site:
                 return Affine(body, first, example.slope)
@@ -124,10 +133,15 @@ class Carried:
         self._check_plain(after)
 
     def _enter_list(self, variable: Variable, growth: Growth) -> None:
+        if _is_being_iterated(variable):
+            raise self._body.misfit(Reason.OUTPUTS)
+        self._lists[variable] = self._hold(variable, self._start.parts_of(variable), growth)
+
+    def _hold(self, variable: Variable, before: tuple[Part, ...], growth: Growth) -> _List:
         body, added = self._body, growth.front or growth.back
-        if not lists.are_alike(added) or _is_being_iterated(variable):
+        if not lists.are_alike(added):
             raise body.misfit(Reason.OUTPUTS)
-        held = self._lists[variable] = _List(self._start.parts_of(variable), lists.length_of(added))
+        held = _List(before, lists.length_of(added))
 
         def length() -> Variable:
             step = Affine(body, 0, 1)
@@ -143,6 +157,7 @@ class Carried:
             return held.last
 
         lists.hold(variable, body.site, [Earlier(length, last)])
+        return held
 
     def leave(self, changes: Changes, is_kept: Callable[[Slot], bool]) -> None:
         """Check the traced step against its replacements, and choose what it returns."""
@@ -161,6 +176,10 @@ class Carried:
             raise self._body.misfit(Reason.OUTPUTS)
         if changes.lists.keys() != self._lists.keys():
             raise Unsettled
+        if self._copied & {*changes.lists, *(slot.owner for slot in changes.slots)}:
+            raise self._body.misfit(Reason.OUTPUTS)
+        for state, written in self._body.rows_fed_back():
+            self._carry_tensor(state, emit("clone", written), is_kept=False)
         for slot, entered in self._entered.items():
             after = changes.slots.get(slot, entered)
             finals[slot] = self._carry(start.value_of(slot), entered, after, is_kept(slot))
@@ -203,6 +222,14 @@ class Carried:
             if not is_next or after.first != entered.first + entered.slope:
                 raise body.misfit(Reason.SIDE_EFFECT, Remedy.FIRST_APART)
             return lambda: dynamo.of_size(after.last)
+        if entered in self._rebound:
+            if not (growth := _growth_of_copy(entered, after)):
+                raise body.misfit(Reason.STATE, Remedy.FIRST_APART)
+            parts = self._collect(self._rebound[entered], growth)
+            return lambda: Outputs(body.site, parts())
+        if symbolic(entered, Running):
+            entered.advance_to(after)
+            return lambda: _Lost(body)
         if dynamo.is_tensor(entered):
             return self._carry_tensor(entered, after, is_kept)
         branch, other = trees.branch_of(entered), trees.branch_of(after)
@@ -275,9 +302,24 @@ class Carried:
             if growth.front:
                 return (Block(rows), *held.before)
             last = None if type(added[-1]) is Block else self._results.final_of(added[-1])
+            if is_single and self._results.is_unshared(added[0]):
+                attempts.current().unshared.add(rows)
             return (*held.before, Block(rows, last))
 
         return parts
+
+
+def _is_list(variable: Variable) -> bool:
+    return type(variable.unwrap()) in (Outputs, variables.ListVariable)
+
+
+def _growth_of_copy(before: Variable, after: Variable) -> Growth | None:
+    """`after` may be from a trace in which `Earlier` stood for the items of `before`."""
+    old, new = lists.parts_of(before), lists.parts_of(after)
+    if old is None or new is None or not (_is_list(before) and _is_list(after)):
+        return None
+    earlier = [part for part in new if type(part) is Earlier]
+    return snapshot.growth_of(old if Earlier in map(type, old) else earlier or old, new)
 
 
 def _is_being_iterated(variable: Variable) -> bool:

@@ -224,8 +224,13 @@ def number_in(variable: Variable) -> Any:
     return variable.value if is_constant and type(variable.value) in (bool, int, float) else None
 
 
+def symbolic_float_in(variable: Variable) -> torch.SymFloat | None:
+    number = vars(variable.unwrap()).get("sym_num")
+    return number if isinstance(number, torch.SymFloat) else None
+
+
 def size_in(variable: Variable) -> Size | None:
-    number = number_in(variable)
+    number = number_in(variable) if symbolic_float_in(variable) is None else None
     return number if type(number) in (int, torch.SymInt) else None
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -71,11 +72,21 @@ class _Rows:
         self._slice = slice(low, high + 1, abs(self.index.slope))
         self._is_all = is_all and abs(self.index.slope) == 1
 
-    @property
-    def identity(self) -> Any:
-        index = self.index
-        place = (str(index.first), index.slope) if symbolic(index, Affine) else index
+    def identity(self, steps_ago: int = 0) -> Hashable:
+        place: Any = self.index
+        if symbolic(place, Affine):
+            place = str(place.first - steps_ago * place.slope), place.slope
         return id(dynamo.fake(self.whole)), self.dim, place, self.width
+
+    def as_state(self) -> Variable:
+        body, key = self.index.body, self.identity()
+        if not self.is_slice:
+            raise body.misfit(Reason.WRITE)
+        if key not in body.earlier_rows:
+            with body.outside(), torch.set_grad_enabled(body.records_gradients):
+                first = emit("clone", emit("select", self.whole, self.dim, self.index.first))
+            body.earlier_rows[key] = body.state(first, requires_grad=False)
+        return body.earlier_rows[key]
 
     def example(self) -> torch.Tensor:
         """A view of the whole, so that a write to it shows as one to the whole."""
@@ -125,9 +136,12 @@ def row_of(whole: Variable, dim: int, index: Number, width: int = 0) -> Variable
     rows = _Rows(whole, dim, index, width)
     if not body.is_outside(whole):
         return _copy_of_row(rows)
-    row = body.row(
-        rows.identity, rows.example(), rows.read, rows.write if rows.is_disjoint else None
-    )
+    if (key := rows.identity()) in body.fed_back:
+        row = rows.as_state()
+    else:
+        row = body.row(key, rows.example(), rows.read, rows.write if rows.is_disjoint else None)
+    if rows.is_slice:
+        body.later_rows[rows.identity(steps_ago=1)] = row
     return row if torch.is_grad_enabled() == body.records_gradients else emit("detach", row)
 
 
@@ -149,6 +163,8 @@ def _dims_taken(index: Variable) -> int | None:
         return 1
     if dynamo.is_tensor(index):
         return index.ndim if index.dtype in (torch.bool, torch.uint8) else 1
+    if type(index) is variables.ListVariable:
+        return 1 if all(dynamo.size_in(x) is not None for x in index.items) else None
     return 0 if dynamo.is_none(index) else None if dynamo.size_in(index) is None else 1
 
 

@@ -57,7 +57,11 @@ def _get_iter(tx: Any, instruction: Any) -> bool:
 
 
 def _for_iter(tx: Any, instruction: Any) -> bool:
-    return symbolic(tx.stack[-1], Lazy) and statements.next_item(tx, tx.stack[-1])
+    if symbolic(iterator := tx.stack[-1], Lazy):
+        return statements.next_item(tx, iterator)
+    if vars(iterator).get("index") == 0 and _is_users(tx):
+        statements.start_unrolled(tx)
+    return False
 
 
 def _on_numbers(tx: Any, function: numbers.Operator | None) -> bool:
@@ -68,16 +72,34 @@ def _on_numbers(tx: Any, function: numbers.Operator | None) -> bool:
         tx.stack[-1] = right.beside(left)
     elif dynamo.is_plain_tensor(right):
         tx.stack[-2] = left.beside(right)
-    elif all(x is not None for x in (numbers.operand_in(left), numbers.operand_in(right))):
-        result = numbers.combine(function, numbers.operand_in(left), numbers.operand_in(right))
-        return _replace(tx, 2, numbers.as_variable(result))
+    elif operands := numbers.operands_of(function, left, right):
+        return _replace(tx, 2, numbers.as_variable(numbers.combine(function, *operands)))
     return False
+
+
+def _repeated_number(items: Variable, count: Variable) -> Variable | None:
+    """As in `torch.tensor([t] * batch)`."""
+    is_list = type(items) is variables.ListVariable and len(items.items) == 1
+    if not is_list or not symbolic(items.items[0], Number) or not (times := dynamo.int_in(count)):
+        return None
+    return variables.ListVariable(items.items * times, mutation_type=ValueMutationNew())
+
+
+def _on_stock_values(tx: Any, symbol: str) -> bool:
+    """In a step."""
+    left, right = tx.stack[-2:]
+    if numbers.is_float_of_length(left) and dynamo.is_tensor(right) and not symbol.endswith("="):
+        tx.stack[-2] = numbers.float_beside(left, right)
+    elif numbers.is_float_of_length(right) and dynamo.is_tensor(left):
+        tx.stack[-1] = numbers.float_beside(right, left)
+    return symbol == "*" and _replace(tx, 2, _repeated_number(left, right))
 
 
 def _binary_op(tx: Any, instruction: Any) -> bool:
     left, right = tx.stack[-2:]
     if not (symbolic(left) or symbolic(right)):
-        return False
+        is_in_step = bool(attempts.current().bodies)
+        return is_in_step and _on_stock_values(tx, bytecode.symbol_of(instruction))
     symbol = bytecode.symbol_of(instruction)
     if symbol == "+=" and symbolic(left, Outputs):
         left.extend(tx.pop())
@@ -104,6 +126,8 @@ def _negate(tx: Any, instruction: Any) -> bool:
 
 def _truth(tx: Any, instruction: Any) -> bool:
     top = tx.stack[-1]
+    if type(top.unwrap()) is variables.SymNodeVariable and _is_users(tx):
+        statements.branch_on_size(tx)
     number = top if symbolic(top, Number) else calls.length(top)
     if number is not None:
         truth = number if symbolic(number, Number) and number.kind is bool else None
@@ -118,6 +142,8 @@ def _is(tx: Any, instruction: Any) -> bool:
         return _replace(tx, 2, dynamo.constant(bool(instruction.argval)))
     for body in attempts.current().bodies:
         body.check_identity_test(left, right)
+    if dynamo.is_tensor(left) and dynamo.is_tensor(right):
+        attempts.current().check_identity_test(dynamo.fake(left), dynamo.fake(right))
     return False
 
 
@@ -197,6 +223,15 @@ def _list_append(tx: Any, instruction: Any) -> bool:
     return True
 
 
+def _list_extend(tx: Any, instruction: Any) -> bool:
+    """As in `[first, *outputs]`."""
+    items, built = tx.stack[-1], tx.stack[-1 - instruction.argval]
+    if not symbolic(items, Outputs) or not lists.extend_in_place(built, items):
+        return False
+    tx.pop()
+    return True
+
+
 _HANDLERS: dict[str, Handler] = {
     "GET_ITER": _get_iter,
     "FOR_ITER": _for_iter,
@@ -214,6 +249,7 @@ _HANDLERS: dict[str, Handler] = {
     "FORMAT_VALUE": _format,
     "FORMAT_SIMPLE": _format,
     "LIST_APPEND": _list_append,
+    "LIST_EXTEND": _list_extend,
 }
 
 

@@ -11,6 +11,8 @@ from torch._dynamo import variables
 from fxcast.capture.loops import attempts, dynamo, numbers
 from fxcast.capture.loops.attempts import Misfit, Site
 from fxcast.capture.loops.dynamo import Symbolic, Variable, emit, symbolic
+from fxcast.capture.loops.escaping import EscapingList
+from fxcast.reporting import unrolled
 from fxcast.reporting.unrolled import Reason
 
 
@@ -33,6 +35,12 @@ Part = Any
 """A `Block`, `Earlier`, or the variable of a single item."""
 
 
+def _lent(block: Block) -> Variable:
+    """Its rows, for a use that may give them other names."""
+    attempts.current().unshared.discard(block.rows)
+    return block.rows
+
+
 class Outputs(Symbolic):
     kind = list
 
@@ -43,6 +51,23 @@ class Outputs(Symbolic):
 
     def misfit(self) -> Misfit:
         return Misfit(self.site, Reason.OUTPUTS)
+
+    def settle(self) -> Variable:
+        """Once the graph has ended, nothing can watch what its items share."""
+        output, unshared = dynamo.output(), attempts.current().unshared
+        blocks = [part.rows for part in self.parts if type(part) is Block]
+        if not output.should_exit or self.is_iterated or not are_tensors(self.parts):
+            raise self.misfit()
+        for rows in blocks:
+            if rows not in unshared:
+                raise self.misfit()
+            unshared.remove(rows)
+        if blocks and output.compile_subgraph_reason.graph_break:
+            unrolled.attach(blocks[0].as_proxy().node, unrolled.ListAtBreak(self.site.source))
+        return EscapingList([tuple(x) if type(x) is Block else x for x in self.parts])
+
+    def reconstruct(self, codegen: Any) -> None:
+        codegen(self.realize())
 
     def length(self) -> Any:
         return length_of(self.parts)
@@ -71,7 +96,7 @@ class Outputs(Symbolic):
         self._become(list(flipped))
 
     def _flipped(self, block: Block) -> Block:
-        return Block(self._watched(emit("flip", block.rows, 0)))
+        return Block(self._watched(emit("flip", _lent(block), 0)))
 
     def _watched(self, copy: Variable) -> Variable:
         attempts.current().watch(dynamo.fake(copy), self.site)
@@ -108,15 +133,16 @@ class Outputs(Symbolic):
             length = length_of([part])
             if -length <= index < length:
                 self._check_gradients()
-                return emit(operator.getitem, part.rows, index) if type(part) is Block else part
+                return emit(operator.getitem, _lent(part), index) if type(part) is Block else part
             index = int(index + length if index < 0 else index - length)
         raise self.misfit()
 
     def rows(self) -> Variable:
         """All the items, stacked, for reading only."""
         self._check_whole()
-        if len(self.parts) == 1 and type(self.parts[0]) is Block:
-            return self.parts[0].rows
+        blocks = [_lent(part) for part in self.parts if type(part) is Block]
+        if len(self.parts) == len(blocks) == 1:
+            return blocks[0]
         if not are_alike(self.parts):
             raise self.misfit()
         for item in (part for part in self.parts if type(part) is not Block):
@@ -148,6 +174,15 @@ def parts_of(variable: Variable) -> tuple[Part, ...] | None:
         return variable.parts if symbolic(variable, Outputs) else None
     is_sequence = type(variable.realize()) in (variables.ListVariable, variables.TupleVariable)
     return tuple(variable.items) if is_sequence else None
+
+
+def extend_in_place(variable: Variable, outputs: Outputs) -> bool:
+    """False unless `variable` is a list that is being built."""
+    if symbolic(variable, Outputs):
+        variable.extend(outputs)
+    elif type(variable) is variables.ListVariable:
+        hold(variable, outputs.site, [*variable.items, *outputs.parts])
+    return symbolic(variable, Outputs)
 
 
 def hold(variable: Variable, site: Site, parts: Sequence[Part]) -> None:

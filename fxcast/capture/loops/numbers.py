@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from fxcast.capture.loops import attempts, dynamo
 from fxcast.capture.loops.attempts import Misfit, Remedy
@@ -31,6 +32,7 @@ ARITHMETIC: dict[str, Operator] = {
     "**": operator.pow,
 }
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_ACCUMULATIONS = {operator.add: "cumsum", operator.sub: "cumsum", operator.mul: "cumprod"}
 _EXACT_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -127,8 +129,66 @@ class _Computed(Number):
         return bool(self.function(start, 0)) == bool(self.function(end, 0))
 
 
+class Running(Number):
+    """A float to which each step adds a constant, or which it multiplies by one."""
+
+    def __init__(self, body: Body, first: float) -> None:
+        super().__init__(body, float)
+        self._first = first
+
+    def misfit(self) -> Misfit:
+        """It may be a constant from the second step on."""
+        return self.body.misfit(Reason.SIDE_EFFECT, Remedy.FIRST_APART)
+
+    def advance_to(self, after: Variable) -> None:
+        if not symbolic(after, _Computed) or after.function not in _ACCUMULATIONS:
+            raise self.misfit()
+        left, right = after.operands
+        is_swapped = right is self and after.function is not operator.sub
+        own, other = (right, left) if is_swapped else (left, right)
+        if own is not self or symbolic(other):
+            raise self.misfit()
+        self._function, self._change = after.function, other
+
+    def values(self, device: torch.device) -> Variable:
+        # Only the CPU accumulates in Python's order, and so with its rounding.
+        is_later = emit(operator.gt, emit(torch.arange, self.body.length, device="cpu"), 0)
+        first, change = (
+            emit(torch.full, (), x, dtype=torch.float64, device="cpu")
+            for x in (self._first, self._change)
+        )
+        change = emit("neg", change) if self._function is operator.sub else change
+        changes = emit(torch.where, is_later, change, first)
+        return emit("to", emit(_ACCUMULATIONS[self._function], changes, 0), device)
+
+
+def is_float_of_length(variable: Variable) -> bool:
+    """Such as `1 / length`. To ask for its value would take a graph for each length."""
+    if (number := dynamo.symbolic_float_in(variable)) is None:
+        return False
+    lengths = [body.length for body in attempts.current().bodies if body.length is not None]
+    return bool(free_symbols(number) & free_symbols(lengths))
+
+
+def float_beside(number: Variable, tensor: Variable) -> Variable:
+    """A step is compiled for the value of a float, and for any value of a tensor."""
+    other = dynamo.fake(tensor)
+    if not dynamo.is_plain_tensor(tensor) or not other.is_floating_point():
+        return number
+    dtype = torch.promote_types(other.dtype, torch.float32) if other.dim() else other.dtype
+    return emit(torch.full, (), number, dtype=dtype, device=other.device)
+
+
+def is_float(variable: Variable) -> bool:
+    if dynamo.symbolic_float_in(variable) is not None:
+        return True
+    return (number := operand_in(variable)) is not None and _kind_of(number) is float
+
+
 def _kind_of(number: Any) -> type:
-    return number.kind if symbolic(number) else int if _is_affine(number) else type(number)
+    if symbolic(number):
+        return number.kind
+    return int if _is_affine(number) else bool if type(number) is bool else float
 
 
 def _is_affine(number: Any) -> bool:
@@ -140,6 +200,18 @@ def operand_in(variable: Variable) -> Any:
     return variable if symbolic(variable, Number) else dynamo.number_in(variable)
 
 
+def operands_of(function: Operator, left: Variable, right: Variable) -> list[Any] | None:
+    """One is a `Number`. A float from before its loop may stay a variable."""
+    body = (left if symbolic(left, Number) else right).body
+
+    def operand(x: Variable) -> Any:
+        stays = function in _ACCUMULATIONS and is_float_of_length(x) and body.is_outside(x)
+        return x if stays else operand_in(x)
+
+    operands = [operand(left), operand(right)]
+    return operands if all(x is not None for x in operands) else None
+
+
 def as_variable(number: Any) -> Variable:
     return number if symbolic(number) else dynamo.of_size(dynamo.simplified(number))
 
@@ -149,6 +221,8 @@ def _affine(body: Body, first: Size, slope: int) -> Any:
 
 
 def _is_never_zero(number: Any) -> bool:
+    if symbolic(number, _Computed) and number.function in (operator.pow, torch.sqrt):
+        return symbolic(number.operands[0]) and _is_never_zero(number.operands[0])
     if symbolic(number, Affine):
         return bool(number.first > 0 and number.last > 0)
     return not symbolic(number) and bool(number != 0)
@@ -170,13 +244,38 @@ def combine(function: Operator, left: Any, right: Any) -> Any:
             factor = int(right if symbolic(left) else left)
             return _affine(body, varying[0].first * factor, varying[0].slope * factor)
     # Where Python would raise, or reach for a complex or a huge number, a tensor would not.
-    is_safe_power = type(left) is float and 0 < left <= 1 and _is_natural(right)
-    if (function is operator.pow and not is_safe_power) or (
+    if (function is operator.pow and not _is_safe_power(left, right)) or (
         function in _DIVISIONS and not _is_never_zero(right)
     ):
         raise body.misfit(Reason.NUMBER)
     kind = type(function(_kind_of(left)(1), _kind_of(right)(1)))
     return _Computed(body, kind, function, left, right)
+
+
+def _is_safe_power(base: Any, exponent: Any) -> bool:
+    if type(base) is float:
+        return 0 < base <= 1 and _is_natural(exponent)
+    if type(exponent) is float and _is_natural(base):
+        return abs(exponent) <= 2 and (exponent >= 0 or _is_never_zero(base))
+    return type(exponent) is int and exponent == 2 and symbolic(base, Affine)
+
+
+def apply(function: Callable[..., torch.Tensor], number: Number) -> Number | None:
+    """One of `math`'s functions, given as torch's. None where Python might refuse the number."""
+    is_refused = (function is torch.sqrt and not _is_natural(number)) or (
+        function is torch.log and not _is_never_zero(number)
+    )
+    return None if is_refused else _Computed(number.body, float, function, number)
+
+
+def bound(clamp: Callable[..., torch.Tensor], left: Any, right: Any) -> Number | None:
+    """Python's `min` or `max`, whose result has one type only if its operands have."""
+    number, other = (left, right) if symbolic(left) else (right, left)
+    if not symbolic(number) or other is None or _kind_of(other) is not number.kind:
+        return None
+    if number.kind is bool or (symbolic(other) and other.body is not number.body):
+        return None
+    return _Computed(number.body, number.kind, clamp, number, other)
 
 
 def _is_natural(number: Any) -> bool:

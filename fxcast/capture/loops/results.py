@@ -14,8 +14,9 @@ from torch import Tensor
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx import Graph, GraphModule, Node
 
-from fxcast.analysis.nodes import op_name, value
-from fxcast.capture.loops import attempts, dynamo
+from fxcast.analysis.effects import is_in_place
+from fxcast.analysis.nodes import is_call, op_name, value
+from fxcast.capture.loops import attempts, dynamo, needless
 from fxcast.capture.loops.attempts import Remedy
 from fxcast.capture.loops.body import Body, Row, blank
 from fxcast.capture.loops.dynamo import Variable, emit, fake
@@ -41,22 +42,28 @@ class Results:
         self._next: dict[Node, Node] = {}
         """The value that each state has in the next step."""
         self._outputs: list[Node] = []
+        self._at_the_end: list[Node] = []
+        """Those of which only the last step's value is read."""
         self._kept: list[Tensor] = []
         """The fake values that variables hold after the last step."""
         self._items: list[Tensor] = []
         """Those that each step adds to a list."""
+        self._at_each_step: list[Node] = []
         self._last: dict[int, Callable[[], Variable]] = {}
         self._got: dict[Any, Variable] = {}
+        self._keeps_an_earlier_value = False
 
     def state(self, entered: Variable, after: Variable, is_kept: bool) -> Callable[[], Variable]:
         placeholder = entered.as_proxy().node
         self._next[placeholder] = self._body.node_of(after)
         self._kept += [fake(after)] * is_kept
+        self._at_the_end += [self._next[placeholder]] * is_kept
         return self._last.setdefault(id(fake(after)), lambda: self._got[placeholder])
 
     def output(self, variable: Variable) -> Callable[[], Variable]:
         """Its values at all steps, stacked."""
-        return self._output(self._body.node_of(variable))
+        self._at_each_step.append(node := self._body.node_of(variable))
+        return self._output(node)
 
     def _output(self, node: Node) -> Callable[[], Variable]:
         if node not in self._outputs:
@@ -71,7 +78,8 @@ class Results:
     def last_value(self, variable: Variable) -> Callable[[], Variable]:
         self._kept.append(fake(variable))
         if id(fake(variable)) not in self._last:
-            stacked = self.output(variable)
+            self._at_the_end.append(node := self._body.node_of(variable))
+            stacked = self._output(node)
             last = functools.cache(lambda: emit("clone", emit("select", stacked(), 0, -1)))
             self._last[id(fake(variable))] = last
         return self._last[id(fake(variable))]
@@ -80,6 +88,13 @@ class Results:
         """Its value at the last step, if that is at hand."""
         final = self._last.get(id(fake(variable)))
         return final() if final else None
+
+    def is_unshared(self, item: Variable) -> bool:
+        """Whether each step makes it anew, and no name but its own reaches it after the loop."""
+        inputs = (*map(value, self._body.tracer.before), *self._body.copied_views)
+        others = [*inputs, *self._items, *(x for x in self._kept if x is not fake(item))]
+        is_alone = list(map(storage_id, others)).count(storage_id(fake(item))) == 1
+        return is_alone and not self._keeps_an_earlier_value
 
     def _inputs(self) -> dict[Node, Tensor]:
         """For each tensor that the step takes, one with the memory that it has outside."""
@@ -103,13 +118,24 @@ class Results:
         if written.intersection(map(storage_id, [*others, *nexts.values(), *kept])):
             raise self._body.misfit(Reason.WRITE)
 
+    @property
+    def _is_last_apart(self) -> bool:
+        return Remedy.LAST_APART in attempts.plan_for(self._body.site).remedies
+
+    def _check_needless_work(self, graph: Graph) -> None:
+        writes = filter(is_in_place, graph.nodes)
+        used = [*self._at_each_step, *(x for node in writes for x in node.all_input_nodes)]
+        if needless.spoils_gradients(used, self._at_the_end, self._next):
+            raise self._body.misfit(Reason.STATE, Remedy.LAST_APART)
+
     def _shared(self) -> set[int | None]:
         """The memory that eager code reaches by two ways, where the loop has two copies."""
         inputs = {storage_id(value(node)) for node in self._body.tracer.before}
         inputs |= set(map(storage_id, self._body.copied_views))
         kept = collections.Counter(map(storage_id, _distinct(self._kept)))
         escapes = {storage for storage, count in kept.items() if count > 1 or storage in inputs}
-        if escapes and Remedy.LAST_APART not in attempts.plan_for(self._body.site).remedies:
+        self._keeps_an_earlier_value = bool(escapes)
+        if escapes and not self._is_last_apart:
             # They may be written after the graph has ended, where nothing can watch them.
             raise self._body.misfit(Reason.ALIAS, Remedy.LAST_APART)
         shared = escapes | set(map(storage_id, self._items))
@@ -126,10 +152,14 @@ class Results:
         module = GraphModule(dict(output.nn_modules), graph)
         if any(_reads_values(node) for node in graph.nodes):
             raise body.misfit(Reason.TENSOR)
+        if not self._is_last_apart:
+            self._check_needless_work(graph)
         writes = Writes(body, graph)
         for placeholder in writes.inputs:
             self._check_written(placeholder)
         shared = self._shared()
+        if any(storage_id(fake(row)) in shared for row in body.earlier_rows.values()):
+            raise body.misfit(Reason.WRITE)  # In eager code it is a view.
         watched = [x for node, x in self._inputs().items() if storage_id(value(node)) in shared]
         tensors = [*self._kept, *map(value, self._next.values())]
         finals = [self._last[id(x)] for x in tensors if storage_id(x) in shared]
@@ -183,6 +213,8 @@ class Results:
     ) -> None:
         output, length = dynamo.output(), self._body.length
         results = [*map(self._next.__getitem__, states), *self._outputs]
+        if not results and not any(map(is_call, traced.graph.nodes)):
+            return
         rows = {node: row for node, row in rows.items() if node.users or node in results}
         constants = {node: x for node, x in constants.items() if node.users or node in results}
         graph, copies = Graph(), dict[Node, Node]()

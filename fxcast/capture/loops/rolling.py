@@ -1,7 +1,7 @@
 """Trace a loop's step until one trace holds for all of them, and put the loop in the graph."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch._dynamo import exc
@@ -9,9 +9,9 @@ from torch._dynamo import exc
 from fxcast.analysis.nodes import tensors_in, value
 from fxcast.capture.loops import attempts, bytecode, dynamo
 from fxcast.capture.loops.attempts import Misfit, Remedy, Site
-from fxcast.capture.loops.body import Body
+from fxcast.capture.loops.body import Body, Unsettled
 from fxcast.capture.loops.bytecode import Extent
-from fxcast.capture.loops.carried import Carried, Unsettled
+from fxcast.capture.loops.carried import Carried
 from fxcast.capture.loops.dynamo import Size
 from fxcast.capture.loops.snapshot import Changes, Slot, Snapshot
 from fxcast.reporting.unrolled import Reason
@@ -69,10 +69,10 @@ def _roll(tx: Any, loop: Loop) -> bool:
 
     is_last_apart = Remedy.LAST_APART in attempts.plan_for(loop.site).remedies
     is_read = _reading(tx, extent.body.start, extent.test)
-    is_kept = _reading(tx, extent.test if is_last_apart else extent.exit)
-    start = Snapshot(loop.site)
+    is_kept = _reading(tx, extent.body.start if is_last_apart else extent.exit)
+    start, fed_back = Snapshot(loop.site), set[Hashable]()
     for _ in range(_MOST_TRACES):
-        body = Body(loop.site, loop.length)
+        body = Body(loop.site, loop.length, fed_back)
         try:
             with body.traced():
                 carried = Carried(body, start, known, is_read)
@@ -123,7 +123,10 @@ def _trace_step(tx: Any, loop: Loop, body: Body) -> None:
 def _check_worthwhile(loop: Loop, body: Body, changes: Changes, is_settled: bool) -> None:
     """A few rounds of a large block, or over separate items, are best compiled as they are."""
     calls = [node for node in body.tracer.graph.nodes if node.op.startswith("call")]
-    if not any(tensor is not None for node in calls for tensor in tensors_in(value(node))):
+    computes = any(tensor is not None for node in calls for tensor in tensors_in(value(node)))
+    # A first step may do no more than to give the state a value.
+    left = (x for x in changes.slots.values() if x is not None and not is_settled)
+    if not (computes or body.rows or any(map(dynamo.is_tensor, left))):
         raise body.misfit(None)
     has_sequence = body.rows or changes.lists or body.length is None
     has_state = body.states or body.writes_constants() or not is_settled

@@ -1,6 +1,6 @@
 """The Python state that a step can reach: what it has changed, and the way back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +65,15 @@ def _is_same(one: Any, other: Any) -> bool:
 
 def _are_same(ones: Any, others: Any) -> bool:
     return len(ones) == len(others) and all(map(_is_same, ones, others))
+
+
+def growth_of(before: Sequence[Part], after: Sequence[Part]) -> Growth | None:
+    if len(after) > len(before):
+        if _are_same(before, after[: len(before)]):
+            return Growth((), tuple(after[len(before) :]))
+        if _are_same(before, after[-len(before) :]):
+            return Growth(tuple(after[: -len(before)]), ())
+    return None
 
 
 def _progress(iterator: Variable) -> list[Any]:
@@ -166,14 +175,12 @@ class Snapshot:
         elif len(before) == len(after) and type(variable) is not Outputs:
             values |= {Slot(variable, index): value for index, value in enumerate(after)}
         elif not _are_same(before, after):
-            is_own = type(variable) is Outputs or (
-                type(variable) is variables.ListVariable and variable.source is None
-            )
-            if is_own and len(after) > len(before):
-                if _are_same(before, after[: len(before)]):
-                    return Growth((), tuple(after[len(before) :]))
-                if _are_same(before, after[-len(before) :]):
-                    return Growth(tuple(after[: -len(before)]), ())
+            is_list = type(variable) in (Outputs, variables.ListVariable)
+            is_own = is_list and variable.source is None
+            if is_own and (growth := growth_of(before, after)):
+                return growth
+            if is_list and not is_own and len(after) > len(before):
+                raise Misfit(self._site, Reason.OUTER_LIST)
             raise Misfit(self._site, Reason.OUTPUTS if is_own else Reason.SIDE_EFFECT)
         return None
 

@@ -14,7 +14,7 @@ from fxcast.capture.loops.bytecode import Extent
 from fxcast.capture.loops.dynamo import Size, Variable, symbolic
 from fxcast.capture.loops.numbers import Affine
 from fxcast.capture.loops.sequences import Items, Lazy
-from fxcast.reporting.unrolled import Reason
+from fxcast.reporting.unrolled import Reason, Unrolled
 
 
 def _remedies(site: Site, extent: Extent) -> set[Remedy] | None:
@@ -59,6 +59,15 @@ def next_item(tx: Any, iterator: Lazy) -> bool:
     tx.push(items.at(items.length - 1 if iterator.taken else 0))
     iterator.taken += 1
     return True
+
+
+def start_unrolled(tx: Any) -> None:
+    """A misfit still has its note where it has made the loop before it give a plain list."""
+    site = Site.here()
+    if note := attempts.plan_for(site).note:
+        attempts.current().note(
+            note, range(site.position, bytecode.for_loop(tx, site.position).exit)
+        )
 
 
 def _is_over_layers(tx: Any, extent: Extent) -> bool:
@@ -110,6 +119,16 @@ class _While(rolling.Loop):
 def _gap(left: Variable, right: Variable) -> Any:
     operands = [x if symbolic(x, Affine) else dynamo.size_in(x) for x in (left, right)]
     return None if any(x is None for x in operands) else numbers.combine(operator.sub, *operands)
+
+
+def branch_on_size(tx: Any) -> None:
+    """A `while` loop that does so at step after step is being unrolled for one length."""
+    attempt, site = attempts.current(), Site.here()
+    attempt.tests_of_sizes[id(tx), site.position] += 1
+    if attempt.tests_of_sizes[id(tx), site.position] == sequences.SHORTEST - 1:
+        extent = bytecode.while_around(tx, site.position)
+        if extent and not attempt.bodies and not attempts.has_note_on(site.code):
+            attempt.note(Unrolled(site.source, Reason.TEST, ""), extent)
 
 
 def compare(tx: Any, symbol: str) -> bool:

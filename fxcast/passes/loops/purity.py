@@ -74,22 +74,34 @@ def _is_size(node: Node) -> bool:
     return type(value(node)) in (int, torch.SymInt)
 
 
+def _needed(loop: Loop, needless: Collection[Node]) -> set[Node]:
+    """What leads to a used result or to an effect, in this step or in a later one."""
+    updates = dict(zip(loop.operands(Group.STATES), loop.results, strict=False))
+    found, waiting = set[Node](), [x for i, x in enumerate(loop.results) if _is_used(loop, i)]
+    waiting += [x for x in loop.graph.nodes if nodes.is_call(x) and x not in needless]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += [updates[node]] if node in updates else node.all_input_nodes
+    return found
+
+
+def _is_used(loop: Loop, index: int) -> bool:
+    return any(item.users for item in loop.items(index))
+
+
 def prune(loop: Loop, moved: Collection[Node] = ()) -> None:
     """Drop what nothing uses. An unused result would be stacked, and get a gradient of zeros."""
-    count = None
-    while count != (count := len(loop.graph.nodes) + len(loop.results)):
-        states = list(loop.operands(Group.STATES))
-        unused = [
-            index
-            for index in range(len(loop.results))
-            if not any(item.users for item in loop.items(index))
-            if index >= len(states) or not states[index].users
-        ]
-        edits.drop_results(loop, unused)
-        edits.drop_operands(loop, [states[index] for index in unused if index < len(states)])
-        needless = {*pure_nodes(loop), *moved}
-        for node in reversed(loop.graph.nodes):
-            if node in needless and not node.users:
-                loop.graph.erase_node(node)
-        others = loop.operands(Group.ROWS, Group.CONSTANTS)
-        edits.drop_operands(loop, [node for node in others if not node.users])
+    states, needed = list(loop.operands(Group.STATES)), _needed(loop, {*pure_nodes(loop), *moved})
+    unused = [
+        index
+        for index in range(len(loop.results))
+        if not _is_used(loop, index) and (index >= len(states) or states[index] not in needed)
+    ]
+    idle = [states[index] for index in unused if index < len(states)]
+    idle += [x for x in loop.operands(Group.ROWS, Group.CONSTANTS) if x not in needed]
+    edits.drop_results(loop, unused)
+    for node in reversed(loop.graph.nodes):
+        if node.op not in ("placeholder", "output") and node not in needed:
+            loop.graph.erase_node(node)
+    edits.drop_operands(loop, idle)

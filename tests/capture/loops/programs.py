@@ -24,7 +24,7 @@ c, total = {c}, {total}
 first_h, first_total, y = h, total, None
 outputs = {outputs}
 same, others = outputs, []
-out, n, rate = {out}, 0, 1.0
+out, n, rate, gain = {out}, 0, 1.0, 0.5
 pair, table = [x[0].cos(), x[1]], {{"a": x[0], "n": 0}}
 same_pair = pair
 cell.state = x[0].sin()
@@ -93,6 +93,13 @@ USUAL = [
     "if t == T - 1:\n    y = h * 2",
     "if t:\n    h = h * 0.9",
     "h = h + outputs[-1] if outputs else h",
+    "others = others + [h * s]",
+    "others = [h] + others",
+    "out[t] = out[t - 1] / 2 + s",
+    "out[t] = h + out[t - 1]\nh = h.sin()",
+    "gain *= 0.9\nh = h * gain",
+    "h = h + gain\ngain += 1 / T",
+    "h = h * (1 / T) + x[max(t - 1, 0)]",
 ]
 AWKWARD = [
     "h += s",
@@ -108,6 +115,12 @@ AWKWARD = [
     "h = h + out[t - 1]",
     "h = h + out.mean(0)",
     "out[0] = h",
+    "y = out[t - 1]\nout[t] = s",
+    "c = out[t - 1]\nout[t] = h",
+    "out[t - 1] += out[t]",
+    "outputs.append(out[t - 1])\nout[t] = h",
+    "outputs = outputs + [h]",
+    "gain = 0.5 * gain + 1",
     "h = out[t]",
     "h = h + first_h",
     "h = h + first_total",
@@ -154,6 +167,7 @@ AWKWARD = [
 AFTERWARDS = [
     "h += 1",
     "h.mul_(2)",
+    "h.data.mul_(2)",
     "x.add_(1)",
     "s.zero_()",
     "out.mul_(2)",
@@ -168,12 +182,14 @@ AFTERWARDS = [
     "n += len(list(steps)) if 'steps' in locals() else 0",
     "torch._dynamo.graph_break()",
     "torch._dynamo.graph_break()\nh.add_(1)",
+    "torch._dynamo.graph_break()\nfor o in outputs + others:\n    o.add_(1)",
+    "outputs = [h, *outputs]",
 ]
 RETURNED = [
     *["h", "c", "total", "y", "t", "s", "n", "out", "rate", "first_h", "first_total"],
     *["pair", "same_pair", "table", "pair is same_pair", "h is y", "len(same)", "next(numbers)"],
     *["torch.stack(outputs) if outputs else None", "torch.cat(same, 1) if same else None"] * 3,
-    *["outputs[-1] if outputs else None", "outputs", "others"],
+    *["outputs[-1] if outputs else None", "outputs", "others", "same is outputs", "gain"],
 ]
 
 

@@ -1,6 +1,7 @@
 """Each form of loop is traced once for all lengths, and gives what eager code does."""
 
 import collections
+import math
 
 import pytest
 import torch
@@ -316,6 +317,71 @@ def first_and_last_step(cell, x):
     return torch.stack(outputs)
 
 
+@into(FORMS, is_slow=True)
+def step_in_functions_and_fills(cell, x):
+    h = x[0]
+    for t in range(len(x)):
+        h = cell(x[max(t - 1, 0)], h) / math.sqrt(t + 1) + min(1.0, t / 4) + 1 / (t + 1) ** 2
+        h = h + torch.tensor([t] * 4) + h.new_full((4,), fill_value=t)
+        h = torch.where(x[t] > 1, t, h).masked_fill(x[t] < -1, t)
+    return h
+
+
+@into(FORMS)
+def floats_that_advance_by_a_part_of_the_length(cell, x):
+    h, time, discount, interval = x[0], 0.0, 1.0, 1 / len(x)
+    for t in range(len(x)):
+        h = h + interval * cell(x[t] * discount, h + time) + t * interval
+        time += interval
+        discount *= 0.9
+    return h
+
+
+@into(FORMS)
+def first_step_that_computes_nothing(cell, x):
+    h = None
+    for step in x:
+        h = step if h is None else cell(step, h)
+    return h
+
+
+@into(FORMS, loops=2)
+def row_that_the_step_before_wrote(cell, x):
+    alpha, returns = torch.zeros_like(x), x.transpose(0, 1).clone()
+    for t in range(1, len(x)):
+        alpha[t] = cell(x[t], alpha[t - 1].clone())
+    for t in reversed(range(len(x) - 1)):
+        returns[:, t] += 0.9 * returns[:, t + 1]
+    return alpha, returns
+
+
+@into(FORMS)
+def lists_that_are_bound_anew_or_returned(cell, x):
+    h, outputs, earlier = x[0], [x[1]], []
+    for step in x:
+        earlier = [h * 2] + earlier  # noqa: RUF005
+        outputs.append(h := cell(step, h))
+    return outputs, torch.stack([x[0], *earlier]), h
+
+
+@into(FORMS)
+def infinite_derivative_of_a_last_state_that_nothing_uses(cell, x):
+    h, outputs = x[0].exp(), []
+    for t in range(len(x)):
+        outputs.append(h)
+        h = (h * (len(x) - 1 - t)).sqrt()
+    return torch.stack(outputs)
+
+
+@into(FORMS)
+def infinite_derivative_of_a_value_that_is_overwritten(cell, x):
+    h = x[0] * 0
+    for step in x:
+        size = h.square().sum().sqrt()
+        h = cell(step, h)
+    return size
+
+
 @into(FORMS)
 def dropout_and_sampling(cell, x):
     h, chosen = x[0], []
@@ -381,6 +447,33 @@ def test_the_graph_does_not_grow_with_a_fixed_length():
     captured = check(range_and_append, _model(), (5, 200), has_gradients=False, dynamic=False)
     short, long = (len(graph.graph.nodes) for graph in captured.graphs)
     assert (captured.loops, short) == (2, long)
+
+
+def test_a_list_that_outlives_the_graph_has_eager_codes_aliases():
+    def writes(cell, x):
+        h, outputs = x[0], []
+        same = {"outputs": outputs}
+        for step in x:
+            outputs.append(h := cell(step, h) + 1)
+        torch._dynamo.graph_break()
+        h.add_(1), outputs[0].add_(1), outputs.append(h)
+        return same
+
+    captured = check(writes, _model(), (5,), has_gradients=False)
+    (note,) = captured.notes
+    assert captured.loops == 1 and "Stack the list before the break" in note
+
+
+def test_a_total_that_nothing_uses_gets_no_gradient():
+    def penalized(cell, x):
+        h, penalty = x[0] * 0, x.new_zeros(())
+        for step in x:
+            penalty = penalty + h.square().sum().sqrt()
+            h = cell(step, h)
+        penalty = penalty / len(x)
+        return h
+
+    assert check(penalized, _model(), (5,), backend=Lowered()).loops == 1
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell])

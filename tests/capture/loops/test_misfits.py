@@ -83,18 +83,36 @@ def older_output(cell, x):
 
 
 @into(MISFITS, reason=Reason.OUTPUTS)
-def returned_list(cell, x):
+def returned_list_of_views(cell, x):
     h, outputs = x[0], []
     for step in x:
-        outputs.append(h := cell(step, h))
-    return outputs
+        h = cell(step, h)
+        outputs.append(step)
+    return outputs, h
+
+
+@into(MISFITS, reason=Reason.OUTER_LIST)
+def list_on_the_module(cell, x):
+    h = x[0]
+    for step in x:
+        cell.log.append(h := cell(step, h).detach())
+    return h
+
+
+@into(MISFITS, reason=Reason.TEST)
+def counts_down_to_a_false_value(cell, x):
+    h, left = x[0], len(x)
+    while left:
+        left -= 1
+        h = cell(x[left], h)
+    return h
 
 
 @into(MISFITS, reason=Reason.WRITE)
-def reads_the_row_that_it_wrote(cell, x):
+def reads_a_row_that_it_wrote_two_steps_ago(cell, x):
     out = x.clone()
-    for t in range(1, len(x)):
-        out[t] = out[t - 1] / 2 + x[t]
+    for t in range(2, len(x)):
+        out[t] = out[t - 2] / 2 + x[t]
     return out
 
 
@@ -125,6 +143,32 @@ def last_state_written_before_the_stack(cell, x):
     return torch.stack(outputs)
 
 
+@into(MISFITS, reason=Reason.ALIAS)
+def last_state_written_through_its_data(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        outputs.append(h := cell(step, h) + 1)
+    h.data.mul_(2)
+    return torch.stack(outputs)
+
+
+@into(MISFITS, reason=Reason.ALIAS)
+def last_state_detached_in_place(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        outputs.append(h := cell(step, h))
+    h.detach_()
+    return torch.stack(outputs)
+
+
+@into(MISFITS, reason=Reason.TENSOR)
+def asks_whether_two_outputs_are_one(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        outputs.append(h := cell(step, h))
+    return h * (outputs[0] is outputs[0])
+
+
 @into(MISFITS, reason=Reason.TENSOR)
 def asks_whether_the_state_is_the_first(cell, x):
     h = first = x[0]
@@ -137,13 +181,13 @@ def _model():
     cell = Cell()
     cell.norm, cell.layers = nn.BatchNorm1d(4), nn.ModuleList(Cell() for _ in range(5))
     cell.stacked = nn.Parameter(torch.randn(5, 4, 4) / 2)
-    cell.calls = 0
+    cell.calls, cell.log = 0, []
     return cell
 
 
 def _source_of_loop(function):
     lines, first = inspect.getsourcelines(function)
-    offset = next(i for i, line in enumerate(lines) if line.startswith("    for "))
+    offset = next(i for i, line in enumerate(lines) if line.startswith(("    for ", "    while ")))
     return f"{__file__}:{first + offset}"
 
 
