@@ -1,6 +1,7 @@
 """The Simple Recurrent Unit (Lei et al., 2018).
 
-Arguments, defaults, initial distributions and state dicts are those of the `sru` package.
+Arguments, defaults, initial distributions and state dicts are those of the `sru` package 2.6.
+The checkpoints of its 3.0 branch load too.
 """
 
 import copy
@@ -16,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fxcast.errors import warn
 from fxcast.ops import packed_sequence
 from fxcast.ops.sru_scan import sru
+from fxcast.torch_internals import nn_modules
 
 
 # `symbolic_trace` knows no shapes, nor whether `c0` will be None, so it calls this at run time.
@@ -53,6 +55,34 @@ def _describe(module: nn.Module) -> str:
         if isinstance(value, int | float) and value != parameter.default:
             parts.append(f"{name}={value}")
     return ", ".join(parts)
+
+
+def _names_in_version_3(cell: "SRUCell") -> dict[str, str]:
+    """The 3.0 branch computes the gates with `nn.Linear`s, whose weights are ours transposed."""
+    if cell.weight_proj is None:
+        return {"transform_module.weight": "weight"}
+    return {"transform_module.0.weight": "weight_proj", "transform_module.1.weight": "weight"}
+
+
+def _read_version_3(cell: "SRUCell", state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Give the entries of a 3.0 checkpoint our names. Any that fit no parameter keep theirs."""
+    theirs = f"{prefix}transform_module."
+    if not (found := [key.removeprefix(prefix) for key in state if key.startswith(theirs)]):
+        return
+    if cell.custom_m is not None:
+        names = {name: name.replace("transform_module", "custom_m", 1) for name in found}
+    elif set(found) != set(names := _names_in_version_3(cell)):
+        errors = rest[-1]
+        errors.append(
+            f"{prefix}transform_module has {[x.partition('.')[2] for x in found]}, which do not "
+            f"fit a cell with a projection of size {cell.projection_size}. Build the SRU with the "
+            "checkpoint's projection_size, or with its transform_module as custom_m"
+        )
+        return
+    for old, new in names.items():
+        if prefix + new not in state:
+            value = state.pop(prefix + old)
+            state[prefix + new] = value.t().contiguous() if cell.custom_m is None else value
 
 
 class SRUCell(nn.Module):
@@ -218,6 +248,10 @@ class SRUCell(nn.Module):
     def _mask(self, input: Tensor, size: int, probability: float) -> Tensor:
         kept = 1 - probability
         return self.bias.new_empty((input.size(-2), size)).bernoulli_(kept) / kept
+
+    def _load_from_state_dict(self, *args: Any) -> None:  # type: ignore[override]
+        _read_version_3(self, *args)
+        nn_modules.load_own_state(self, *args)
 
     def extra_repr(self) -> str:
         return _describe(self)

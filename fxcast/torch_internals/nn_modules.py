@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -36,6 +37,18 @@ def pre_hooks(module: torch.nn.Module) -> list[object]:
 def weight_names(recurrent: Any) -> list[str]:
     """The parameters of an `nn.RNNBase`, in the order in which `torch.lstm` takes them."""
     return recurrent._flat_weights_names
+
+
+load_own_state = torch.nn.Module._load_from_state_dict
+
+
+def replace_parameter(module: torch.nn.Module, name: str, new: torch.nn.Parameter) -> None:
+    """An `nn.RNNBase` has a second list of its parameters, and weak references to them."""
+    setattr(module, name, new)
+    if isinstance(module, torch.nn.RNNBase):
+        module._flat_weight_refs = [
+            x if x is None else weakref.ref(x) for x in module._flat_weights
+        ]
 
 
 def replace_submodule(root: torch.nn.Module, path: str, new: torch.nn.Module) -> None:

@@ -125,6 +125,38 @@ def test_a_stored_state_dict_of_the_package_gives_its_stored_results():
     assert_near(model(torch.tensor(stored["input"])), expected, 1e-5)
 
 
+VERSION_3 = json.loads(Path(__file__).with_name("sru_3_0_0.json").read_text())
+"""Made by sru 3.0.0.dev6. The last has a square weight, which would also load untransposed."""
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("stored", VERSION_3, ids=["plain", "projected", "square"])
+def test_a_checkpoint_of_version_3_gives_its_stored_results(stored, assign):
+    model = nn.Sequential(SRU(**stored["options"]))
+    state = {f"0.{name}": torch.tensor(x) for name, x in stored["state_dict"].items()}
+    keys = list(state)
+    model.load_state_dict(state, assign=assign)
+    assert list(state) == keys
+    expected = [torch.tensor(result) for result in stored["results"]]
+    assert_near(model(torch.tensor(stored["input"])), expected, 1e-5)
+
+
+def test_a_transform_module_of_version_3_loads_into_custom_m():
+    stored = VERSION_3[1]
+    gates = nn.Sequential(nn.Linear(3, 2, bias=False), nn.Linear(2, 9, bias=False))
+    model = SRU(**stored["options"], custom_m=gates)
+    model.load_state_dict({name: torch.tensor(x) for name, x in stored["state_dict"].items()})
+    expected = [torch.tensor(result) for result in stored["results"]]
+    assert_near(model(torch.tensor(stored["input"])), expected, 1e-5)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_checkpoint_of_version_3_with_another_projection_is_refused(strict):
+    state = {name: torch.tensor(x) for name, x in VERSION_3[1]["state_dict"].items()}
+    with pytest.raises(RuntimeError, match="with the checkpoint's projection_size"):
+        SRU(3, 3, 1).load_state_dict(state, strict=strict)
+
+
 @pytest.mark.parametrize("half_output", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_autocast_keeps_the_cell_in_float32(dtype, half_output):
