@@ -4,6 +4,7 @@
 """
 
 from fxcast import _old_names, amp, nn
+from fxcast.deploy.freezing import freeze
 from fxcast.diagnose.calibrate import calibrate
 from fxcast.diagnose.compare import compare
 from fxcast.diagnose.explain import explain
@@ -23,6 +24,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "freeze",
     "nn",
     "report",
     "transform",

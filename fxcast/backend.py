@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from fxcast import capture, formats, pipeline, reporting
-from fxcast.analysis import selectors
+from fxcast.analysis import frozen_models, selectors
 from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import warn
@@ -21,6 +21,7 @@ from fxcast.ops import library, linear
 from fxcast.ops.routes import tuning
 from fxcast.passes.lift_copies import lift_copies
 from fxcast.passes.lower_loops import lower_loops
+from fxcast.passes.read_frozen import read_frozen
 from fxcast.policy import auto
 from fxcast.policy.options import Options, parse
 from fxcast.reporting import coverage, records
@@ -56,7 +57,8 @@ def compile_graph(
     scopes: Scopes,
     region: Region | None,
 ) -> Callable[..., Any]:
-    policy, notes = auto.settled(chosen.policy, example_inputs), []
+    policy = frozen_models.policy_for(scopes.root, chosen.policy, example_inputs)
+    policy, notes = auto.settled(policy, example_inputs), []
     is_negated = any(isinstance(x, torch.Tensor) and x.is_neg() for x in example_inputs)
     if is_negated and chosen.compiler == "inductor":
         chosen = chosen._replace(compiler="aot_eager")
@@ -74,8 +76,9 @@ def compile_graph(
     # Taken out, because the module's attributes are part of Inductor's cache key.
     record = module.meta.pop("fxcast_record")
     record.notes += notes
+    compiler = read_frozen(subclasses.without_labels(compiler), module, example_inputs)
     lower_loops(module, record, _step_options(chosen) if target is Target.INDUCTOR else None)
-    compiled = lift_copies(subclasses.without_labels(compiler), module, example_inputs, policy)
+    compiled = lift_copies(compiler, module, example_inputs, policy)
     if _is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
     fx_graphs.forget_arguments(module)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from fxcast import ops
-from fxcast.analysis import nodes, selectors, weight_casts
+from fxcast.analysis import frozen_models, nodes, selectors, weight_casts
 from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.loops import Group, Loop, is_loop
 from fxcast.analysis.scopes import Scopes
@@ -36,6 +36,7 @@ from fxcast.passes.open_modules import open_modules
 from fxcast.passes.open_steps import open_steps
 from fxcast.passes.out_of_place import out_of_place
 from fxcast.passes.plan import plan
+from fxcast.passes.read_frozen import with_plain_values
 from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
@@ -44,6 +45,7 @@ from fxcast.passes.split_loops import split_loops
 from fxcast.policy import Policy, PolicyOrPath, auto, lists, names, resolve
 from fxcast.reporting import coverage, unrolled
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
+from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import fx_graphs
 
 _log = logging.getLogger(__name__)
@@ -138,6 +140,9 @@ def rewrite(
     mark_module(module)
     exact = any(nodes.value(node) is not None for node in module.graph.nodes)
     tensors = [*examples, *module.parameters(), *module.buffers()]
+    if any(isinstance(tensor, FrozenWeight) for tensor in tensors):
+        with_plain_values(module)
+    policy = frozen_models.policy_for(scopes.root, policy, tensors)
     context = Context(module, auto.settled(policy, tensors), target, scopes, exact, tensors={})
     context.examples = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
     context.trains = target is Target.MODULE or not exact or _records_gradients(module.graph)
@@ -149,6 +154,8 @@ def rewrite(
     if faster and faster != context.policy.dtype and any(x.planned_half for x in result.rows):
         result.faster_dtype = names.of_dtype(faster)
     result.notes += unrolled.notes_on(gm)
+    if frozen := frozen_models.mark_of(scopes.root):
+        result.notes += frozen.notes
     result.unmatched_rules = list(map(selectors.describe, scopes.unmatched(policy)))
     module.meta["fxcast_record"] = result
     return module

@@ -13,6 +13,7 @@ from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
 from fxcast.policy import lists
 from fxcast.runtime import cache, casts, copies, half
+from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import fakes, fx_graphs
 
 _OUTERMOST_INPUT = "fxcast_outermost_input"
@@ -46,7 +47,7 @@ def follow_into_body(operand: Node, placeholder: Node, outer: Facts, body: Facts
         placeholder.meta[_OUTERMOST_INPUT] = outermost_input(operand)
 
 
-def _viewed(node: Node) -> Node | None:
+def viewed(node: Node) -> Node | None:
     """The tensor whose values `node` only selects or rearranges."""
     source = node.args[0] if node.args else None
     if op_name(node) not in lists.VIEWS or node.op == "call_module" or not isinstance(source, Node):
@@ -69,7 +70,7 @@ def _find_bases(graph: Graph, facts: Facts) -> dict[Node, Node | None]:
     for node in graph.nodes:
         if nodes.is_parameter(node, facts.tensors) or _is_buffer(node, facts):
             bases[node] = node
-        elif (source := _viewed(node)) in bases:
+        elif (source := viewed(node)) in bases:
             bases[node] = bases[source]
         elif node.all_input_nodes and all(x in bases for x in node.all_input_nodes):
             bases[node] = None
@@ -95,7 +96,9 @@ def _obstacle(weight: Node | None, facts: Facts) -> str | None:
             return "its shape is dynamic"
     # The real parameter behind a fake or meta one is judged when the graph runs.
     is_stand_in = fakes.fake_mode_of(tensor) or tensor.is_meta
-    if is_stand_in and nodes.is_parameter(weight, facts.tensors):
+    if (is_stand_in or isinstance(tensor, FrozenWeight)) and nodes.is_parameter(
+        weight, facts.tensors
+    ):
         return None
     return cache.why_not_cached(tensor)
 

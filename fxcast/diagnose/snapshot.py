@@ -52,14 +52,15 @@ def keeping_random_state() -> Iterator[None]:
         undo()
 
 
-def _tensor_state(tensor: Tensor) -> Undo:
+def _tensor_state(tensor: Tensor, keeps_weights: bool) -> Undo:
     if nn.parameter.is_lazy(tensor):
         raise ValueError("the model has a lazy module that is not initialized. Call it once first")
     memory, was_leaf, requires_grad = tensor.detach(), tensor.is_leaf, tensor.requires_grad
     grad = tensor.grad if was_leaf else None
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+    is_kept = is_dense and (keeps_weights or not isinstance(tensor, nn.Parameter))
     # On the CPU, where a second copy of the weights is most likely to fit.
-    values = memory.to("cpu", copy=True) if is_dense and type(memory) is Tensor else None
+    values = memory.to("cpu", copy=True) if is_kept and type(memory) is Tensor else None
 
     def undo() -> None:
         if was_leaf and not tensor.is_leaf:
@@ -122,7 +123,9 @@ def _reached_by(function: Any) -> list[Any]:
 
 
 class Snapshot:
-    def __init__(self) -> None:
+    def __init__(self, keeps_weights: bool = True) -> None:
+        """Without `keeps_weights` no parameter is copied, and a write to one is not undone."""
+        self._keeps_weights = keeps_weights
         self._seen: dict[int, Any] = {}
         self._undo = [_random_state()]
 
@@ -137,7 +140,7 @@ class Snapshot:
         self._seen[id(value)] = value
         held: Iterable[Any] = ()
         if isinstance(value, Tensor):
-            self._undo.append(_tensor_state(value))
+            self._undo.append(_tensor_state(value, self._keeps_weights))
             held = [value.grad] if value.is_leaf else []
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]

@@ -113,13 +113,13 @@ Runner = Callable[[Traced, Sequence[Any]], Any]
 class Tracer:
     """A Dynamo backend whose graphs do what the current `Runner` says."""
 
-    def __init__(self, model: Callable[..., Any]) -> None:
+    def __init__(self, model: Callable[..., Any], keeps_weights: bool) -> None:
         from fxcast import backend
 
         # The capture hooks look for fxcast's backend under this name, as in torch's own wrappers.
         self.compiler_fn = backend.fxcast
         self.model = model
-        self.snapshot = Snapshot()
+        self.snapshot = Snapshot(keeps_weights)
         self.snapshot.add(model, depth=1)
         self._graphs: list[Traced] = []
         self._products: dict[object, Traced] = {}
@@ -211,13 +211,13 @@ def _check_arguments(model: Callable[..., Any], call: Call) -> None:
 
 
 @contextlib.contextmanager
-def tracing(model: Callable[..., Any]) -> Iterator[Tracer]:
+def tracing(model: Callable[..., Any], keeps_weights: bool = True) -> Iterator[Tracer]:
     from fxcast.torch_internals.frames import unwrapped
     from fxcast.torch_internals.isolation import isolated
 
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a function, got {model!r:.60}")
-    tracer = Tracer(unwrapped(model) if isinstance(model, nn.Module) else model)
+    tracer = Tracer(unwrapped(model) if isinstance(model, nn.Module) else model, keeps_weights)
     try:
         with isolated(tracer):
             yield tracer

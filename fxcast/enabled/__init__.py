@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from fxcast.analysis import frozen_models
 from fxcast.enabled import entries
 from fxcast.enabled.session import Session
 from fxcast.policy import PolicyOrPath
@@ -27,7 +28,9 @@ def enable(model: Model, *, policy: PolicyOrPath | None = None, **options: Any) 
         options: those of the backend, such as `dtype` or `compiler`.
     """
     root = _root(model)
-    session = Session(root, parse({"policy": policy, **options}))
+    given = parse({"policy": policy, **options})
+    chosen = frozen_models.policy_for(root, given.policy, root.parameters())
+    session = Session(root, given._replace(policy=chosen))
     disable(root)
     entries.install(session)
     return model

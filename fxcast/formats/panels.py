@@ -74,6 +74,14 @@ class Panels(WeightFormat):
         runs = slice(start // WIDTH, count(end))
         return copy[runs, :, :, depth] if self.side == 0 else copy[:, depth, runs]
 
+    def rows(self, copy: Tensor, shape: Sequence[int], indices: Tensor) -> Tensor:
+        """As `F.embedding`, it refuses an index that would wrap around, or reach the padding."""
+        beyond = count(shape[0]) * WIDTH
+        indices = torch.where((indices < 0) | (indices >= shape[0]), beyond, indices)
+        flat = indices.reshape(-1)
+        found = copy[flat // WIDTH, flat % WIDTH] if self.side == 0 else copy[0][flat]
+        return found.flatten(1)[:, : shape[1]].reshape(*indices.shape, shape[1])
+
     @staticmethod
     def shapes(rows: int, columns: int, gates: int) -> Sequence[tuple[int, ...]]:
         of_rows = gates * count(rows // gates), WIDTH, 1, columns

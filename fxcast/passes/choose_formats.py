@@ -14,10 +14,11 @@ from torch.fx import Graph, Node
 from fxcast.analysis import nodes, weight_casts
 from fxcast.analysis.facts import Target
 from fxcast.analysis.nodes import op_name, value
-from fxcast.formats import WeightFormat
+from fxcast.formats import PLAIN, WeightFormat, named
 from fxcast.passes import builder
 from fxcast.passes.context import Context, Window
 from fxcast.runtime import copies
+from fxcast.runtime.frozen import FrozenWeight
 
 
 def _is_weight(view: Node) -> bool:
@@ -87,6 +88,17 @@ def _choose(
     return format if format.suits(shape, (window.spans for window in windows.values())) else None
 
 
+def _as_stored(
+    weight: FrozenWeight, wanted: WeightFormat, windows: dict[Node, Window]
+) -> WeightFormat | None:
+    """A frozen weight is read as it lies, if it can be: another format is made for each call."""
+    if (stored := named(weight.key)) == PLAIN:
+        return None
+    is_readable = not (stored.is_private or wanted.is_private)
+    blocks = (window.spans for window in windows.values())
+    return stored if is_readable and stored.suits(weight.shape, blocks) else wanted
+
+
 def choose_formats(graph: Graph, context: Context) -> None:
     steady = weight_casts.find_casts(graph, context).steady
     retype = builder.Retyper(context.policy.dtype)
@@ -99,6 +111,8 @@ def choose_formats(graph: Graph, context: Context) -> None:
         found = ((x, _window(x.all_input_nodes[0], tensor.shape)) for x in context.walk(casts))
         windows = {cast: window for cast, window in found if window}
         if len(windows) < len(casts) or not (format := _choose(tensor.shape, windows, context)):
+            continue
+        if isinstance(tensor, FrozenWeight) and not (format := _as_stored(tensor, format, windows)):
             continue
         if not format.serves(tensor) and context.target is not Target.MODULE:
             continue

@@ -18,6 +18,7 @@ from fxcast.formats import Flat
 from fxcast.passes import builder
 from fxcast.passes.context import Context
 from fxcast.runtime import cache, casts, copies
+from fxcast.runtime.frozen import FrozenWeight
 
 _MOST_MODULES_NAMED = 3
 
@@ -118,9 +119,12 @@ def _note(reason: str, skipped: list[Node], context: Context) -> str:
 
 
 def hoist_weights(graph: Graph, context: Context) -> None:
-    if context.policy.weight_cache == "off":
+    frozen = {node for node, x in context.tensors.items() if isinstance(x, FrozenWeight)}
+    if context.policy.weight_cache == "off" and not frozen:
         return
     steady, others = weight_casts.find_casts(graph, context)
+    if context.policy.weight_cache == "off":
+        steady, others = {cast: x for cast, x in steady.items() if x in frozen}, {}
     context.notes += [_note(reason, found, context) for reason, found in others.items()]
     if not steady:
         return

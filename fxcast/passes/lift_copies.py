@@ -4,9 +4,11 @@ The copies that a checkpoint's body reads become its operands, so forward and re
 them with the rest of the graph.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -14,7 +16,8 @@ from fxcast.analysis import nodes, weight_casts
 from fxcast.formats import PLAIN
 from fxcast.formats.plain import Key
 from fxcast.policy import Policy
-from fxcast.runtime import cache, copies
+from fxcast.runtime import cache, copies, frozen
+from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import fakes, fx_graphs
 
 
@@ -74,6 +77,20 @@ def _lift(module: GraphModule) -> dict[_Packed, list[Node]]:
     return lifted
 
 
+def _with_frozen(
+    fetch: Callable[[tuple[Any, ...]], Sequence[Tensor]],
+    frozen_copies: dict[int, tuple[int, Key | None]],
+    dtype: torch.dtype,
+    args: tuple[Any, ...],
+) -> Sequence[Tensor]:
+    """Dynamo's guards have seen to a frozen weight's format, and its copy is never stale."""
+    found = [*fetch(args)]
+    for place, (position, key) in frozen_copies.items():
+        weight = args[position]
+        found.insert(place, weight.copy_in(dtype, key) if key else weight.rounded)
+    return found
+
+
 def lift_copies(
     compile_graph: Callable[..., Any],
     module: GraphModule,
@@ -84,17 +101,33 @@ def lift_copies(
     inputs = [node.target for node in module.graph.find_nodes(op="placeholder")]
     dtype, mode = policy.dtype, policy.weight_cache
     positions: list[int] = []
-    layouts, examples = [], []
+    layouts, examples = list[cache.Layout](), list[Tensor]()
+    frozen_copies: dict[int, tuple[int, Key | None]] = {}
+    """By its place among the copies: a frozen weight's position, and any other format for it."""
     for format, weights in _lift(module):
-        layouts.append((format, range(len(positions), len(positions) + len(weights))))
-        for name in weights:
-            positions.append(inputs.index(name))
-            example = copies.pack_weight(example_inputs[positions[-1]], dtype, format)
-            examples.append(example if len(weights) == 1 else _misaligned(example))
+        own = [inputs.index(name) for name in weights]
+        stored = [x for index in own if isinstance(x := example_inputs[index], FrozenWeight)]
+        if len(stored) == len(own) > 1:
+            frozen.gather(stored, format)
+        elif not stored:
+            layouts.append((format, range(len(positions), len(positions) + len(own))))
+        for position in own:
+            weight = example_inputs[position]
+            example = copies.pack_weight(weight, dtype, format)
+            if isinstance(weight, FrozenWeight):
+                frozen_copies[len(examples)] = (
+                    position,
+                    None if example is weight.rounded else format,
+                )
+            else:
+                positions.append(position)
+            examples.append(example.detach() if len(own) == 1 else _misaligned(example))
     if not examples:
         return compile_graph(module, example_inputs)
     with fakes.static_shapes(examples):
         compiled = compile_graph(module, [*example_inputs, *examples])
 
-    fetch = cache.fetcher(positions, dtype, mode, layouts)
+    fetch = cache.fetcher(positions, dtype, mode, layouts) if positions else lambda args: ()
+    if frozen_copies:
+        fetch = functools.partial(_with_frozen, fetch, frozen_copies, dtype)
     return lambda *args: compiled(*args, *fetch(args))

@@ -9,6 +9,7 @@ from fxcast.passes.context import Context
 from fxcast.policy import names
 from fxcast.reporting import GraphRecord, Row
 from fxcast.runtime import casts, copies
+from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import fakes
 
 
@@ -57,7 +58,11 @@ def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
         ],
         casts_inserted=sum(node.target in inserted for node in context.module.graph.nodes)
         + len(context.cached),
-        cached={id(x): x.numel() * context.policy.dtype.itemsize for x in context.cached.values()},
+        cached={
+            id(x): x.numel() * context.policy.dtype.itemsize
+            for x in context.cached.values()
+            if not isinstance(x, FrozenWeight)
+        },
         notes=context.notes,
         scales_gradients=context.scales_gradients if context.rounds_gradients else None,
     )

@@ -8,10 +8,14 @@ from torch import Tensor
 from fxcast import formats
 from fxcast.formats.plain import Key, Spans
 from fxcast.runtime import casts
+from fxcast.runtime.frozen import FrozenWeight
 
 
 def fresh_copies(weights: Sequence[Tensor], dtype: torch.dtype, key: Key) -> list[Tensor]:
     """`narrow` of each weight, detached, and in a format if that serves them all."""
+    if len(weights) == 1 and isinstance(only := weights[0], FrozenWeight):
+        if not casts.in_autocast(only):
+            return [only.copy_in(dtype, key)]
     format, weights = formats.named(key), [weight.detach() for weight in weights]
     if all(casts.is_narrowed(weight) and format.serves(weight) for weight in weights):
         return format.pack(weights, dtype)

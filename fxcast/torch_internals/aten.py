@@ -7,6 +7,7 @@ import torch
 torch_functions = torch._C._VariableFunctions
 pack_padded = torch._pack_padded_sequence
 pad_packed = torch._pad_packed_sequence
+to_copy = torch.ops.aten._to_copy.default
 weight_norm = torch._weight_norm
 
 

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from fxcast.torch_internals.python_dispatch import Wrapper
+
+_AS_PLAIN = (FakeTensor, FunctionalTensor, Wrapper)
 _PLAIN_FUNCTIONS = (Tensor.__torch_function__.__func__, torch._C._disabled_torch_function_impl)  # type: ignore[attr-defined]
 
 
@@ -26,7 +29,7 @@ def is_distributed(tensor: object) -> bool:
 
 def overrides_dispatch(tensor: Tensor) -> bool:
     """Whether it has ops of its own, and may know none but torch's."""
-    if type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, FakeTensor | FunctionalTensor):
+    if type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, _AS_PLAIN):
         return False
     if _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         return False
@@ -35,7 +38,7 @@ def overrides_dispatch(tensor: Tensor) -> bool:
 
 def overrides_ops(tensor: Tensor) -> bool:
     """At either level. Dynamo has already traced through a `__torch_function__`."""
-    if type(tensor) in (Tensor, nn.Parameter):
+    if type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, Wrapper):
         return False
     function = getattr(type(tensor).__torch_function__, "__func__", type(tensor).__torch_function__)
     overrides_functions = function not in _PLAIN_FUNCTIONS and torch._C._is_torch_function_enabled()

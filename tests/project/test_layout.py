@@ -29,6 +29,7 @@ LAYERS = [
     "backend",
     "enabled",
     "diagnose",
+    "deploy",
     "amp",
     "nn",
     "integrations",

@@ -1,0 +1,1 @@
+"""Ways to ship a model with half weights."""

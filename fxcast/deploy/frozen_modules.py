@@ -1,0 +1,90 @@
+"""What a module with frozen weights does differently: its state dict, `train` and `to`.
+
+Hooks and shadows are plain functions of the module, so a copy or a pickle gets its own.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxcast.runtime import frozen
+from fxcast.runtime.frozen import FrozenWeight
+from fxcast.torch_internals import nn_modules
+
+Place = tuple[nn.Module, str]
+_HAS_HOOKS = "fxcast_has_frozen_weights"
+
+
+def places(model: nn.Module) -> dict[int, list[Place]]:
+    """Where each parameter is kept, by its `id`. A tied one has several places."""
+    found: dict[int, list[Place]] = {}
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False):
+            found.setdefault(id(weight), []).append((module, name))
+    return found
+
+
+def replace(where: list[Place], weight: Tensor) -> None:
+    parameter = frozen.as_parameter(weight)
+    for module, name in where:
+        nn_modules.replace_parameter(module, name, parameter)
+
+
+def _frozen_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, FrozenWeight]]:
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        if isinstance(weight, FrozenWeight):
+            yield prefix + name, weight
+
+
+def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    """Tied weights share a tensor, as in any state dict. `keep_vars` keeps the parameters."""
+    saved: dict[int, Tensor] = {}
+    for key, weight in _frozen_weights(module, prefix):
+        if (entry := state.get(key)) is None or entry is weight:
+            continue
+        if isinstance(entry, FrozenWeight):
+            entry = entry.half_values().contiguous().detach()
+            # safetensors refuses the parts of cuDNN's buffer.
+            entry = entry if entry.untyped_storage().nbytes() == entry.nbytes else entry.clone()
+        state[key] = saved.setdefault(id(weight.rounded), entry)
+
+
+def _keep_frozen(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """With `assign=True`, the plain half tensors themselves would become the parameters."""
+    if metadata.get("assign_to_params_buffers"):
+        for key, weight in _frozen_weights(module, prefix):
+            entry = state.get(key)
+            if type(entry) in (Tensor, nn.Parameter) and entry.shape == weight.shape:  # type: ignore[union-attr]
+                frozen.check_range(entry, weight.rounded.dtype)  # type: ignore[arg-type]
+                state[key] = FrozenWeight.of(entry, weight.rounded.dtype, weight.key)  # type: ignore[arg-type]
+
+
+def _train(model: nn.Module, mode: bool = True) -> nn.Module:
+    if mode:
+        raise RuntimeError(frozen.NO_TRAINING)
+    return type(model).train(model, mode)
+
+
+def _convert(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    """torch would swap the weights, which fails once one is compiled, or untie them."""
+    for where in places(model).values():
+        weight = getattr(*where[0])
+        if isinstance(weight, FrozenWeight) and (recurse or where[0][0] is model):
+            replace(where, convert(weight))
+    return getattr(type(model), nn_modules.CONVERTER)(model, convert, recurse)
+
+
+def add_hooks(module: nn.Module) -> None:
+    if not vars(module).get(_HAS_HOOKS):
+        vars(module)[_HAS_HOOKS] = True
+        module.register_state_dict_post_hook(_save_plain)
+        module.register_load_state_dict_pre_hook(_keep_frozen)
+
+
+def shadow_methods(model: nn.Module) -> None:
+    vars(model)["train"] = functools.partial(_train, model)
+    vars(model)[nn_modules.CONVERTER] = functools.partial(_convert, model)
