@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from fxcast.runtime import frozen
 from fxcast.runtime.frozen import FrozenWeight
-from fxcast.torch_internals import nn_modules
+from fxcast.torch_internals import nn_modules, python_dispatch
 
 Place = tuple[nn.Module, str]
-_HAS_HOOKS = "fxcast_has_frozen_weights"
+_IS_ADAPTED = "fxcast_has_frozen_weights"
 
 
 def places(model: nn.Module) -> dict[int, list[Place]]:
@@ -69,22 +69,32 @@ def _train(model: nn.Module, mode: bool = True) -> nn.Module:
     return type(model).train(model, mode)
 
 
-def _convert(model: nn.Module, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-    """torch would swap the weights, which fails once one is compiled, or untie them."""
-    for where in places(model).values():
-        weight = getattr(*where[0])
-        if isinstance(weight, FrozenWeight) and (recurse or where[0][0] is model):
-            replace(where, convert(weight))
-    return getattr(type(model), nn_modules.CONVERTER)(model, convert, recurse)
+def _convert(
+    module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    """torch refuses to move such a weight once it is compiled, and unties it for another dtype."""
+    own = module.named_parameters(recurse=False, remove_duplicate=False)
+    weights = {name: weight for name, weight in own if isinstance(weight, FrozenWeight)}
+    for weight in weights.values():
+        if (converted := convert(weight)) is not weight:
+            python_dispatch.become(weight, frozen.as_parameter(converted))
+    try:
+        for name in weights:
+            nn_modules.replace_parameter(module, name, None)
+        return getattr(type(module), nn_modules.CONVERTER)(module, convert, *args, **kwargs)
+    finally:
+        for name, weight in weights.items():
+            nn_modules.replace_parameter(module, name, weight)
 
 
-def add_hooks(module: nn.Module) -> None:
-    if not vars(module).get(_HAS_HOOKS):
-        vars(module)[_HAS_HOOKS] = True
+def adapt(module: nn.Module) -> None:
+    """For the model, and each module in it that has a frozen weight of its own."""
+    if not vars(module).get(_IS_ADAPTED):
+        vars(module)[_IS_ADAPTED] = True
+        vars(module)[nn_modules.CONVERTER] = functools.partial(_convert, module)
         module.register_state_dict_post_hook(_save_plain)
         module.register_load_state_dict_pre_hook(_keep_frozen)
 
 
-def shadow_methods(model: nn.Module) -> None:
+def refuse_training(model: nn.Module) -> None:
     vars(model)["train"] = functools.partial(_train, model)
-    vars(model)[nn_modules.CONVERTER] = functools.partial(_convert, model)

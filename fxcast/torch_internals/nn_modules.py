@@ -42,7 +42,7 @@ def weight_names(recurrent: Any) -> list[str]:
 load_own_state = torch.nn.Module._load_from_state_dict
 
 
-def replace_parameter(module: torch.nn.Module, name: str, new: torch.nn.Parameter) -> None:
+def replace_parameter(module: torch.nn.Module, name: str, new: torch.Tensor | None) -> None:
     """An `nn.RNNBase` has a second list of its parameters, and weak references to them."""
     setattr(module, name, new)
     if isinstance(module, torch.nn.RNNBase):

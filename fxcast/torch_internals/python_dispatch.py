@@ -46,6 +46,13 @@ class Listener(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
+def become(tensor: Tensor, other: Tensor) -> None:
+    """`torch.utils.swap_tensors`, which does not mind the weak references that Dynamo leaves."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+
+
 def is_composite(op: Op) -> bool:
     """Made of other ops. Autograd opens these, so they arrive only where it is off."""
     return op.namespace == "aten" and op.has_kernel_for_dispatch_key(

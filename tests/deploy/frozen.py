@@ -1,12 +1,23 @@
 """Models to freeze, and references for them."""
 
 import copy
+import gc
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from fxcast.runtime.frozen import FrozenWeight
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """`freeze` runs the collector, which need not walk all of torch each time."""
+    compiled(mlp())(torch.ones(24))
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def compiled(model, compiler="eager", dynamic=None, **options):

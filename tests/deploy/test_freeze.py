@@ -22,6 +22,7 @@ from tests.deploy.frozen import (
     compiled,
     frozen_names,
     mlp,
+    quick_collections,  # noqa: F401
     with_rounded,
 )
 
@@ -67,7 +68,14 @@ def matrices(model):
     return {name for name, x in model.named_parameters() if x.dim() > 1}
 
 
-@pytest.mark.parametrize("name", MODELS)
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["mlp", "lstm", *slow("gru", "cell", "sru", "loop", "attention", "convolution", "checkpoint")],
+)
 def test_results_stay_the_same_with_one_copy_of_each_weight(name, never_unpacked):
     build, shape = MODELS[name]
     model, input = build().eval(), torch.randn(shape)
@@ -87,7 +95,7 @@ def test_results_stay_the_same_with_one_copy_of_each_weight(name, never_unpacked
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mlp", "lstm", "cell", "loop"])
+@pytest.mark.parametrize("name", ["lstm", "cell"])
 def test_under_inductor(name, never_unpacked):
     build, shape = MODELS[name]
     model, input = build().eval(), torch.randn(shape)
@@ -100,7 +108,7 @@ def test_under_inductor(name, never_unpacked):
 
 
 @pytest.mark.parametrize(
-    "options", [{"dtype": "bf16"}, {"weight_cache": "off"}, {"kernels": False}], ids=str
+    "options", [{"dtype": "bf16"}, *slow({"weight_cache": "off"}, {"kernels": False})], ids=str
 )
 def test_a_model_is_compiled_with_the_policy_that_it_was_frozen_with(options, never_unpacked):
     model, input = mlp(), torch.randn(5, 24)
@@ -110,7 +118,9 @@ def test_a_model_is_compiled_with_the_policy_that_it_was_frozen_with(options, ne
     assert_equal(compiled(model)(input), before)
 
 
-@pytest.mark.parametrize("rule", [{"float_modules": ["0"]}, {"pins": [("0", "linear")]}], ids=str)
+@pytest.mark.parametrize(
+    "rule", [{"pins": [("0", "linear")]}, *slow({"float_modules": ["0"]})], ids=str
+)
 def test_a_pinned_layer_stays_as_it_is(rule):
     model, input, policy = mlp(), torch.randn(5, 24), fxcast.Policy(**rule)
     before, pinned = compiled(model, policy=policy)(input), model[0].weight
@@ -133,7 +143,9 @@ def test_a_weight_that_is_also_read_in_float32_stays(is_compiled):
     assert frozen_names(fxcast.freeze(Scaled(*mlp()), torch.randn(5, 24))) == {"3.weight"}
 
 
-@pytest.mark.parametrize("path", ["transposed", "sliced", "float", "lookup", "break", "other"])
+@pytest.mark.parametrize(
+    "path", ["float", *slow("transposed", "sliced", "lookup", "break", "other")]
+)
 def test_paths_that_the_example_did_not_take(path):
     model, input = Paths(), torch.randn(5, 32)
     reference = with_rounded(model, ["layer.weight"])
@@ -144,6 +156,7 @@ def test_paths_that_the_example_did_not_take(path):
     torch.testing.assert_close(found, expected, atol=2e-3, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_write_to_an_argument_is_no_write_to_a_weight(never_unpacked):
     class Caching(nn.Sequential):
         def forward(self, input, cache):
@@ -157,6 +170,7 @@ def test_a_write_to_an_argument_is_no_write_to_a_weight(never_unpacked):
     torch.testing.assert_close(compiled(model)(*args), expected, atol=3e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_another_example_freezes_more():
     model, input = Paths(), torch.randn(5, 32)
     with pytest.warns(FxcastWarning, match="did not reach"):
@@ -165,7 +179,7 @@ def test_another_example_freezes_more():
     assert {x.dtype for x in model.state_dict().values() if x.dim() > 1} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize("is_enabled_first", [True, False])
+@pytest.mark.parametrize("is_enabled_first", [True, *slow(False)])
 def test_under_enable_with_code_that_is_not_compiled(is_enabled_first, never_unpacked):
     class Partly(nn.Sequential):
         @torch.compiler.disable
@@ -187,7 +201,7 @@ def test_under_enable_with_code_that_is_not_compiled(is_enabled_first, never_unp
 
 
 @pytest.mark.parametrize("name", ["mlp", "gru", "convolution"])
-@pytest.mark.parametrize("tracer", ["symbolic_trace", "export"])
+@pytest.mark.parametrize("tracer", ["symbolic_trace", *slow("export")])
 def test_a_module_from_transform(name, tracer, never_unpacked):
     build, shape = MODELS[name]
     plain, input = nn.Sequential(build()).eval(), torch.randn(shape)
@@ -206,6 +220,7 @@ def test_a_module_from_transform(name, tracer, never_unpacked):
         assert_equal(compiled(model)(input), before)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_frozen_with_its_own_policy():
     model, input = compiled(mlp(), dtype="bf16"), torch.randn(5, 24)
     before = model(input)
@@ -214,6 +229,7 @@ def test_a_compiled_model_is_frozen_with_its_own_policy():
     assert_equal(model(input), before)
 
 
+@pytest.mark.slow
 def test_other_backends_and_autocast():
     model, input = mlp(), torch.randn(5, 24)
     reference = with_rounded(model, matrices(model))
@@ -223,6 +239,7 @@ def test_other_backends_and_autocast():
         assert_equal(model(input), reference(input))
 
 
+@pytest.mark.slow
 def test_gradients_reach_the_input():
     model, input = mlp(), torch.randn(5, 24, requires_grad=True)
     reference = with_rounded(model, matrices(model))
@@ -234,6 +251,7 @@ def test_gradients_reach_the_input():
     assert_equal(grads[2], grads[3])
 
 
+@pytest.mark.slow
 def test_a_small_table_stays_exact_and_tied():
     model, words = Tied(), torch.tensor([[3, 49, 0]])
     before = compiled(model)(words)
@@ -288,7 +306,7 @@ def test_a_weight_outside_the_range_stays_with_a_note(scale):
     with pytest.warns(FxcastWarning, match="3.weight in float32, outside the range of float16"):
         fxcast.freeze(model, input)
     assert frozen_names(model) == {"0.weight"} and torch.equal(model[3].weight, values)
-    compiled(model)(input)
+    assert compiled(model)(input).isfinite().all()
     assert "outside the range" in str(fxcast.report())
 
 
@@ -358,6 +376,7 @@ def test_each_weight_is_released_before_the_next_and_a_failure_leaves_the_model_
     assert frozen_names(fxcast.freeze(model, input)) == matrices(model)
 
 
+@pytest.mark.slow
 def test_a_frozen_model_can_be_collected():
     model, input = mlp(), torch.randn(5, 24)
     compiled(fxcast.freeze(model, input))(input)

@@ -13,7 +13,13 @@ import fxcast
 from fxcast.formats import PLAIN, Flat, Pairs, Panels
 from fxcast.runtime import frozen
 from fxcast.runtime.frozen import FrozenWeight
-from tests.deploy.frozen import assert_equal, compiled, frozen_names, with_rounded
+from tests.deploy.frozen import (
+    assert_equal,
+    compiled,
+    frozen_names,
+    quick_collections,  # noqa: F401
+    with_rounded,
+)
 
 INPUT = torch.linspace(-1, 1, 4 * 3 * 24).view(4, 3, 24)
 MATRICES = {"first.weight", "lstm.weight_ih_l0", "lstm.weight_hh_l0"}
@@ -106,12 +112,13 @@ def test_a_pickle_holds_no_packed_layout(model, reference):
 
 def test_it_moves_after_it_was_compiled(model):
     run = compiled(model)
-    before = run(INPUT)
+    before, weight = run(INPUT), model.first.weight
+    model.lstm.cpu()
     assert_equal(run.to("cpu").float().share_memory()(INPUT), before)
     assert model.first.weight.rounded.is_shared()
     nn.Sequential(model).to("meta")
     assert frozen_names(model) == MATRICES and model.first.weight is model.second.weight
-    assert model.first.weight.rounded.shape == (24, 24)
+    assert model.first.weight is weight and weight.is_meta and weight.rounded.shape == (24, 24)
     assert model(INPUT.to("meta")).shape == before.shape
 
 

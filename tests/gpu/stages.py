@@ -53,6 +53,7 @@ def stages(folder, is_rehearsal):
         _tests("faults", "faults.log", f"{programs}::TestFaults", "test_tuning.py", workers=many),
         _tests("gradient scale", "faults.log", "check_gradients.py", workers=many),
         _tests("scans", "faults.log", "check_loops.py", workers=many),
+        _tests("freeze", "faults.log", "check_frozen.py", workers=many),
         _tests("enable", "faults.log", programs, matching="enabled_model"),
         _tests("language model", "language_model.log", programs, matching="language_model"),
         _tests("self-check", "triton.log", programs, matching="self_check"),
