@@ -51,6 +51,14 @@ def test_one_graph_trains_at_any_length_and_batch(compiler):
     assert f"fxcast scan, {how}" in {row.kernel for row in fxcast.report().rows}
 
 
+def test_a_scan_of_two_steps_takes_no_graph_of_its_own():
+    model = elman()
+    call = torch.compile(model, backend="fxcast", dynamic=True, options={"compiler": "aot_eager"})
+    for input in (steps(5), steps(2)):
+        assert_close(gradients(model, call, input), gradients(model, model, input))
+    assert is_one_scan()
+
+
 def test_weights_come_from_the_cache_once_for_the_whole_loop():
     model = elman().requires_grad_(False)
     call = compiled(model)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.misc import NullVariable
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -29,6 +30,7 @@ _ASKED_IN_PASSING = (
     variables.DeletedVariable,
     variables.NNModuleVariable,
     variables.UnspecializedNNModuleVariable,
+    LocalGeneratorObjectVariable,
     NullVariable,
 )
 """Dynamo tests for these wherever it moves a value, as into a call or out of a closure."""

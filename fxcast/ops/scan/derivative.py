@@ -118,7 +118,7 @@ class Derivative:
         """The gradients by the place of their argument."""
         items = iter(saved)
         rows = [next(items) for _ in self._kept]
-        rows += [torch.cat([rows[earlier][1:], next(items)[None]]) for _, earlier in self._later]
+        rows += [torch.cat([rows[earlier], next(items)[None]])[1:] for _, earlier in self._later]
         rows += [grads[place] for place in self.differentiable if place >= self._states]
         constants = [next(items) for _ in self._constants]
         states = [grads[place] for place in self._carried]

@@ -365,6 +365,14 @@ def lists_that_are_bound_anew_or_returned(cell, x):
 
 
 @into(FORMS)
+def list_as_the_only_result(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        outputs.append(h := cell(step, h))
+    return outputs
+
+
+@into(FORMS)
 def infinite_derivative_of_a_last_state_that_nothing_uses(cell, x):
     h, outputs = x[0].exp(), []
     for t in range(len(x)):
