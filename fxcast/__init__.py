@@ -4,6 +4,8 @@
 """
 
 from fxcast import _old_names, amp, nn
+from fxcast.deploy import exporting as _exporting
+from fxcast.deploy.exporting import export
 from fxcast.deploy.freezing import freeze
 from fxcast.diagnose.calibrate import calibrate
 from fxcast.diagnose.compare import compare
@@ -24,6 +26,7 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "export",
     "freeze",
     "nn",
     "report",
@@ -31,4 +34,5 @@ __all__ = [
 ]
 
 _old_names.install()
+_exporting.install()
 accelerate.install()

@@ -26,6 +26,8 @@ class Target(enum.Enum):
     COMPILER = enum.auto()
     """A compiler that keeps each rounding, on the devices that were traced."""
     INDUCTOR = enum.auto()
+    EXPORT = enum.auto()
+    """As `COMPILER`. With `kernels=False`, fxcast's recurrent ops are replaced after the passes."""
 
 
 class Region(NamedTuple):

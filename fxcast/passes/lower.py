@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, Node
 
 from fxcast.analysis import nodes, recurrences
+from fxcast.analysis.facts import Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells import CELLS
 from fxcast.cells.call import CELL_OF, STEPS, Call, split_parameters
@@ -107,14 +108,15 @@ def _replace_with_stock(node: Node) -> None:
 
 
 def lower(graph: Graph, context: Context) -> None:
-    lowerable = CELL_OF if context.policy.kernels else STEPS
+    keeps_ours = context.policy.kernels or context.target is Target.EXPORT
+    lowerable = CELL_OF if keeps_ours else STEPS
     for node in context.walk(graph.nodes):
         if op_name(node) in lowerable and node.op == "call_function":
             _lower(node)
             # On CUDA the zeros stay in the graph, which may want them in half.
-            if context.exact and context.policy.kernels and nodes.is_fxcast_op(node):
+            if context.exact and keeps_ours and nodes.is_fxcast_op(node):
                 if not recurrences.is_on_cuda(node):
                     _drop_zero_state(node)
     for node in context.walk(filter(nodes.is_fxcast_op, graph.nodes)):
-        if not context.policy.kernels or context.has_subclass(node):
+        if not keeps_ours or context.has_subclass(node):
             _replace_with_stock(node)

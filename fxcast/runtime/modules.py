@@ -11,8 +11,10 @@ from fxcast.cells import CELLS
 from fxcast.cells.call import Call
 from fxcast.cells.layer import Layer
 from fxcast.ops import sru_scan
+from fxcast.ops.portable import layers, sru
 from fxcast.ops.routes import stock
 from fxcast.runtime.casts import traceable
+from fxcast.torch_internals import dispatcher
 
 
 @traceable
@@ -61,9 +63,14 @@ def state_or_zeros(
     return state or CELLS[kind].zero_state(weight_hh, *input.shape[:-1])
 
 
+def _has_free_length(input: Tensor, dimension: int = 0) -> bool:
+    """In an export, where a Python loop or torch's own op would fix it."""
+    return dispatcher.is_exporting() and isinstance(input.shape[dimension], torch.SymInt)
+
+
 @traceable
 def stock_sru(*args: Any) -> tuple[Tensor, Tensor]:
-    return sru_scan.plain_recurrence(*args)
+    return (sru.run if _has_free_length(args[1]) else sru_scan.plain_recurrence)(*args)
 
 
 @traceable
@@ -71,6 +78,8 @@ def stock_sequence(*args: Any) -> Any:
     """A sequence op's arguments, and then its name, given to `torch.lstm` or its kin."""
     call = Call.of(args[-1], args[:-1])
     input, state, sizes = call.input, call.state, call.batch_sizes
+    if _has_free_length(input, int(call.batch_first and input.dim() == 3)):
+        return layers.run(layers.by_scan, call.op, *call.args)
     if sizes is None and input.dim() == 2:
         state = [part.unsqueeze(1) for part in state]
         batched = call._replace(input=input.unsqueeze(1), state=state, batch_first=False)

@@ -15,6 +15,7 @@ PINNED = {
     "disable": "(model)",
     "enable": "(model, *, policy=None, **options)",
     "explain": "(model, args, kwargs=None, *, policy=None)",
+    "export": "(model, args, kwargs=None, *, dynamic_shapes=None, policy=None, **fields)",
     "freeze": "(model, args, kwargs=None, *, policy=None, **fields)",
     "report": "(gm=None)",
     "transform": "(gm, example_inputs=None, *, policy=None, **fields)",

@@ -1,0 +1,89 @@
+"""`export`: a program with the casts in it and half weights.
+
+`tracing` gets the model's graph, and the passes rewrite it as for any compiler. `weights` finds
+what can be stored in half, `lowering` leaves only calls that a program can hold, and `program` has
+`torch.export` trace the result. `onnx` and `reminders` serve those who call torch's exporters.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from fxcast import pipeline
+from fxcast.analysis import frozen_models
+from fxcast.analysis.facts import Target
+from fxcast.analysis.scopes import Scopes
+from fxcast.deploy.exporting import lowering, onnx, program, reminders, tracing, weights
+from fxcast.deploy.exporting.request import Request
+from fxcast.diagnose.tracing import as_call, policy_for, settled_for
+from fxcast.errors import warn
+from fxcast.policy import Policy, PolicyOrPath, resolve
+from fxcast.reporting import coverage, records
+from fxcast.torch_internals import exporting, imports, patches
+
+
+def export(
+    model: nn.Module,
+    args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    policy: PolicyOrPath | None = None,
+    **fields: Any,
+) -> ExportedProgram:
+    """A mixed-precision program for inference, with half weights. `model` is left as it is.
+
+    Args:
+        model: a module. One that is compiled, enabled, frozen or transformed brings its policy.
+        args, kwargs: example arguments.
+        dynamic_shapes: as for `torch.export.export`.
+        policy, fields: a `Policy`, and fields that override it. With `kernels=False` the program
+            holds only torch's ops.
+    """
+    request = Request.of(model, as_call(args, kwargs), dynamic_shapes)
+    root = request.model
+    earlier = records.record_of(root) if isinstance(root, GraphModule) else None
+    if earlier:
+        chosen = _policy_of_transformed(earlier.policy, resolve(policy or earlier.policy, fields))
+    else:
+        chosen = resolve(policy_for(model, policy), fields)
+    chosen = frozen_models.policy_for(root, chosen, root.parameters())
+    chosen = settled_for(root, chosen, [request.call])
+    with weights.thawed(root) as were_frozen:
+        traced = tracing.by_export(request) if earlier else tracing.trace(request)
+        if not earlier:
+            _rewrite(traced, root, chosen)
+        halved = weights.choose(traced, root, chosen.dtype, were_frozen)
+        lowering.lower(traced.module, chosen.kernels)
+        return program.build(request, traced, dict.fromkeys(halved, chosen.dtype))
+
+
+def _policy_of_transformed(own: Policy, given: Policy) -> Policy:
+    """Its casts are in its graph. Only its kernels can still be taken out."""
+    chosen = dataclasses.replace(own, kernels=given.kernels)
+    if chosen != given:
+        warn("This module is already transformed, and keeps its policy. Export the original.")
+    return chosen
+
+
+def _rewrite(traced: tracing.Traced, model: nn.Module, policy: Policy) -> None:
+    from fxcast.backend import hear_of_resets
+
+    weights.protect_large(traced, model, policy.dtype)
+    policy = dataclasses.replace(policy, weight_cache="off")
+    traced.module = pipeline.rewrite(
+        traced.module, traced.examples, policy, Target.EXPORT, Scopes(model, model)
+    )
+    record = traced.module.meta.pop("fxcast_record")
+    coverage.warn_of_unmatched(record.unmatched_rules, model)
+    records.compiled_graphs.append(record)
+    hear_of_resets()
+
+
+def install() -> None:
+    imports.after_import(exporting.EXPORTER, lambda: patches.install(reminders.PATCH))
+    imports.after_import(exporting.ONNX_EXPORTER, onnx.install)

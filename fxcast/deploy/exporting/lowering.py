@@ -1,0 +1,99 @@
+"""Leave in a graph only calls that trace to what a saved program can hold.
+
+fxcast's scan op knows its step by a digest, so a loop becomes torch's `scan`, which holds it.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fxcast.analysis import nodes
+from fxcast.analysis.loops import is_loop
+from fxcast.cells.call import CELL_OF, Call
+from fxcast.ops import portable
+from fxcast.ops.library import Op
+from fxcast.ops.portable import layers
+from fxcast.runtime import half
+from fxcast.torch_internals import exporting, fx_graphs
+
+
+def graph_modules(module: torch.nn.Module) -> Iterator[GraphModule]:
+    return (inner for inner in module.modules() if isinstance(inner, GraphModule))
+
+
+def _scan(
+    step: GraphModule,
+    length: int,
+    states: Sequence[Tensor],
+    rows: Sequence[Tensor],
+    constants: Sequence[Any],
+    copies: Sequence[Tensor] = (),
+) -> tuple[Tensor, ...]:
+    """`runtime.loops.loop`. The op needs a row to count by, and takes no other Python values."""
+    given, count = [*constants, *copies], len(states) + len(rows)
+    placeholders = step.graph.find_nodes(op="placeholder")[count:]
+    passed = [
+        index
+        for index, (x, node) in enumerate(zip(given, placeholders, strict=True))
+        if isinstance(x, Tensor | torch.SymInt) and node.users
+    ]
+    counter = [] if rows else [torch.arange(length, device=states[0].device if states else None)]
+
+    def call(*args: Any) -> Any:
+        inner = dict(zip(passed, args[count + len(counter) :], strict=True))
+        others = (inner.get(index, x) for index, x in enumerate(given))
+        return fx_graphs.call_quietly(step, *args[:count], *others)
+
+    return tuple(exporting.scan(call, states, [*rows, *counter], [given[x] for x in passed]))
+
+
+def _call_body(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    return body(*args)
+
+
+def _with_state(run: Op, op: str, dtype: torch.dtype, *args: Any) -> Any:
+    return run(*layers.with_state(Call.of(op, args), dtype).args)
+
+
+def _retarget(node: Node, function: Op) -> None:
+    """FX needs a name for the code that it writes."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    node.target = call
+
+
+def _op_of(node: Node) -> Any:
+    return getattr(node.target, "default", node.target) if nodes.is_fxcast_op(node) else None
+
+
+def replace_ops(module: GraphModule, replacements: Mapping[Op, Op]) -> None:
+    for inner in graph_modules(module):
+        for node in inner.graph.nodes:
+            if (op := _op_of(node)) is None:
+                continue
+            function, name = replacements.get(op, op), nodes.op_name(node)
+            if name in CELL_OF:
+                dtype = next(nodes.tensors_in(nodes.value(node))).dtype
+                function = functools.partial(_with_state, function, name, dtype)
+            _retarget(node, function)
+        inner.recompile()
+
+
+def lower(module: GraphModule, keeps_kernels: bool) -> None:
+    for inner in graph_modules(module):
+        for node in inner.graph.nodes:
+            if is_loop(node):
+                node.target = _scan
+            elif nodes.op_name(node) == "tag_activation_checkpoint":
+                node.target = _call_body
+            elif node.target in (half.linear, half.matmul):
+                # The unrounded operands only get gradients, and a scan need not be given them.
+                input, _, bias, rounded, *_ = node.args
+                node.args = (input, rounded, bias, rounded)
+    replace_ops(module, {} if keeps_kernels else portable.replacements())

@@ -1,0 +1,292 @@
+"""`fxcast.export`: what its programs compute, hold and refuse."""
+
+import copy
+import subprocess
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
+
+import fxcast
+from fxcast.errors import FxcastWarning
+from tests.deploy.exported import (
+    BATCH,
+    FREE,
+    LENGTH,
+    MODELS,
+    Net,
+    assert_matches,
+    exported,
+    half_names,
+    inputs_for,
+    namespaces,
+    reloaded,
+)
+from tests.programs import error
+
+QUICK = {("lstm", True), ("packed", True), ("loop", True), ("gru", False), ("sru", False)}
+SLOW = {("decoder", True), ("first step apart", False), ("attention", True), ("packed gru", False)}
+X = torch.randn(6, 3, 16)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.ReLU(), nn.Linear(32, 4)).eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [*sorted(QUICK), *(pytest.param(*case, marks=pytest.mark.slow) for case in sorted(SLOW))],
+)
+def test_a_saved_program_takes_other_lengths_and_batches(name, kernels):
+    model = MODELS[name]().eval()
+    program = reloaded(exported(model, kernels=kernels))
+    assert_matches(program.module(), model)
+    assert list(program.state_dict) == list(model.state_dict())
+    matrices = {name for name, x in model.named_parameters() if x.dim() == 2}
+    assert matrices - {"embedding.weight"} <= half_names(program)
+    assert kernels or namespaces(program) <= {"aten", "higher_order"}
+
+
+def test_results_are_those_of_the_compiled_model():
+    model = Net(lambda self, x: self.mlp(self.rnn(x)[0]), rnn=nn.GRU(16, 16), mlp=mlp()).eval()
+    program = exported(model, float_modules=["mlp.3"])
+    assert half_names(program) == {
+        *("rnn.weight_ih_l0", "rnn.weight_hh_l0", "mlp.0.weight", "mlp.0.bias")
+    }
+    assert {row.module: row.dtype for row in fxcast.report().rows if row.flops} == {
+        "rnn": "float16",
+        "mlp.0": "float16",
+        "mlp.3": "float32",
+    }
+    options = {"compiler": "eager", "float_modules": ["mlp.3"]}
+    with torch.no_grad():
+        compiled = torch.compile(model, backend="fxcast", options=options)(X)
+    assert error(program.module()(X), compiled) < error(compiled, model(X)) / 4
+
+
+def test_the_model_and_the_examples_are_left_alone():
+    def forward(self, x):
+        self.calls += 1
+        self.last = x = self.norm(self.fc(x.mul_(2)).flatten(0, 1))
+        return x
+
+    model, x = Net(forward, fc=nn.Linear(16, 8), norm=nn.BatchNorm1d(8), calls=0), X.clone()
+    before = copy.deepcopy(model.state_dict())
+    run = fxcast.export(model, x, dynamic_shapes=FREE).module()
+    assert torch.equal(x, X) and not vars(x)
+    run(x)
+    assert torch.equal(x, 2 * X) and run.norm.num_batches_tracked == 1
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.calls == 0 and not hasattr(model, "last") and model.training
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_keywords_nested_values_and_sizes_go_in_and_out():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.fc, self.offset = nn.Linear(16, 16), torch.randn(16)
+
+        def forward(self, x, unused, *, extra, scale=1.0):
+            y = self.fc(x) * scale + extra["y"] + self.offset
+            return {"y": y, "same": x, "sizes": (x.shape[0], 2 * x.shape[0], 7), "none": None}
+
+    model, shape = Model(), {0: LENGTH}
+    shapes = {"x": shape, "unused": {0: BATCH}, "extra": {"y": shape}, "scale": None}
+    program = fxcast.export(model, (X, X), {"scale": 2.0, "extra": {"y": X}}, dynamic_shapes=shapes)
+    x, y = torch.randn(2, 9, 3, 16)
+    got = program.module()(x, X, scale=2.0, extra={"y": y})
+    assert error(got.pop("y"), model(x, X, extra={"y": y}, scale=2.0)["y"]) < 2e-3
+    assert torch.equal(got.pop("same"), x) and got == {"sizes": (9, 18, 7), "none": None}
+
+
+def test_a_state_in_a_buffer_is_carried_and_one_elsewhere_gets_a_warning():
+    def forward(self, x):
+        output, self.state = self.rnn(x, self.state)
+        return output
+
+    model = Net(forward, rnn=nn.GRU(16, 8), state=torch.zeros(1, 3, 8))
+    with pytest.warns(FxcastWarning, match="replaces state.*buffer"):
+        fxcast.export(model, X)
+    del model.state
+    model.register_buffer("state", torch.zeros(1, 3, 8))
+    run = fxcast.export(model, X).module()
+    assert all(error(run(x), model(x)) < 2e-3 for x in (X, X[:1].expand_as(X), X * 0))
+
+
+def test_tied_weights_stay_tied_and_one_that_float32_reads_stays_whole():
+    def forward(self, x):
+        x = checkpoint(self.second, self.first(x), use_reentrant=False)
+        return self.third(x) + self.third.weight.sum(0) + self.first.weight.new_ones(()) / 3
+
+    model = Net(forward, **{x: nn.Linear(16, 16, False) for x in ("first", "second", "third")})
+    model.second.weight = model.first.weight
+    program = exported(model, dtype="bfloat16")
+    state = program.state_dict
+    assert half_names(program) == {"first.weight", "second.weight"}
+    assert state["first.weight"] is state["second.weight"]
+    assert state["first.weight"].dtype == torch.bfloat16
+    assert_matches(program.module(), model, tolerance=2e-2)
+
+
+def test_a_weight_outside_the_range_of_half_stays_float32():
+    model = mlp()
+    model[0].weight.data[0, 0] = 1e5
+    with pytest.warns(FxcastWarning, match="0.weight is outside the range of float16"):
+        program = exported(model)
+    assert half_names(program) == {"3.weight", "3.bias"}
+    assert_matches(program.module(), model)
+
+
+def test_a_large_table_is_rounded_unless_it_is_pinned():
+    model, tokens = nn.Sequential(nn.Embedding(2**14, 16), nn.LayerNorm(16)), torch.arange(9)
+    with pytest.warns(FxcastWarning, match="rounds the embedding 0.weight"):
+        program = fxcast.export(model, tokens)
+    assert half_names(program) == {"0.weight"}
+    assert error(program.module()(tokens), model(tokens)) < 1e-3
+    assert not half_names(fxcast.export(model, tokens, float_modules=[nn.Embedding]))
+
+
+def every_third(self, x):
+    h = x[0]
+    for t in range(x.shape[0]):
+        h = self.fc(h) + x[t] if t % 3 else h.tanh()
+    return h
+
+
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (every_third, "dimension 0 of x cannot stay dynamic.*The loop at .*test_export.py"),
+        (lambda self, x: self.fc(x).reshape(6, -1, 16) + X, "dimension 0 of x cannot stay"),
+        (lambda self, x: self.fc(x) if x.shape[0] > 4 else x, r"(?s)min or a max.*length"),
+    ],
+    ids=["unrolled loop", "constant", "branch"],
+)
+def test_a_length_that_cannot_stay_free_is_an_error(forward, message):
+    with pytest.raises(ValueError, match=message):
+        fxcast.export(Net(forward, fc=nn.Linear(16, 16)), X, dynamic_shapes=({0: LENGTH},))
+
+
+def test_a_size_that_auto_lets_go_gets_a_warning():
+    with pytest.warns(FxcastWarning, match="dimension 2 of input cannot stay dynamic"):
+        program = fxcast.export(mlp(), X, dynamic_shapes=({0: Dim.AUTO, 2: Dim.AUTO},))
+    assert program.module()(X[:4]).shape == (4, 3, 4)
+
+
+def test_the_example_may_have_a_batch_of_one():
+    model = MODELS["gru"]()
+    assert_matches(fxcast.export(model, X[:, :1], dynamic_shapes=FREE).module(), model)
+
+
+def test_a_model_that_dynamo_cannot_trace_keeps_its_length_too():
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return self.fc(self.rnn(x)[0])
+
+    model = Net(forward, rnn=nn.GRU(16, 16), fc=nn.Linear(16, 4))
+    program = exported(model)
+    assert {"rnn.weight_hh_l0", "fc.weight"} <= half_names(program)
+    assert_matches(program.module(), model)
+
+
+def test_a_branch_on_data_is_an_error_from_both_tracers():
+    with pytest.raises(RuntimeError, match=r"(?s)neither tracer.*Dynamo.*torch.export"):
+        fxcast.export(Net(lambda self, x: x if x.sum() > 0 else -x), X)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "kind", "message"),
+    [
+        (torch.relu, {}, TypeError, "takes a torch.nn.Module"),
+        (nn.LazyLinear(3), {}, ValueError, "lazy module"),
+        (nn.ReLU(), {"kernel": False}, ValueError, "Did you mean 'kernels'"),
+        (nn.ReLU(), {"dynamic_shapes": ({3: LENGTH},)}, ValueError, "dimension 3 of input"),
+        (nn.ReLU(), {"dynamic_shapes": (None, None)}, ValueError, "2 entries"),
+    ],
+)
+def test_bad_arguments_are_named(model, options, kind, message):
+    with pytest.raises(kind, match=message):
+        fxcast.export(model, X, **options)
+
+
+PINNED = {"float_modules": ["mlp.3"]}
+PREPARED = {
+    "compiled": lambda model: torch.compile(model, backend="fxcast", options=PINNED),
+    "enabled": lambda model: fxcast.enable(model, **PINNED),
+    "frozen": lambda model: fxcast.freeze(model, X, **PINNED),
+    "transformed": lambda model: fxcast.transform(torch.fx.symbolic_trace(model), **PINNED),
+}
+
+
+@pytest.mark.parametrize("prepare", PREPARED)
+def test_a_prepared_model_brings_its_policy(prepare):
+    model = Net(lambda self, x: self.mlp(self.rnn(x)[0]), rnn=nn.RNN(16, 16), mlp=mlp()).eval()
+    prepared = PREPARED[prepare](copy.deepcopy(model))
+    kinds = list(map(type, prepared.parameters()))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FxcastWarning)
+        program = exported(prepared, kernels=False)
+    assert {"rnn.weight_hh_l0", "mlp.0.weight"} <= half_names(program)
+    assert "mlp.3.weight" not in half_names(program) and "fxcast" not in namespaces(program)
+    assert list(map(type, prepared.parameters())) == kinds
+    assert_matches(program.module(), model)
+
+
+@pytest.mark.parametrize("prepare", ["compiled", "enabled"])
+def test_torchs_export_of_a_compiled_model_says_what_to_do(prepare):
+    model = PREPARED[prepare](Net(lambda self, x: self.mlp(x), mlp=mlp()))
+    with pytest.warns(FxcastWarning, match="plain float32.*fxcast.export"):
+        torch.export.export(model, (X,))
+
+
+def test_torchs_export_of_another_backends_model_is_quiet():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FxcastWarning)
+        assert torch.export.export(torch.compile(mlp(), backend="eager"), (X,))
+
+
+@pytest.mark.parametrize("kernels", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_program_checks_the_lengths_that_it_packs_by(kernels):
+    model = MODELS["packed gru"]()
+    run, (tokens, _) = exported(model, kernels=kernels).module(), inputs_for(model)
+    for lengths in ([7, 2, 2], [3, 0, 2]):
+        with pytest.raises(RuntimeError, match=r"(?i)length"):
+            run(tokens, torch.tensor(lengths))
+
+
+WITHOUT_FXCAST = """
+import sys, torch
+sys.modules["fxcast"] = None
+x, expected = torch.load("case.pt")
+torch.testing.assert_close(torch.export.load("model.pt2").module()(x), expected, atol=3e-3, rtol=0)
+"""
+
+
+def layers_and_loop():
+    def forward(self, x):
+        return self.loop(self.sru(self.rnn(x)[0])[0])
+
+    return Net(forward, rnn=nn.GRU(16, 16), sru=fxcast.nn.SRU(16, 16, 1), loop=MODELS["cells"]())
+
+
+@pytest.mark.slow
+def test_a_program_without_kernels_runs_without_fxcast(tmp_path):
+    model, x = layers_and_loop(), torch.randn(11, 2, 16)
+    torch.export.save(exported(model, kernels=False), tmp_path / "model.pt2")
+    torch.save((x, model(x)), tmp_path / "case.pt")
+    subprocess.run([sys.executable, "-c", WITHOUT_FXCAST], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kernels"), [("packed", True), ("first step apart", False)])
+def test_aotinductor_compiles_a_program_for_any_length(name, kernels, tmp_path):
+    model = MODELS[name]()
+    path = torch._inductor.aoti_compile_and_package(
+        exported(model, kernels=kernels), package_path=str(tmp_path / "model.pt2")
+    )
+    assert_matches(torch._inductor.aoti_load_package(path), model)

@@ -1,0 +1,76 @@
+"""From `fxcast.export` and `fxcast.transform` to ONNX Runtime."""
+
+import collections
+
+import pytest
+import torch
+from torch import nn
+
+import fxcast
+from tests.deploy.exported import FREE, MODELS, Net, assert_matches, exported, inputs_for, reloaded
+
+pytestmark = pytest.mark.slow
+
+
+def runner(model):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    names = [x.name for x in session.get_inputs()]
+    return lambda *inputs: session.run(
+        None, dict(zip(names, (x.numpy() for x in inputs), strict=True))
+    )
+
+
+def converted(model, *args, **options):
+    return torch.onnx.export(model, *args, verbose=False, **options).model_proto
+
+
+def loops_in(model):
+    kinds = (node.op_type for node in model.graph.node)
+    return collections.Counter(x for x in kinds if x in ("LSTM", "GRU", "RNN", "Scan", "Loop"))
+
+
+def test_saved_layers_become_onnxs_own_with_half_weights():
+    def forward(self, x):
+        x, state = self.lstm(x)
+        return self.rnn(self.gru(x)[0]), state
+
+    lstm, rnn = nn.LSTM(16, 8, bidirectional=True), nn.RNN(8, 8, nonlinearity="relu", bias=False)
+    model = Net(forward, lstm=lstm, gru=nn.GRU(16, 8), rnn=rnn)
+    result = converted(reloaded(exported(model, kernels=False)))
+    assert loops_in(result) == {"LSTM": 1, "GRU": 1, "RNN": 1}
+    matrices = [x for x in result.graph.initializer if len(x.dims) == 3 and min(x.dims[1:]) > 1]
+    assert [x.data_type for x in matrices] == [matrices[0].FLOAT16] * 6
+    assert_matches(runner(result), model, [(40, 2), (1, 1)])
+
+
+def test_a_program_with_kernels_is_translated_and_left_as_it_is():
+    def forward(self, x):
+        return self.loop(self.sru(self.rnn(x)[0])[0])
+
+    model = Net(forward, rnn=nn.RNN(16, 16), sru=fxcast.nn.SRU(16, 16, 1), loop=MODELS["loop"]())
+    program = exported(model)
+    code = program.graph_module.code
+    result = converted(program)
+    assert loops_in(result) == {"RNN": 1, "Scan": 2} and program.graph_module.code == code
+    assert_matches(runner(result), model)
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_a_transformed_module_keeps_its_length(kernels):
+    def forward(self, x):
+        return self.sru(self.gru(x)[0])[0]
+
+    model = Net(forward, gru=nn.GRU(16, 8), sru=fxcast.nn.SRU(8, 8, 1)).eval()
+    transformed = fxcast.transform(torch.fx.symbolic_trace(model), kernels=kernels).eval()
+    result = converted(transformed, inputs_for(model), dynamic_shapes=FREE)
+    assert loops_in(result) == {"GRU": 1, "Scan": 1}
+    assert_matches(runner(result), model)
+
+
+def test_a_transformed_module_of_one_length_is_refused():
+    model = Net(lambda self, x: self.fc(x) + torch.ones(6, 1, 1), fc=nn.Linear(16, 4))
+    transformed = fxcast.transform(torch.fx.symbolic_trace(model), kernels=False).eval()
+    with pytest.raises(ValueError, match=r"dimension 0 of x cannot stay dynamic.*fxcast.export"):
+        converted(transformed, inputs_for(model), dynamic_shapes=FREE)
