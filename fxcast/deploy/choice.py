@@ -58,7 +58,7 @@ def _is_out_of_range(weight: torch.Tensor, dtype: torch.dtype) -> bool:
     return bool(largest.to(dtype).isinf() or 0 < largest < torch.finfo(dtype).smallest_normal)
 
 
-def _tables_to_round(
+def tables_to_round(
     weights: Mapping[str, torch.Tensor], tables: Sequence[str], halved: Sequence[str]
 ) -> list[str]:
     """The largest, until the memory goal is reached. Rounding a lookup changes the results."""
@@ -105,7 +105,7 @@ def choose(model: nn.Module, call: Call, policy: Policy) -> Choice:
     halved = [name for name in weights if kinds[name] == {Kind.HALF} and name not in out_of_range]
     looked_up = (name for name in weights if kinds[name] - {Kind.HALF} == {Kind.ROWS})
     tables = [name for name in looked_up if name not in out_of_range]
-    tables = _tables_to_round(dict(model.named_parameters()), tables, halved)
+    tables = tables_to_round(dict(model.named_parameters()), tables, halved)
     keys = {id(weights[name]): _format(reads[id(weights[name])]) for name in (*halved, *tables)}
     cases = (_OUT_OF_RANGE, out_of_range), (_UNREAD, unread), (_ROUNDED_TABLE, tables)
     half = names.of_dtype(policy.dtype)

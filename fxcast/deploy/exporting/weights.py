@@ -12,7 +12,7 @@ from fxcast.analysis import nodes, recurrences, weight_reads
 from fxcast.analysis.loops import Group, Loop, is_loop
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import CELL_OF, position
-from fxcast.deploy import freezing, frozen_modules
+from fxcast.deploy import choice, frozen_modules
 from fxcast.deploy.exporting.tracing import Traced
 from fxcast.errors import warn
 from fxcast.policy import lists, names, rules
@@ -183,7 +183,7 @@ def choose(
             halved.append(name)
         elif all(_is_lookup(use) or _takes_half(use, dtype) for use in reads):
             tables.append(name)
-    if tables := freezing.tables_to_round(weights, tables, halved):
+    if tables := choice.tables_to_round(weights, tables, halved):
         warn(
             f"export rounds the embedding {', '.join(tables)} to {names.of_dtype(dtype)}, which "
             "changes the results by that rounding. float_modules=[torch.nn.Embedding] keeps "
