@@ -17,7 +17,7 @@ from fxcast.cells.call import CELL_OF, Call
 from fxcast.ops import portable
 from fxcast.ops.library import Op
 from fxcast.ops.portable import layers
-from fxcast.runtime import half
+from fxcast.runtime import casts, half
 from fxcast.torch_internals import exporting, fx_graphs
 
 
@@ -96,4 +96,8 @@ def lower(module: GraphModule, keeps_kernels: bool) -> None:
                 # The unrounded operands only get gradients, and a scan need not be given them.
                 input, _, bias, rounded, *_ = node.args
                 node.args = (input, rounded, bias, rounded)
+            elif node.target is casts.reuse:
+                for user in list(node.users):
+                    nodes.substitute(user, node, node.args[1])
+                inner.graph.erase_node(node)
     replace_ops(module, {} if keeps_kernels else portable.replacements())

@@ -60,8 +60,8 @@ def _inside(call: Node, operand: Node) -> list[Node]:
 
 
 def _passed_on(use: Use) -> list[Node]:
-    has_dtype = any(isinstance(x, torch.dtype) for x in nodes.arguments(use.user).values())
-    if op_name(use.user) in _MOVES and use.place == 0 and not has_dtype:
+    is_cast = use.user.target in _CASTS or any(isinstance(x, torch.dtype) for x in use.user.args)
+    if op_name(use.user) in _MOVES and use.place == 0 and not is_cast:
         return [use.user]
     return _inside(use.user, use.operand)
 
