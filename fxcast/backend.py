@@ -16,9 +16,10 @@ from fxcast.analysis import frozen_models, selectors
 from fxcast.analysis.facts import Region, Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import warn
-from fxcast.kernels.cpu import has_half_arithmetic
+from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
 from fxcast.ops import library, linear
 from fxcast.ops.routes import tuning
+from fxcast.ops.scan.step import Settings
 from fxcast.passes.lift_copies import lift_copies
 from fxcast.passes.lower_loops import lower_loops
 from fxcast.passes.read_frozen import read_frozen
@@ -77,7 +78,7 @@ def compile_graph(
     record = module.meta.pop("fxcast_record")
     record.notes += notes
     compiler = read_frozen(subclasses.without_labels(compiler), module, example_inputs)
-    lower_loops(module, record, _step_options(chosen) if target is Target.INDUCTOR else None)
+    lower_loops(module, record, _step_settings(chosen))
     compiled = lift_copies(compiler, module, example_inputs, policy)
     if _is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
@@ -109,11 +110,12 @@ def _is_set(name: str, options: Options) -> bool:
     return is_inductor and inductor.option(name, options.mode, options.inductor)
 
 
-def _step_options(options: Options) -> dict[str, Any]:
-    """What Inductor compiles the step of a scan with."""
+def _step_settings(options: Options) -> Settings:
+    if options.compiler != "inductor":
+        return Settings(inductor=None)
     step_compiler = inductor.backend(options.mode, options.inductor)
     inductor.mark_cacheable(step_compiler, (), _source_hash())
-    return step_compiler.config  # type: ignore[attr-defined]
+    return Settings(step_compiler.config, _is_set("fallback_random", options))  # type: ignore[attr-defined]
 
 
 def _compiler(options: Options) -> Callable[..., Any]:
@@ -151,7 +153,8 @@ def _inductor(
 ) -> Callable[..., Any]:
     # Inductor's disk cache skips a graph that calls an unknown function, and keys a known one by
     # name. What ours trace to depends on their source and on the CPU, so both go in the key.
-    key = f"{_source_hash()} {[has_half_arithmetic(dtype) for dtype in HALF_DTYPES]}"
+    cpu = [(has_half_arithmetic(dtype), multiplies_pairs(dtype)) for dtype in HALF_DTYPES]
+    key = f"{_source_hash()} {cpu}"
     functions = {
         f"{node.target.__module__}.{node.target.__name__}"
         for graph_module in module.modules()

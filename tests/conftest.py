@@ -5,8 +5,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from fxcast.ops import fallback
+from fxcast.kernels.scan.program import Unsupported
+from fxcast.ops import dispatch, fallback
 from fxcast.ops.routes import tuning
+from fxcast.ops.scan import registry
 
 settings.register_profile(
     "seeded",
@@ -46,3 +48,14 @@ def no_fallback(request, monkeypatch):
     if not request.node.get_closest_marker("falls_back"):
         monkeypatch.setattr(fallback, "record", fail)
         monkeypatch.setenv("PYTHONWARNINGS", "error:fxcast cannot run its")
+
+
+@pytest.fixture(autouse=True)
+def no_generated_kernels(request, monkeypatch):
+    def decline(device):
+        raise Unsupported("this test builds no kernel")
+
+    # A step that an earlier test registered would keep that test's routes.
+    monkeypatch.setattr(registry, "_entries", {})
+    if not request.node.get_closest_marker("generates"):
+        monkeypatch.setattr(dispatch, "generator", decline)

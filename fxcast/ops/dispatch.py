@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 
+from fxcast.kernels.scan.program import Unsupported
 from fxcast.ops import fallback
 
 DEVICES = {
     "linear": ("cpu",),
     "pack_weight": ("cpu",),
     "rnn": ("cpu", "cuda"),
+    "scan": ("cpu",),
     "sru": ("cpu", "cuda"),
 }
 
@@ -37,6 +39,15 @@ def _module(package: str, op: str) -> ModuleType:
 
 def implementation(op: str, device: str) -> ModuleType:
     return _module(package(op, device), op)
+
+
+def generator(device: str) -> ModuleType:
+    """What builds the kernel of a scan. Raises `Unsupported` if nothing can here."""
+    if device not in DEVICES["scan"]:
+        raise Unsupported(f"fxcast generates no kernels for {device}")
+    module = _module(device, "scan")
+    module.check()
+    return module
 
 
 def _best(op: str, device: str, dtype: torch.dtype) -> ModuleType:

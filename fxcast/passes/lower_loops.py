@@ -21,7 +21,7 @@ from fxcast.analysis.nodes import op_name, value
 from fxcast.errors import printable
 from fxcast.ops import scan
 from fxcast.ops.scan.joint import Body, Product, stand_in
-from fxcast.ops.scan.step import LAYER, InductorOptions
+from fxcast.ops.scan.step import LAYER, Settings, Step
 from fxcast.passes import builder
 from fxcast.passes.defer_weight_gradients import deferred_products
 from fxcast.passes.loops import edits
@@ -102,7 +102,7 @@ def _call_step(
         return fx_graphs.call_quietly(step, *given)
 
 
-def _register(loop: Loop, arguments: _Arguments, regions: Any, options: Any) -> str:
+def _register(loop: Loop, arguments: _Arguments, regions: Any, settings: Settings) -> str:
     operands, results, count = loop.operands(), value(loop.node), loop.state_count
     trains = any(result.requires_grad for result in results)
     rows, copies = loop.operands(Group.ROWS), loop.operands(Group.COPIES)
@@ -121,17 +121,17 @@ def _register(loop: Loop, arguments: _Arguments, regions: Any, options: Any) -> 
     body = Body(function, examples, count, len(rows), outputs, list(products.values()))
     plain = functools.partial(loops.loop, arguments.caller_of(loop.step, regions))
     with torch.set_grad_enabled(trains):
-        return scan.register(body, plain, options)
+        return scan.register(body, plain, settings._replace(length=_traced(loop.node.args[1])))
 
 
-def _lower(loop: Loop, regions: Sequence[Autocast], options: InductorOptions | None) -> str:
+def _lower(loop: Loop, regions: Sequence[Autocast], settings: Settings) -> str:
     """Why the loop stays as it is, if it does."""
     if obstacle := obstacle_to(loop):
         return obstacle
     try:
         _fix_floats(loop.step)
         arguments = _Arguments(loop)
-        key = _register(loop, arguments, regions, options)
+        key = _register(loop, arguments, regions, settings)
     except Exception as error:  # Whatever it was, the plain loop gives eager's results.
         first_line = str(error).strip().partition("\n")[0]
         return f"its step could not be traced ({type(error).__name__}: {printable(first_line)})"
@@ -147,8 +147,8 @@ def _lower(loop: Loop, regions: Sequence[Autocast], options: InductorOptions | N
 
 
 class _Lowering:
-    def __init__(self, record: GraphRecord, options: InductorOptions | None) -> None:
-        self._record, self._options = record, options
+    def __init__(self, record: GraphRecord, settings: Settings) -> None:
+        self._record, self._settings = record, settings
 
     def visit(self, module: GraphModule, regions: list[Autocast]) -> None:
         """Inner loops come first, so that the step around one is traced with its op."""
@@ -170,7 +170,7 @@ class _Lowering:
         record, place = self._record, nodes.source(loop.node)[0]
         name = f"The loop at {place}" if place else "A loop"
         obstacle = (
-            _lower(loop, regions, self._options) if record.policy.kernels else "kernels=False"
+            _lower(loop, regions, self._settings) if record.policy.kernels else "kernels=False"
         )
         if obstacle:
             record.notes.append(
@@ -178,8 +178,9 @@ class _Lowering:
                 "which a compiler unrolls for each length."
             )
             return
-        how = "op by op" if self._options is None else "Inductor"
-        record.notes.append(f"{name} runs as one scan, for any length.")
+        passes = scan.passes_of(str(loop.node.args[0]))
+        record.notes.append(f"{name} runs as one scan, for any length.{_not_fused(passes)}")
+        how = " and ".join(dict.fromkeys(step.describe() for step in passes))
         planned, device = loop.node.meta.get("fxcast_row"), nodes.device_of(loop.node)
         for index, row in enumerate(record.rows):
             if planned and device and row._replace(shared=0) == planned:
@@ -187,6 +188,13 @@ class _Lowering:
                     kernel=f"fxcast scan, {how}", family="scan", device=device.type, layer=LAYER
                 )
                 return
+
+
+def _not_fused(passes: Sequence[Step]) -> str:
+    for part, step in zip(("step", "backward"), passes, strict=False):
+        if step.obstacle:
+            return f" Its {part} is not fused into one kernel, because {step.obstacle}."
+    return ""
 
 
 def _autocast_of(node: Node) -> Autocast:
@@ -199,9 +207,8 @@ def _has_loop(module: GraphModule) -> bool:
     return any(graph.find_nodes(op="call_function", target=loops.loop) for graph in graphs)
 
 
-def lower_loops(module: GraphModule, record: GraphRecord, options: InductorOptions | None) -> None:
-    """With Inductor's `options`, it compiles each step. Without, steps run op by op."""
+def lower_loops(module: GraphModule, record: GraphRecord, settings: Settings) -> None:
     if _has_loop(module):
         enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         callers: list[Autocast] = [(x, torch.get_autocast_dtype(x), True) for x in enabled]
-        _Lowering(record, options).visit(module, callers)
+        _Lowering(record, settings).visit(module, callers)

@@ -21,6 +21,7 @@ from torch.nn import Parameter
 from fxcast import formats
 from fxcast.kernels.cuda.layer import product
 from fxcast.ops import linear
+from fxcast.ops.scan import peak as step_peak
 from fxcast.runtime.casts import HALF_DTYPES, is_plain, is_understood, records_gradient, traceable
 from fxcast.runtime.half import is_emulated
 from fxcast.torch_internals import aten, regions, subclasses
@@ -34,8 +35,11 @@ _MOST_FUSED_GRADIENTS = 3
 
 def peak(tensor: Tensor, dims: Sequence[int] = ()) -> Tensor:
     """The largest magnitude in float32, over `dims` or else all. That of no elements is 0."""
+    has_elements = guard_or_false(tensor.numel() > 0)
+    if has_elements and not dims and step_peak.is_kept_whole():
+        return step_peak.op(tensor)
     magnitudes = tensor.abs()
-    if not guard_or_false(tensor.numel() > 0):
+    if not has_elements:
         padding = [0, 0] * tensor.dim()
         for dim in dims or range(tensor.dim()):
             padding[-2 * dim - 1] = 1

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensorMode, dispatch_functionalize
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.traceback import preserve_node_meta
 
-from fxcast.torch_internals import aten, fakes, modes
+from fxcast.torch_internals import aten, dispatcher, fakes, modes
+
+Decompositions = dict[Any, Callable[..., Any]]
 
 
 def _writes(module: GraphModule) -> bool:
@@ -20,10 +23,9 @@ def _writes(module: GraphModule) -> bool:
     return any(schema.is_mutable for schema in schemas if schema)
 
 
-def trace(function: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
-    """What `function` does to fake tensors, as a graph in which no op writes to an operand."""
-    tensors = [x for x in args if isinstance(x, Tensor)]
-    mode, versions = fakes.fake_mode_of(tensors[0]), [x._version for x in tensors]
+@contextlib.contextmanager
+def _tracing(args: Sequence[Any]) -> Iterator[None]:
+    mode = fakes.fake_mode_of(next(x for x in args if isinstance(x, Tensor)))
     assert mode is not None
     assert mode.shape_env is not None
     with (
@@ -32,6 +34,14 @@ def trace(function: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
         fakes.without_saved_tensor_hooks(),
         mode.shape_env.ignore_fresh_unbacked_symbols(),
     ):
+        yield
+
+
+def trace(function: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
+    """What `function` does to fake tensors, as a graph in which no op writes to an operand."""
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    versions = [x._version for x in tensors]
+    with _tracing(args):
         module = make_fx(function)(*args)
         if versions != [x._version for x in tensors]:
             raise NotImplementedError("it writes to an argument")
@@ -39,6 +49,29 @@ def trace(function: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
             with torch.no_grad():
                 module = make_fx(dispatch_functionalize(module, FunctionalTensorMode()))(*args)
     return module
+
+
+def decompositions(is_wanted: Callable[[object], bool]) -> Decompositions:
+    """torch's own, of every op that draws no random numbers."""
+    table = torch._decomp.decomposition_table.items()
+    seeded = torch.Tag.nondeterministic_seeded
+    return {
+        op: rule for op, rule in table if is_wanted(op) and seeded not in getattr(op, "tags", ())
+    }
+
+
+def decompose(module: GraphModule, table: Decompositions) -> GraphModule:
+    """Of a graph with traced values. `origin_of` tells where each new node came from."""
+    given = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    for node in module.graph.nodes:
+        node.meta["custom"] = {"origin": origin_of(node)}
+    with _tracing(given), torch.no_grad(), dispatcher.without_autocast(), preserve_node_meta():
+        args = [torch.empty_like(x) if isinstance(x, Tensor) else x for x in given]
+        return make_fx(Interpreter(module).run, table)(*args)
+
+
+def origin_of(node: Node) -> str | None:
+    return node.meta.get("custom", {}).get("origin") or aten.operator_name(node.target)
 
 
 @contextlib.contextmanager
@@ -74,6 +107,7 @@ class Compiled:
         sizes: Sequence[int],
         make_examples: Callable[[Sequence[Any]], Sequence[Any]],
         options: dict[str, Any],
+        opened: Decompositions,
     ) -> None:
         from torch._inductor.compile_fx import compile_fx_inner
         from torch._inductor.decomposition import select_decomp_table
@@ -86,7 +120,7 @@ class Compiled:
             symbols = [self._symbol(index, size) for index, size in enumerate(sizes)]
             with mode, fakes.keeping_sizes_symbolic():
                 examples = make_examples(symbols)
-                decomposed = make_fx(module, select_decomp_table())(*examples)
+                decomposed = make_fx(module, {**select_decomp_table(), **opened})(*examples)
             output = decomposed.graph.output_node()
             output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
             with V.set_fake_mode(mode):

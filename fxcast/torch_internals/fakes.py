@@ -15,6 +15,13 @@ def size_hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else int(size.node.hint or 1)
 
 
+def expression(number: Any) -> Any:
+    """Of sympy, for a symbolic number. Anything else stays as it is."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    return int(number.node.expr) if number.node.expr.is_Integer else number.node.expr
+
+
 def fake_mode_of(value: object) -> torch._subclasses.FakeTensorMode | None:
     return getattr(value, "fake_mode", None)
 

@@ -1,8 +1,12 @@
 """Inductor's options, disk cache and CUDA graphs."""
 
+import ctypes
+import inspect
 import operator
+import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,6 +40,27 @@ def mark_cacheable(inductor: Any, functions: Iterable[str], key: str) -> None:
 
 def compiles_for_fxcast() -> bool:
     return "fxcast" in getattr(torch._inductor.config, _CACHEABLE)
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        return bool(cpp_builder.get_cpp_compiler())
+    except exc.InvalidCxxCompiler:
+        return False
+
+
+def load_cpp(source: str, flags: Sequence[str], headers: Path) -> tuple[ctypes.CDLL, Path]:
+    """A library from the code cache, which builds it once for all processes; and its source."""
+    from torch._inductor.codecache import CppCodeCache
+
+    # Finding out which of ATen's vector types work takes several builds, and none is used here.
+    takes_hint = "needs_vec_isa" in inspect.signature(CppCodeCache.load_async).parameters
+    hint = {"needs_vec_isa": False} if takes_hint else {}
+    flags = [*flags, shlex.quote(f"-I{headers}")]
+    library = CppCodeCache.load(source, device_type="cpu", extra_flags=flags, **hint)
+    return library, Path(library._name).with_suffix(".cpp")
 
 
 def in_inductor_cuda_graph(device: torch.device) -> bool:

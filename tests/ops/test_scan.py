@@ -31,7 +31,7 @@ def register(function=step, options=None):
     real = function(*states, rows[0][0], *constants)[2:]
     outputs = [mode.from_tensor(x.detach()) for x in real]
     body = Body(function, arguments, states=2, rows=1, outputs=outputs)
-    return scan.register(body, functools.partial(loop, function), options)
+    return scan.register(body, functools.partial(loop, function), Settings(options))
 
 
 @pytest.fixture(scope="module")

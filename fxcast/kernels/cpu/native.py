@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import platform
 from types import ModuleType
 
 import torch
@@ -76,6 +77,13 @@ def _load() -> tuple[ModuleType | None, str]:
                     "fxcast; `pip install -v` shows the compiler's output"
                 )
     return None, f"the C++ kernels did not load: {problem}"
+
+
+def instruction_flags() -> list[str]:
+    """With which a compiler uses the instructions of the build in use, and no others."""
+    features = [name.replace("_", "").replace("fma3", "fma") for name in _BUILDS[_load()[1]]]
+    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    return ["-march=x86-64"] * is_x86 + [f"-m{feature}" for feature in features]
 
 
 def multiplies_pairs(dtype: torch.dtype) -> bool:

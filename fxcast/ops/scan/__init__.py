@@ -8,9 +8,9 @@
 from fxcast.ops import library
 from fxcast.ops.scan import autograd
 from fxcast.ops.scan.op import call, random_scan, scan
-from fxcast.ops.scan.registry import register, step_of
+from fxcast.ops.scan.registry import passes_of, register, step_of
 
-__all__ = ["call", "random_scan", "register", "scan", "step_of"]
+__all__ = ["call", "passes_of", "random_scan", "register", "scan", "step_of"]
 
 library.differentiate(scan, autograd.record, autograd.plain_loop)
 library.differentiate(random_scan, autograd.record, autograd.plain_loop)

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from fxcast.ops.scan import graphs, saving
 from fxcast.ops.scan.joint import Joint
-from fxcast.ops.scan.step import InductorOptions, Step, digest
+from fxcast.ops.scan.step import Settings, Step, digest
 
 Scan = Callable[..., list[Tensor]]
 """Runs the op, from a step, a length, states, rows and constants."""
@@ -54,9 +54,7 @@ def _values_to_keep(joint: Joint, wanted: list[Node], states: int, rows: int) ->
 
 
 class Derivative:
-    def __init__(
-        self, joint: Joint, states: int, rows: int, options: InductorOptions | None
-    ) -> None:
+    def __init__(self, joint: Joint, states: int, rows: int, settings: Settings) -> None:
         module, arguments = joint.module, joint.arguments
         self._states, self._result_count = states, len(joint.results)
         self.differentiable = joint.differentiable
@@ -75,14 +73,14 @@ class Derivative:
         kept = [node for node in kept if node not in later]
         saved = [node for node in kept if node not in arguments[states:]]
         forward = graphs.extract(module, arguments, [*joint.results, *saved], joint.effects)
-        self.forward = Step(forward, states, rows, options)
+        self.forward = Step(forward, states, rows, settings)
 
         own_rows = [*kept, *later, *tangents]
         needed = graphs.ancestors([*updates, *stacks], set(own_rows))
         constants = [node for node in arguments[states + rows :] if node in needed]
         outputs = [node for node in dict.fromkeys(stacks) if node not in own_rows]
         backward = graphs.extract(module, [*carried, *own_rows, *constants], [*updates, *outputs])
-        self.backward = Step(backward, len(carried), len(own_rows), options, is_reversed=True)
+        self.backward = Step(backward, len(carried), len(own_rows), settings, is_reversed=True)
 
         # Places among forward's arguments, followed by what it stacks for backward.
         place_of = {node: i for i, node in enumerate([*arguments, *saved])}.__getitem__

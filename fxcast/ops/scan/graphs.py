@@ -83,3 +83,9 @@ def text_of(module: GraphModule) -> str:
         is_graph = isinstance(held, GraphModule)
         parts.append(text_of(held) if is_graph else f"{held.dtype} {held.tolist()}")
     return "\n".join(parts)
+
+
+def forget_values(module: GraphModule) -> None:
+    """Fake values would keep the whole compilation alive."""
+    for node in module.graph.nodes:
+        node.meta.clear()

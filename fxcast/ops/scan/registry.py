@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fxcast.ops.scan import graphs, joint
+from fxcast.ops.scan import graphs, joint, peak
 from fxcast.ops.scan.derivative import Derivative
-from fxcast.ops.scan.step import InductorOptions, Step, digest
+from fxcast.ops.scan.step import Settings, Step, digest
 
 Plain = Callable[[int, Sequence[Tensor], Sequence[Tensor], Sequence[Any]], Sequence[Tensor]]
 """The loop in plain torch, from its length, states, rows and constants."""
@@ -28,13 +28,16 @@ class Entry(NamedTuple):
 _entries: dict[str, Entry] = {}
 
 
-def register(body: joint.Body, plain: Plain, options: InductorOptions | None) -> str:
+def register(body: joint.Body, plain: Plain, settings: Settings) -> str:
     """Trace a step and its backward, and give their key."""
-    traced, derivative = joint.trace(body), None
+    with peak.kept_whole():
+        traced, derivative = joint.trace(body), None
     forward = graphs.extract(traced.module, traced.arguments, traced.results, traced.effects)
-    step = Step(forward, body.states, body.rows, options)
+    # In training the derivative's own forward runs instead.
+    alone = settings._replace(generates=not traced.differentiable)
+    step = Step(forward, body.states, body.rows, alone)
     if traced.differentiable:
-        derivative = Derivative(traced, body.states, body.rows, options)
+        derivative = Derivative(traced, body.states, body.rows, settings)
         for part in (derivative.forward, derivative.backward):
             _entries.setdefault(part.key, Entry(part))
     key = digest(step.key, derivative and derivative.key, traced.wanted)
@@ -49,6 +52,12 @@ def entry_of(key: str) -> Entry:
             "in which fxcast's backend has compiled its loop"
         )
     return _entries[key]
+
+
+def passes_of(key: str) -> list[Step]:
+    """What a call runs: the step, or in training its forward and its backward."""
+    step, _, derivative, _ = entry_of(key)
+    return [derivative.forward, derivative.backward] if derivative else [step]
 
 
 def step_of(key: str) -> Step:

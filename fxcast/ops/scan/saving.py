@@ -19,7 +19,7 @@ _CHEAP_NAMES = """
     empty_like full_like gather glu index index_select logsumexp masked_fill max mean
     native_layer_norm new_zeros ones_like select_scatter slice_scatter stack sum var_mean zeros_like
 """
-_CHEAP = frozenset(f"aten::{name}" for name in _CHEAP_NAMES.split())
+_CHEAP = frozenset(f"aten::{name}" for name in _CHEAP_NAMES.split()) | {"fxcast::peak"}
 """Beside views and pointwise ops."""
 _SOURCE, _SINK = -1, -2
 

@@ -1,18 +1,21 @@
-"""What a scan runs for each row: a graph of ATen ops, which Inductor compiles on the first call."""
+"""What a scan runs for each row: a graph of ATen ops, and the routes that can run it."""
 
 import collections
 import functools
 import hashlib
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fxcast.kernels.reference import scan as reference
+from fxcast.kernels.scan.program import Unsupported
 from fxcast.ops import fallback
-from fxcast.ops.scan import graphs
+from fxcast.ops.scan import graphs, peak
+from fxcast.ops.scan.generated import Generated, Run
 from fxcast.ops.scan.layouts import Layout
 from fxcast.torch_internals import aten_graphs
 
@@ -43,23 +46,42 @@ def _split(module: GraphModule, varying: list[Node]) -> tuple[GraphModule, Graph
     return graphs.extract(module, constants, steady), body
 
 
-class _OpByOp:
-    def __init__(self, body: GraphModule) -> None:
-        self._body = body
+class Settings(NamedTuple):
+    inductor: InductorOptions | None
+    """Without them, a step that is not fused runs op by op."""
+    keeps_draws: bool = True
+    """Whether random numbers must be those of eager mode."""
+    length: int = 0
+    """As it was traced."""
+    generates: bool = True
+
+
+class _EachStep:
+    """Calls the step from Python, and here op by op."""
+
+    def __init__(self, body: GraphModule, states: int, rows: int) -> None:
+        self._body, self._states, self._end = body, states, states + rows
 
     def describe(self) -> str:
         return "op by op"
 
-    def function_for(self, arguments: Sequence[Any]) -> Boxed:
+    def _function_for(self, arguments: Sequence[Any]) -> Boxed:
         forward = self._body.forward
         return lambda arguments: forward(*arguments)
 
+    def prepare(self, arguments: Sequence[Any]) -> Run:
+        states, rows = arguments[: self._states], arguments[self._states : self._end]
+        constants = arguments[self._end :]
+        function = self._function_for([*states, *(tensor[0] for tensor in rows), *constants])
+        return functools.partial(reference.scan, function, states, rows, constants)
 
-class _Inductor:
+
+class _Inductor(_EachStep):
     """Compiles again only for sizes that its code cannot serve, such as a batch of one."""
 
-    def __init__(self, body: GraphModule, layouts: list[Layout], options: InductorOptions) -> None:
-        self._body, self._layouts, self._options = body, layouts, options
+    def __init__(self, *step: Any, layouts: list[Layout], options: InductorOptions) -> None:
+        super().__init__(*step)
+        self._layouts, self._options = layouts, _DEFAULT_OPTIONS | options
         self._places = {
             size: (index, dim)
             for index, layout in enumerate(layouts)
@@ -72,7 +94,7 @@ class _Inductor:
     def describe(self) -> str:
         return "Inductor"
 
-    def function_for(self, arguments: Sequence[Any]) -> Boxed:
+    def _function_for(self, arguments: Sequence[Any]) -> Boxed:
         named = ((arguments[index], dim) for index, dim in self._places.values())
         sizes = tuple(x.shape[dim] if isinstance(x, Tensor) else x for x, dim in named)
         # Inductor builds both into its code, and here no guard of Dynamo's looks after that.
@@ -83,9 +105,9 @@ class _Inductor:
         versions = self._versions[settings]
         found = next((version for version in versions if version.serves(sizes)), None)
         if found is None:
-            versions.append(
-                found := aten_graphs.Compiled(self._body, sizes, self._examples, self._options)
-            )
+            opened = {peak.op: peak.plain}
+            found = aten_graphs.Compiled(self._body, sizes, self._examples, self._options, opened)
+            versions.append(found)
         return found.call
 
     def _examples(self, sizes: Sequence[Any]) -> list[Any]:
@@ -101,10 +123,10 @@ class Step:
         module: GraphModule,
         states: int,
         rows: int,
-        options: InductorOptions | None,
+        settings: Settings,
         is_reversed: bool = False,
     ) -> None:
-        """`module` is functional and has traced values. Without `options` it runs op by op."""
+        """`module` is functional and has traced values."""
         given, self.is_reversed = graphs.placeholders(module), is_reversed
         self._states, self._rows = states, rows
         self.draws = any(map(graphs.draws, module.graph.nodes))
@@ -114,12 +136,26 @@ class Step:
             for x in (module, self.body)
         )
         self._steady = inner[states + rows :]
-        self._routes: list[_Inductor | _OpByOp] = [_OpByOp(self.body)]
-        if options is not None:
-            self._routes.insert(0, _Inductor(self.body, inner, _DEFAULT_OPTIONS | options))
-        self.key = digest(graphs.text_of(module), self.layouts, states, rows, options, is_reversed)
-        for node in (*self.prologue.graph.nodes, *self.body.graph.nodes):
-            node.meta.clear()  # Fake values would keep the whole compilation alive.
+        self._routes: list[Generated | _EachStep] = [_EachStep(self.body, states, rows)]
+        if settings.inductor is not None:
+            compiled = _Inductor(self.body, states, rows, layouts=inner, options=settings.inductor)
+            self._routes.insert(0, compiled)
+        self.obstacle = ""
+        """Why no kernel is generated for it."""
+        try:
+            if settings.generates:
+                route = Generated(self.body, states, rows, settings.length, settings.keeps_draws)
+                self._routes.insert(0, route)
+        except Unsupported as obstacle:
+            self.obstacle = str(obstacle)
+        self.key = digest(
+            graphs.text_of(module), self.layouts, states, rows, settings[:2], is_reversed
+        )
+        graphs.forget_values(self.prologue)
+        graphs.forget_values(self.body)
+
+    def describe(self) -> str:
+        return self._routes[0].describe()
 
     def grouped(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], ...]:
         """As states, rows and constants."""
@@ -137,13 +173,16 @@ class Step:
 
     def scan(self, device: str, length: int, *operands: Sequence[Any]) -> list[Tensor]:
         states, rows, constants = self._conform(*operands)
-        first = [*states, *(tensor[0] for tensor in rows), *constants]
-        function = fallback.first_that_works(
-            self._routes,
-            lambda route: route.function_for(first),
-            lambda: fallback.Calls("scan", device, LAYER, self.key),
-        )
-        return reference.scan(function, length, states, rows, constants, self.is_reversed)
+        arguments = [*states, *rows, *constants]
+
+        def calls() -> fallback.Calls:
+            return fallback.Calls("scan", device, LAYER, self.key)
+
+        routes, prepare = self._routes, operator.methodcaller("prepare", arguments)
+        if (run := fallback.first_that_works(routes, prepare, calls)) is None:
+            run = fallback.first_that_works(routes[1:], prepare, calls)
+            fallback.detours[calls()] = f"{routes[0].describe()} or {routes[1].describe()}"
+        return run(length, self.is_reversed)
 
     def allocate(self, length: int, *operands: Sequence[Any]) -> list[Tensor]:
         """The results of `scan` on fake tensors, for which one step is enough."""

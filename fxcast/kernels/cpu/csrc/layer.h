@@ -1,14 +1,10 @@
-// A recurrent layer's operands, and how its work is shared between threads.
-//
-// Directions and rows of the batch are independent, so each team of threads takes some of them
-// and never waits for another team. Within a team each member takes some of the hidden units,
-// keeps their weights in its own cache, and meets the others once a step.
+// A recurrent layer's operands, and each thread's share of them: some rows and hidden units.
 #pragma once
 
 #include <vector>
 
 #include "factor.h"
-#include "threads.h"
+#include "teams.h"
 
 namespace fxcast {
 
@@ -56,10 +52,6 @@ class Share {
  public:
   const Index direction;
   const Range units, outputs;  // Its part of hidden_size, and of output_size.
-
-  struct Seat {
-    Index team, teams, member, members;
-  };
 
   Share(const Layer& layer, Index direction, Seat seat, Barrier& barrier, const Worker& worker)
       : direction(direction),
@@ -131,59 +123,18 @@ class Share {
   const Worker& worker_;
 };
 
-// Each of `sides` directions that run at once has `count` teams.
-struct Teams {
-  Index sides, count, members;
-
-  Index threads() const { return sides * count * members; }
-};
-
-inline Teams form_teams(const Layer& layer, Index all_threads) {
-  // Three threads do better to take the directions one after the other than to leave one idle.
-  const Index sides = all_threads == 1 || all_threads == 3 ? 1 : layer.directions();
-  const Index threads = all_threads / sides;
-  // A member's step must outweigh the meeting that ends it.
-  constexpr Index kLeastStepWork = 1 << 14;
-  // Every team reads all the weights. That is cheap if they fit L2, if they fit L3 and serve a
-  // whole tile of rows for many steps, or if it has many rows.
-  constexpr Index kInL2 = 384 << 10, kInL3 = 2 << 20, kManySteps = 24, kManyRows = 24;
-  const Weight& weight = layer.weights[1];
-  const Index elements = weight.size[0] * weight.size[1];
-  const Index bytes = elements * element_size(weight.dtype);
-  Index least_rows = kManyRows;
-  if (bytes <= kInL3 && layer.steps.count() >= kManySteps) least_rows = kTileRows;
-  if (bytes <= kInL2) least_rows = kDotRows;
-  const Index cheap_teams = layer.batch() / least_rows;
-  Teams best{sides, 1, 1};
-  for (Index count = 1; count <= std::min(threads, layer.batch()); ++count) {
-    Index most = std::min(ceil_div(layer.hidden_size(), kPanel),
-                          elements * (layer.batch() / count) / kLeastStepWork);
-    Index members = std::clamp<Index>(most, 1, threads / count);
-    Index gain = count * members - best.count * best.members;
-    if (gain > 0 || (gain == 0 && count <= cheap_teams)) best = {sides, count, members};
-  }
-  return best;
-}
-
 // Calls `body(share)` for every share of the layer.
 template <class Body>
 void for_shares(Index threads, const Layer& layer, Body body) {
-  const Weight& weight = layer.weights[0];
-  const double work = 1.0 * layer.directions() * layer.steps.rows() * weight.size[0] *
-                      (weight.size[1] + layer.output_size());
-  // Threads that must meet cost twice as much to wake as those of a product.
-  const Index wanted = form_teams(layer, useful_threads(threads, work / 2)).threads();
-  std::vector<Barrier> barriers(2 * wanted);
-  const bool is_crowded = wanted > 1 && layer.steps.count() > 1 && wanted > usable_cores();
-  for (Barrier& barrier : barriers) barrier.set_crowded(is_crowded);
-  parallel(threads, wanted, [&](const Worker& worker) {
-    const Teams teams = form_teams(layer, worker.count);  // The system may have given fewer.
-    const Index sides = teams.sides;
-    const Index place = worker.index / sides, team = place / teams.members;
-    if (team >= teams.count) return;
-    Share::Seat seat{team, teams.count, place % teams.members, teams.members};
-    for (Index direction = worker.index % sides; direction < layer.directions(); direction += sides)
-      body(Share(layer, direction, seat, barriers[2 * team + direction], worker));
+  const Weight &input = layer.weights[0], &hidden = layer.weights[1];
+  const Index elements = hidden.size[0] * hidden.size[1];
+  const double work = 1.0 * layer.directions() * layer.steps.rows() * input.size[0] *
+                      (input.size[1] + layer.output_size());
+  const Recurrence recurrence{
+      layer.directions(), layer.steps.count(), layer.batch(), layer.hidden_size(), elements,
+      elements * element_size(hidden.dtype), work};
+  for_seats(threads, recurrence, [&](Index direction, Seat seat, Barrier& barrier, auto& worker) {
+    body(Share(layer, direction, seat, barrier, worker));
   });
 }
 

@@ -8,6 +8,7 @@
 #include "matmul.h"
 #include "rnn_backward.h"
 #include "rnn_forward.h"
+#include "scan.h"
 #include "sru.h"
 #include "watch.h"
 
@@ -103,6 +104,19 @@ inline void call_sru_backward(Arguments args) {
   without_gil([&](Index threads) { sru_backward(threads, scan, io); });
 }
 
+inline void call_scan(Arguments args) {
+  GeneratedScan scan{*reinterpret_cast<const Program*>(args.index()), args.list(to_view<4>),
+                     args.list(to_weight), args.index(), args.flag()};
+  for (size_t i = 0; i < scan.operands.size(); ++i)
+    if (const View<4>& operand = scan.operands[i]; scan.program.buffers[i].role == Role::output)
+      prefer_huge_pages(operand.data, scan.steps * operand.stride[0] * element_size(operand.dtype));
+  for (Weight& weight : scan.weights)
+    weight.rounds |= kPairsAreFaster && weight.dtype == Dtype::bfloat16;
+  without_gil([&](Index threads) {
+    (scan.program.product_count ? scan_with_products : scan_without_products)(threads, scan);
+  });
+}
+
 inline bool call_are_as_noted(Arguments args) {
   PyObject *version_of = args.take(), *notes = args.take(), *copies = args.take();
   return are_as_noted(version_of, notes, copies, args.take());
@@ -135,6 +149,7 @@ inline PyObject* create_module(const char* name) {
       method<call_rnn_backward>("rnn_backward"),
       method<call_sru_forward>("sru_forward"),
       method<call_sru_backward>("sru_backward"),
+      method<call_scan>("scan"),
       method<call_are_as_noted>("are_as_noted"),
       {"uses_openmp", [](PyObject*, PyObject*) { return PyBool_FromLong(bool(pool)); }, METH_NOARGS,
        nullptr},

@@ -15,6 +15,22 @@ FXCAST_INLINE void transpose(Vector (&rows)[kLanes]);
 // From triples in a row to one vector for each place in a triple.
 FXCAST_INLINE void deinterleave(Vector (&values)[3]);
 
+// Each lane takes lane `Source(lane)` of `a` and `b`, laid end to end.
+template <int (*Source)(int), int... Lane>
+FXCAST_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Source(Lane)...);
+#else
+  constexpr Mask kSources{Source(Lane)...};
+  return __builtin_shuffle(a, b, kSources);
+#endif
+}
+
+template <int (*Source)(int)>
+FXCAST_INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle<Source>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
 // AVX2 alone has no one instruction that takes any lanes of two vectors.
 #if defined(__AVX2__) && !defined(__AVX512F__)
 
@@ -55,22 +71,6 @@ FXCAST_INLINE void deinterleave(Vector (&values)[3]) {
 }
 
 #else
-
-// Each lane takes lane `Source(lane)` of `a` and `b`, laid end to end.
-template <int (*Source)(int), int... Lane>
-FXCAST_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, Lane...>) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, Source(Lane)...);
-#else
-  constexpr Mask kSources{Source(Lane)...};
-  return __builtin_shuffle(a, b, kSources);
-#endif
-}
-
-template <int (*Source)(int)>
-FXCAST_INLINE Vector shuffle(Vector a, Vector b) {
-  return shuffle<Source>(a, b, std::make_integer_sequence<int, kLanes>{});
-}
 
 template <int Step, int First>
 constexpr int every(int lane) {

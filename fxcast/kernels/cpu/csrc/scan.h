@@ -1,0 +1,196 @@
+// Runs a generated scan: shares its rows between threads, gives it memory, and does its products.
+#pragma once
+
+#include <vector>
+
+#include "factor.h"
+#include "frame.h"
+#include "teams.h"
+
+namespace fxcast {
+
+struct GeneratedScan {
+  const Program& program;
+  std::vector<View<4>> operands;  // [steps, rows, parts, size]
+  std::vector<Weight> weights;    // [depth, columns]
+  Index steps;
+  bool is_reversed;
+
+  Index rows() const { return operands[0].size[1]; }
+  Index parts() const { return operands[0].size[2]; }
+};
+
+// Room for `rows` rows of a buffer. A product's operands have `height` lines in a row, evenly spaced.
+inline Slot new_slot(Scratch& scratch, Index rows, Index size, Index height = 1, Index copies = 1) {
+  const Rows room = height == 1 ? scratch.rows(copies * rows, size)
+                                : Rows{scratch.allocate(copies * rows * size), size};
+  const Index stride = room.stride * sizeof(float);
+  return {reinterpret_cast<char*>(room.data), (copies - 1) * rows * stride, stride};
+}
+
+// The left operands and the sums of the products, under the numbers of their buffers.
+inline std::vector<Slot> product_slots(const Program& program, Index rows, Index copies,
+                                       Scratch& scratch) {
+  std::vector<Slot> slots(program.buffer_count);
+  for (Index i = 0; i < program.product_count; ++i) {
+    const Program::Product& product = program.products[i];
+    slots[product.left] = new_slot(scratch, rows, program.buffers[product.left].size, product.height);
+    slots[product.sums] =
+        new_slot(scratch, rows, program.buffers[product.sums].size, product.height, copies);
+  }
+  return slots;
+}
+
+// One thread's way through all steps of some rows.
+//
+// The members of a team share out the columns of each product, and the rows of all else. If there
+// are too few rows for that, each member works on all of them, which spares a meeting.
+class ScanShare final : public Frame {
+ public:
+  struct Team {
+    Seat seat{0, 1, 0, 1};
+    Barrier* barrier = nullptr;
+    const Worker* worker = nullptr;
+    const Slot* shared = nullptr;  // `product_slots` for the whole batch.
+  };
+
+  // The team has `all_rows`, and is given up to `most_rows` at a time.
+  ScanShare(const GeneratedScan& scan, const Team& team, Index all_rows, Index most_rows)
+      : scan_(scan), program_(scan.program), team_(team), repeats_(all_rows < team.seat.members) {
+    own_ = product_slots(program_, most_rows, 1, scratch_);
+    for (Index i = 0; i < program_.buffer_count; ++i) {
+      const auto [role, size] = program_.buffers[i];
+      if (role == Role::state || role == Role::kept) own_[i] = new_slot(scratch_, most_rows, size);
+      if (role == Role::total || role == Role::temporary || (role == Role::output && !writes()))
+        own_[i] = {reinterpret_cast<char*>(scratch_.allocate(size)), 0, 0};
+    }
+    for (Index i = 0; i < program_.product_count; ++i) {
+      const Program::Product& product = program_.products[i];
+      const Range own = split(product.columns, team.seat.members, team.seat.member, kPanel);
+      const Weight weight = scan.weights[product.weight].slice(0, {0, product.depth}).slice(1, own);
+      columns_.push_back(own);
+      factors_.push_back({{weight}, scan.steps * all_rows * product.height, scratch_});
+    }
+    steps = scan.steps;
+  }
+
+  void run(Range block, Index part) {
+    const Seat& seat = team_.seat;
+    const Range own = repeats_ ? Range{0, block.size} : split(block.size, seat.members, seat.member);
+    const Range batch{block.start + own.start, own.size};
+    block_rows_ = block.size, first_ = own.start, rows = own.size;
+    slots_ = own_;
+    for (Index i = 0; i < program_.buffer_count; ++i) {
+      const Role role = program_.buffers[i].role;
+      if (role == Role::input || (role == Role::output && writes()))
+        slots_[i] = operand_slot(scan_.operands[i].select(2, part).slice(1, batch));
+      if (seat.members > 1 && (role == Role::sums || (role == Role::left && !repeats_))) {
+        slots_[i] = team_.shared[i];
+        slots_[i].data += batch.start * slots_[i].row_stride;
+      }
+    }
+    slots = slots_.data();
+    for_states(batch, part, [](const Line& state, float* own) { widen(state, own); });
+    program_.run(*this);
+    if (writes()) for_states(batch, part, [](const Line& state, float* own) { narrow(own, state); });
+  }
+
+  void multiply(Index stage, Index step) override {
+    if (!repeats_) meet();
+    for (Index i = 0; i < program_.product_count; ++i) {
+      const Program::Product& product = program_.products[i];
+      auto lines = [&](Index buffer) {
+        const Slot& slot = slots_[buffer];
+        return Rows{slot.at<float>(step % 2, -first_), slot.row_stride / 4 / product.height};
+      };
+      if (product.stage == stage && columns_[i].size)
+        factors_[i].multiply(lines(product.left), block_rows_ * product.height,
+                             {lines(product.sums).from(0, columns_[i].start), {}}, step % 2);
+    }
+    meet();
+  }
+
+ private:
+  bool writes() const { return !repeats_ || team_.seat.member == 0; }
+
+  void meet() const {
+    if (team_.barrier) team_.barrier->wait(team_.seat.members, *team_.worker);
+  }
+
+  Slot operand_slot(const View<3>& operand) const {
+    const Index bytes = element_size(operand.dtype), stride = operand.stride[0] * bytes;
+    if (!scan_.is_reversed) return {operand.data, stride, operand.stride[1] * bytes};
+    return {operand.data + (scan_.steps - 1) * stride, -stride, operand.stride[1] * bytes};
+  }
+
+  // The rows add to one total, which is that of the first.
+  template <class Body>
+  void for_states(Range batch, Index part, Body body) const {
+    for (Index i = 0; i < program_.buffer_count; ++i) {
+      const Role role = program_.buffers[i].role;
+      const Index most = role == Role::state ? batch.size : role == Role::total;
+      for (Index row = 0; row < std::min(most, batch.size); ++row)
+        body(scan_.operands[i][0][batch.start + row][part], slots_[i].at<float>(0, row));
+    }
+  }
+
+  const GeneratedScan& scan_;
+  const Program& program_;
+  const Team team_;
+  const bool repeats_;
+  Index block_rows_, first_;  // The team's rows, and the first of them that is this member's.
+  Scratch scratch_;
+  std::vector<Slot> own_, slots_;
+  std::vector<Range> columns_;
+  std::vector<Factor> factors_;
+};
+
+inline Index state_size(const Program& program) {
+  Index size = 1;
+  for (Index i = 0; i < program.buffer_count; ++i)
+    if (program.buffers[i].role == Role::state) size += program.buffers[i].size;
+  return size;
+}
+
+// No row waits for another, so a thread takes a few at a time, whose states stay in L1.
+inline void scan_without_products(Index threads, const GeneratedScan& scan) {
+  constexpr Index kBlockFloats = 4096;
+  const Index rows = scan.rows(), parts = scan.parts();
+  const Index wanted = useful_threads(threads, 1.0 * scan.steps * rows * parts * scan.program.work);
+  Index blocks = std::min(rows, ceil_div(rows * state_size(scan.program), kBlockFloats));
+  while (blocks < rows && blocks * parts % wanted && blocks * parts < 8 * wanted) ++blocks;
+  for_tasks(threads, wanted, blocks * parts, [&](Index task) {
+    const Range block = split(rows, blocks, task / parts);
+    ScanShare(scan, {}, block.size, block.size).run(block, task % parts);
+  });
+}
+
+inline void scan_with_products(Index threads, const GeneratedScan& scan) {
+  // Enough rows to multiply at full speed, and few enough that their values stay in cache.
+  constexpr Index kBlockRows = 8 * kTileRows;
+  const Program& program = scan.program;
+  Recurrence recurrence{1, scan.steps, scan.rows()};
+  for (Index i = 0; i < program.product_count; ++i) {
+    const Program::Product& product = program.products[i];
+    const Index elements = product.depth * product.columns;
+    recurrence.columns = std::max(recurrence.columns, product.columns);
+    recurrence.elements += elements * product.height;
+    recurrence.bytes += elements * element_size(scan.weights[product.weight].dtype);
+    recurrence.meetings = product.stage + 1;
+  }
+  recurrence.work = 1.0 * scan.steps * scan.rows() * (recurrence.elements + program.work);
+  Scratch scratch;
+  const std::vector<Slot> shared = product_slots(program, scan.rows() * (threads > 1), 2, scratch);
+  for_seats(threads, recurrence, [&](Index, Seat seat, Barrier& barrier, const Worker& worker) {
+    const Range rows = split(scan.rows(), seat.teams, seat.team);
+    const Index blocks = ceil_div(rows.size, std::max(kBlockRows, 2 * seat.members));
+    ScanShare share(scan, {seat, &barrier, &worker, shared.data()}, rows.size,
+                    ceil_div(rows.size, blocks));
+    for (Index i = 0; i < blocks; ++i) {
+      const Range block = split(rows.size, blocks, i);
+      share.run({rows.start + block.start, block.size}, 0);
+    }
+  });
+}
+
+}  // namespace fxcast

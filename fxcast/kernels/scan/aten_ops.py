@@ -1,0 +1,397 @@
+"""ATen's ops in terms of `Value`s. Any other op is first decomposed into these, by torch's rules.
+
+Each function has its op's parameters, after a `Call`. It need not round or reshape its result.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxcast.kernels.scan import pointwise, values
+from fxcast.kernels.scan.inputs import Inputs, Traced
+from fxcast.kernels.scan.program import Unsupported
+from fxcast.kernels.scan.values import Kind, Value, Varying, apply
+
+_MOST_OWN_PRODUCT = 1 << 15
+"""The multiplications of a product of two matrices, beyond which BLAS does it faster."""
+
+
+class Call(NamedTuple):
+    op: Any
+    result: Any
+    """A `Traced`, or a list of them."""
+    inputs: Inputs
+
+    def apply(self, op: str, *operands: Any) -> Value:
+        return apply(op, *map(self.inputs.scalar, operands))
+
+    def full(self, number: Any) -> Value:
+        return values.expand(self.inputs.scalar(number), self.result.shape)
+
+
+class Weight(NamedTuple):
+    """An operand of a product that is the same at each step."""
+
+    place: int
+
+
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+
+WEIGHTS = {
+    "mm": {1: False, 0: True},
+    "addmm": {2: False, 1: True},
+    "matmul": {1: False},
+    "linear": {3: True},
+    "mv": {0: True},
+}
+"""For each product, the operands that may be its weight, and whether that is to be transposed."""
+
+
+def _rule(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def _pointwise(op: str, call: Call, *operands: Any, **options: Any) -> Value:
+    if any(option is not None for option in options.values()):
+        raise Unsupported(f"with {', '.join(options)}")
+    return call.apply(op, *operands)
+
+
+RULES.update({name: functools.partial(_pointwise, name) for name in pointwise.OPS})
+
+
+def _sum_of_two(op: str, call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
+    is_plain = alpha == 1 and not isinstance(alpha, Varying)
+    return call.apply(op, x, y if is_plain else call.apply("mul", y, alpha))
+
+
+def _logical(op: str, call: Call, *operands: Any) -> Value:
+    if call.result.dtype != torch.bool:
+        raise Unsupported("on integers")
+    return call.apply(op, *operands)
+
+
+RULES.update({op: functools.partial(_sum_of_two, op) for op in ("add", "sub")})
+for _op in ("and", "or", "xor", "not"):
+    RULES[f"bitwise_{_op}"] = functools.partial(_logical, f"logical_{_op}")
+
+
+@_rule("pow")
+def _power(call: Call, x: Any, exponent: Any) -> Value:
+    if isinstance(exponent, Value) or exponent not in (-2, -1, -0.5, 0.5, 1, 2, 3):
+        return call.apply("pow", x, exponent)
+    if abs(exponent) == 0.5:
+        return apply("sqrt" if exponent > 0 else "rsqrt", x)
+    product = functools.reduce(functools.partial(apply, "mul"), [x] * int(abs(exponent)))
+    return product if exponent > 0 else apply("reciprocal", product)
+
+
+@_rule("clamp")
+def _clamp(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
+    x = x if min is None else call.apply("maximum", x, min)
+    return x if max is None else call.apply("minimum", x, max)
+
+
+@_rule("sign")
+def _sign(call: Call, x: Value) -> Value:
+    return apply("sub", apply("gt", x, 0.0), apply("lt", x, 0.0))
+
+
+@_rule("frexp")
+def _frexp(call: Call, x: Value) -> list[Value]:
+    exponent = apply("frexp_exponent", x)
+    mantissa = x
+    for part in ("floor", "ceil"):  # The whole power could overflow.
+        mantissa = apply("mul", mantissa, apply("exp2", apply(part, apply("mul", exponent, -0.5))))
+    return [mantissa, values.retyped(exponent, torch.int32)]
+
+
+@_rule("_to_copy _unsafe_view alias clone convert_element_type detach lift_fresh_copy view_of")
+@_rule("reshape squeeze unsqueeze view")
+def _same_values(call: Call, x: Value, *args: Any, **options: Any) -> Value:
+    return x
+
+
+@_rule("copy")
+def _copy(call: Call, like: Value, source: Value, non_blocking: bool = False) -> Value:
+    return values.expand(source, like.shape)
+
+
+@_rule("expand")
+def _expand(call: Call, x: Value, *args: Any, **options: Any) -> Value:
+    return values.expand(x, call.result.shape)
+
+
+@_rule("broadcast_in_dim")
+def _broadcast_in_dim(call: Call, x: Value, shape: Sequence[int], dims: Sequence[int]) -> Value:
+    sizes = dict(zip(dims, x.shape, strict=True))
+    return _expand(call, values.reshape(x, [sizes.get(dim, 1) for dim in range(len(shape))]))
+
+
+@_rule("full full_like fill")
+def _full(call: Call, like: Any, fill_value: Any, **options: Any) -> Value:
+    return call.full(fill_value)
+
+
+@_rule("scalar_tensor")
+def _scalar_tensor(call: Call, number: Any, **options: Any) -> Value:
+    return call.full(number)
+
+
+@_rule("empty empty_like empty_permuted empty_strided new_empty new_zeros zeros zeros_like")
+def _zeros(call: Call, *args: Any, **options: Any) -> Value:
+    return call.full(0)
+
+
+@_rule("permute")
+def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    return values.permute(x, dims)
+
+
+def _picked(x: Value, dim: int, start: int | None, end: int | None, step: int = 1) -> range:
+    return range(x.shape[dim])[start:end:step]
+
+
+@_rule("slice")
+def _slice(
+    call: Call, x: Value, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1
+) -> Value:
+    return values.narrow(x, dim, _picked(x, dim, start, end, step))
+
+
+@_rule("select")
+def _select(call: Call, x: Value, dim: int, index: int) -> Value:
+    return _slice(call, x, dim, index, index + 1 or None)
+
+
+@_rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+def _split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
+    ends = itertools.accumulate((part.shape[dim] for part in call.result), initial=0)
+    return [values.narrow(x, dim, range(*pair)) for pair in itertools.pairwise(ends)]
+
+
+@_rule("flip")
+def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
+    for dim in dims if x.rank else ():
+        x = _slice(call, x, dim, None, None, -1)
+    return x
+
+
+@_rule("cat")
+def _cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+    return values.concatenate([values.convert(x, call.result.dtype) for x in parts], dim)
+
+
+@_rule("stack")
+def _stack(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
+    return _cat(call, [values.unsqueeze(x, dim) for x in parts], dim)
+
+
+@_rule("roll")
+def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
+    x = x if dims else values.reshape(x, [values.volume(x)])
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        if cut := -shift % x.shape[dim]:
+            x = values.concatenate([_slice(call, x, dim, cut), _slice(call, x, dim, 0, cut)], dim)
+    return x
+
+
+@_rule("slice_scatter")
+def _slice_scatter(
+    call: Call, x: Value, part: Value, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1
+) -> Value:
+    return values.overwrite(x, part, dim, _picked(x, dim, start, end, step))
+
+
+@_rule("select_scatter")
+def _select_scatter(call: Call, x: Value, part: Value, dim: int, index: int) -> Value:
+    return _slice_scatter(call, x, values.unsqueeze(part, dim), dim, index, index + 1 or None)
+
+
+@_rule("constant_pad_nd")
+def _pad(call: Call, x: Value, pad: Sequence[int], value: float = 0) -> Value:
+    for dim, before, after in zip(reversed(range(x.rank)), pad[::2], pad[1::2], strict=False):
+        x = _slice(call, x, dim, max(-before, 0), min(after, 0) or None)
+        fill = values.convert(values.number(value), x.dtype)
+        shapes = ((*x.shape[:dim], size, *x.shape[dim + 1 :]) for size in (before, after))
+        first, last = (values.expand(fill, shape) for shape in shapes)
+        x = values.concatenate([first] * (before > 0) + [x] + [last] * (after > 0), dim)
+    return x
+
+
+def _dims(x: Value, dims: Any) -> list[int]:
+    dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
+    return [dim % x.rank for dim in dims] if x.rank else []
+
+
+def _reduce(
+    op: str, call: Call, x: Value, dim: Any = None, keepdim: Any = False, **_: Any
+) -> Value:
+    return values.reduce(op, x, _dims(x, dim))
+
+
+RULES.update({op: functools.partial(_reduce, op) for op in pointwise.REDUCTIONS})
+
+
+@_rule("any")
+def _any(call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
+    x = values.convert(x, torch.bool)
+    return x if dim == [] else _reduce("amax", call, x, dim)
+
+
+@_rule("peak")
+def _peak(call: Call, x: Value) -> Value:
+    return apply("abs", x).derive(Kind.PEAK, (1,) * x.rank, "amax")
+
+
+def _average(call: Call, x: Value, dim: Any, correction: float = 0) -> Value:
+    sizes = [x.shape[d] for d in _dims(x, dim)]
+    count = max(math.prod(sizes) - correction, 0)
+    count = Varying.like(count) if any(isinstance(size, Varying) for size in sizes) else count
+    return call.apply("div", _reduce("sum", call, x, dim), count)
+
+
+@_rule("mean")
+def _mean(call: Call, x: Value, dim: Any = None, keepdim: bool = False, **_: Any) -> Value:
+    return _average(call, x, dim)
+
+
+@_rule("var_mean")
+def _var_mean(
+    call: Call, x: Value, dim: Any = None, *, correction: Any = None, keepdim: Any = False
+) -> list[Value]:
+    mean = _average(call, x, dim)
+    squares = _power(call, apply("sub", x, mean), 2)
+    return [_average(call, squares, dim, 1 if correction is None else correction), mean]
+
+
+@_rule("var")
+def _var(call: Call, *args: Any, **options: Any) -> Value:
+    return _var_mean(call, *args, **options)[0]
+
+
+def _positions(call: Call, x: Value, dim: int) -> Value:
+    positions = call.inputs.positions(x.shape[dim])
+    return values.reshape(positions, (*positions.shape, *[1] * (x.rank - 1 - dim % x.rank)))
+
+
+def _extreme(op: str, call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Any:
+    """With the first place of each, if there is a `dim`."""
+    if isinstance(dim, Value):
+        return apply(pointwise.REDUCTIONS[op].combine, x, dim)
+    extreme = _reduce(op, call, x, dim)
+    if dim is None:
+        return extreme
+    is_there = apply("logical_or", apply("eq", x, extreme), apply("isnan", x))
+    places = apply("where", is_there, _positions(call, x, dim), float(x.shape[dim]))
+    return [extreme, values.retyped(_reduce("amin", call, places, dim), torch.int64)]
+
+
+def _place_of_extreme(
+    op: str, call: Call, x: Value, dim: Any = None, keepdim: Any = False
+) -> Value:
+    flat = values.reshape(x, [values.volume(x)])
+    return (_extreme(op, call, flat, 0) if dim is None else _extreme(op, call, x, dim))[1]
+
+
+for _op in ("max", "min"):
+    RULES[_op] = functools.partial(_extreme, f"a{_op}")
+    RULES[f"arg{_op}"] = functools.partial(_place_of_extreme, f"a{_op}")
+
+
+@_rule("scatter")
+def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, **options: Any) -> Value:
+    """As the derivative of `max` uses it: one place in each line."""
+    line = tuple(1 if d == dim % x.rank else size for d, size in enumerate(x.shape))
+    if options or index.shape != line or getattr(source, "shape", line) != line:
+        raise Unsupported("to several places")
+    return call.apply("where", apply("eq", _positions(call, x, dim), index), source, x)
+
+
+@_rule("mm bmm")
+def _mm(call: Call, left: Any, right: Any, out_dtype: Any = None) -> Value:
+    if isinstance(right, Weight):
+        return values.product(left, right.place, call.result.shape[-1])
+    if isinstance(left, Weight):
+        product = values.product(values.permute(right, (1, 0)), left.place, call.result.shape[0])
+        return values.permute(product, (1, 0))
+    sizes = (*left.shape[-2:], right.shape[-1])
+    if min(sizes) > 1 and math.prod(sizes) > _MOST_OWN_PRODUCT:
+        raise Unsupported("of two large matrices, neither of which is a weight")
+    terms = apply("mul", values.unsqueeze(left, -1), values.unsqueeze(right, -3))
+    return values.reshape(values.reduce("sum", terms, [terms.rank - 2]), call.result.shape)
+
+
+@_rule("mv")
+def _mv(call: Call, matrix: Any, vector: Value) -> Value:
+    if isinstance(matrix, Weight):
+        return values.product(vector, matrix.place, *call.result.shape)
+    return values.reduce("sum", apply("mul", matrix, vector), [1])
+
+
+@_rule("addmm")
+def _addmm(call: Call, bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Value:
+    product = _mm(call, left, right)
+    product = product if alpha == 1 else call.apply("mul", product, alpha)
+    return product if bias is None or beta == 0 else _sum_of_two("add", call, product, bias, beta)
+
+
+@_rule("matmul")
+def _matmul(call: Call, left: Value, right: Any, bias: Value | None, dtype: Any = None) -> Value:
+    if not isinstance(right, Weight):
+        left = values.reshape(left, (values.volume(left) // left.shape[-1], left.shape[-1]))
+    return _addmm(call, bias, left, right)
+
+
+@_rule("linear")
+def _linear(call: Call, input: Value, weight: Any, bias: Value | None, rounded: Any) -> Value:
+    if not isinstance(rounded, Weight) and rounded.rank != 2:
+        raise Unsupported("with a weight that changes")
+    right = rounded if isinstance(rounded, Weight) else values.permute(rounded, (1, 0))
+    return _matmul(call, input, right, bias)
+
+
+@_rule("exponential normal_functional rand_like randn_like uniform")
+def _draw_like(call: Call, like: Value, *args: Any, **options: Any) -> Value:
+    if any(isinstance(x, Value) for x in (*args, *options.values())):
+        raise Unsupported("with parameters that are tensors")
+    return call.inputs.draw(lambda empty: call.op(empty, *args, **options), call.result)
+
+
+def _draw(fill: Callable[[Tensor], Tensor], call: Call, *args: Any, **options: Any) -> Value:
+    if options.get("generator") is not None:
+        raise Unsupported("with a generator of its own")
+    return call.inputs.draw(fill, call.result)
+
+
+RULES["rand"] = functools.partial(_draw, Tensor.uniform_)
+RULES["randn"] = functools.partial(_draw, Tensor.normal_)
+
+
+@_rule("bernoulli")
+def _bernoulli(call: Call, x: Value, *args: Any, **options: Any) -> Value:
+    if args or "p" in options:
+        return _draw_like(call, x, *args, **options)
+    if call.inputs.keeps_draws:
+        raise Unsupported("whose numbers must be eager mode's")
+    floats = call._replace(result=call.result._replace(dtype=torch.float32))
+    return apply("lt", RULES["rand"](floats, **options), x)
+
+
+@_rule("native_dropout")
+def _dropout(call: Call, x: Value, p: float, train: bool | None) -> list[Value]:
+    if train is False:
+        return [x, values.expand(values.number(1), x.shape)]
+    like: Traced = call.result[0]
+    mask = call.inputs.draw(lambda empty: call.op(empty, p, train)[1], like, torch.bool)
+    return [apply("mul", apply("mul", x, mask), 0.0 if p == 1 else 1 / (1 - p)), mask]

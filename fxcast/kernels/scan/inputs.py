@@ -1,0 +1,75 @@
+"""Where a kernel's inputs come from: the step's arguments, and tensors made for the call."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxcast.kernels.scan import values
+from fxcast.kernels.scan.values import Kind, Value, Varying
+
+
+class Traced(NamedTuple):
+    """All that is kept of a fake tensor."""
+
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    order: tuple[int, ...]
+    """Of its dimensions, from the outermost in memory."""
+
+
+class Draw(NamedTuple):
+    """Random numbers that depend on nothing but a shape, and so are drawn before the loop."""
+
+    fill: Callable[[Tensor], Tensor]
+    like: Traced
+
+    def make(self, device: torch.device, steps: int) -> Tensor:
+        shape, dtype, order = self.like
+        order = (0, *(dim + 1 for dim in order))
+        return self.fill(torch.empty_permuted((steps, *shape), order, dtype=dtype, device=device))
+
+
+Source = int | Callable[[Tensor], Tensor]
+"""A place among the arguments and then the draws, or what makes a tensor on another's device."""
+
+
+def _count_to(size: int, like: Tensor) -> Tensor:
+    return torch.arange(size, dtype=torch.float32, device=like.device)
+
+
+class Inputs:
+    def __init__(self, arguments: int, keeps_draws: bool) -> None:
+        """With `keeps_draws`, random numbers must be those that eager mode would draw."""
+        self.sources, self.orders = dict[Value, Source](), dict[Value, Sequence[int]]()
+        self.draws, self.keeps_draws, self._arguments = list[Draw](), keeps_draws, arguments
+
+    def add(self, traced: Traced, source: Source) -> Value:
+        is_exact = not values.is_integer(traced.dtype)
+        value = Value(Kind.INPUT, traced.shape, traced.dtype, is_exact=is_exact)
+        self.sources[value], self.orders[value] = source, traced.order
+        return value
+
+    def scalar(self, number: Any) -> Value:
+        """A number that follows the sizes is an input, so that one program serves them all."""
+        if not isinstance(number, Varying):
+            return number if isinstance(number, Value) else values.number(number)
+        make = functools.partial(Tensor.new_full, size=(), fill_value=number, dtype=torch.float32)
+        literal = values.number(number)  # type: ignore[arg-type]
+        return values.retyped(
+            self.add(Traced((), torch.float32, ()), make), literal.dtype, literal.is_exact
+        )
+
+    def positions(self, size: int) -> Value:
+        traced = Traced((size,), torch.float32, (0,))
+        return values.retyped(self.add(traced, functools.partial(_count_to, size)), torch.int64)
+
+    def draw(
+        self, fill: Callable[[Tensor], Tensor], like: Traced, dtype: torch.dtype | None = None
+    ) -> Value:
+        """`fill` is given an empty tensor with a first dimension for the steps."""
+        self.draws.append(Draw(fill, like))
+        place = self._arguments + len(self.draws) - 1
+        return self.add(like._replace(dtype=dtype or like.dtype), place)
