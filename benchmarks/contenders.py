@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from benchmarks import machine
+from benchmarks.jax_peer import Jax
 from benchmarks.onnx_peer import onnx_runtime
 from benchmarks.openvino_peer import openvino
+from benchmarks.workloads import FirstOutput
 
 Forward = Callable[..., Any]
 
@@ -87,6 +89,11 @@ def _sru_scan(model: Any, setup: Setup) -> Forward:
     return forward
 
 
+def _stock_lstm(model: Any, setup: Setup) -> Forward:
+    stock = fxcast(FirstOutput(model.stock), setup)
+    return lambda inputs, *keeps: stock(inputs)
+
+
 def _in_bfloat16(peer: Peer) -> Peer:
     """Whatever the row's dtype, and only on a CPU where that is a way to be fast."""
 
@@ -110,6 +117,8 @@ PEERS: dict[str, Peer] = {
     "OpenVINO bfloat16": _in_bfloat16(lambda model, setup: openvino(model.inner, setup.dtype)),
     "autocast bfloat16": _in_bfloat16(_autocast),
     "Inductor autocast bfloat16": _in_bfloat16(_inductor_autocast),
+    "jax": lambda model, setup: Jax(model),
+    "fxcast on nn.LSTM": _stock_lstm,
     "FBGEMM": _fbgemm,
     "sru": _eager,
     "sru kernel": _sru_scan,

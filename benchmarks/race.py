@@ -70,6 +70,8 @@ class _Task:
                 weight.mul_(_WEIGHT_DECAY)
 
     def step(self, forward: contenders.Forward) -> Tensor:
+        if self.train and isinstance(forward, contenders.Jax):
+            return forward.train(self.inputs, self.grad_output)
         output = _first(forward(*self.workload.inputs))
         if self.train:
             output.backward(self.grad_output)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from benchmarks import costs, scans, workloads
+from benchmarks import costs, loops, scans, workloads
 from benchmarks.costs import Cost
 from benchmarks.race import BFLOAT16_TOLERANCE, Race
 from benchmarks.workloads import Workload
@@ -23,7 +23,14 @@ _WORKLOADS: dict[str, Callable[..., Workload]] = {
     "decoder": workloads.decoder,
     "packed": workloads.packed,
     "cells": workloads.cells,
-    "loop": scans.layer_norm_lstm,
+    "loop": loops.layer_norm_lstm,
+    "handwritten": loops.handwritten_lstm,
+    "resets": loops.lstm_with_resets,
+    "mingru": loops.min_gru,
+    "spiking": loops.spiking,
+    "selective": loops.selective_scan,
+    "attention": loops.attention_decoder,
+    "convgru": loops.conv_gru,
     "step": workloads.step,
     "frame": workloads.frame,
     "sru": workloads.sru,
@@ -64,6 +71,14 @@ def _races(
     ]
 
 
+def _both(
+    workload: str, shapes: Sequence[Shape], peers: tuple[str, ...], *targets: tuple[float, float]
+) -> list[Race]:
+    """Inference and training, with targets for both or for each."""
+    inference = _races(f"{workload}-infer", shapes, peers, *targets[0])
+    return inference + _races(f"{workload}-train", shapes, peers, *targets[-1])
+
+
 def _in_dtype(suffix: str, dtype: torch.dtype | str, races: Iterable[Race]) -> list[Race]:
     return [
         dataclasses.replace(x, name=f"{x.name}-{suffix}", dtype=dtype, tolerance=BFLOAT16_TOLERANCE)
@@ -85,6 +100,7 @@ _ODD = [(97, 1, 250), (53, 13, 333)]
 _FEW_ROWS = [(1, 768, 3072), (4, 768, 3072)]
 _LONG = [(1000, 16, 256)]
 _ONNX, _EAGER, _INDUCTOR = ("ONNX Runtime", "eager"), ("eager",), ("Inductor", "eager")
+_JAX, _STOCK = ("jax", "eager"), ("fxcast on nn.LSTM",)
 _UNSCALED = ("fxcast unscaled",)
 _ONEDNN = ("oneDNN bfloat16",)
 _RUNTIMES = (*_ONEDNN, "OpenVINO bfloat16")
@@ -109,8 +125,17 @@ _CPU: list[Row] = [
     *_races("cells-infer", [(50, 1, 512)], _INDUCTOR, 5, 9, _ONEDNN),
     *_races("cells-infer", [(50, 16, 512)], _INDUCTOR, 1.7, 2.2, _ONEDNN),
     *_races("cells-train", [(50, 16, 512)], _INDUCTOR, 1.4, 2.4, _TRAINERS),
-    *_races("loop-infer", [(100, 1, 256), (100, 16, 256)], _EAGER, 1),
-    *_races("loop-train", [(100, 1, 256), (100, 16, 256)], _EAGER, 1),
+    *_races("loop-infer", [(100, 1, 256)], _JAX, 1.8, 3),
+    *_races("loop-train", [(100, 1, 256)], _JAX, 1.5, 2.5),
+    *_races("loop-infer", [(100, 16, 256)], _JAX, 1.0, 1.4),
+    *_races("loop-train", [(100, 16, 256)], _JAX, 1.8, 2.5),
+    *_both("mingru", [(512, 8, 256)], _JAX, (1.0, 2), (1.3, 3)),
+    *_both("spiking", [(100, 32, 512)], _JAX, (1.0, 2), (1.3, 3)),
+    *_both("selective", [(256, 4, 256)], _JAX, (1.0, 2), (1.3, 3)),
+    *_both("handwritten", [(100, 1, 256), (100, 16, 256)], _STOCK, (0.8, 1.0)),
+    *_both("resets", [(100, 1, 256), (100, 16, 256)], _STOCK, (0.8, 1.0)),
+    *_both("attention", [(50, 16, 256)], _EAGER, (1.3, 2)),
+    *_both("convgru", [(50, 16, 256)], _EAGER, (1.3, 2)),
     *_races("sru-infer", [(128, 1, 512), (128, 32, 512)], ("sru",), 1.6, 2.2),
     *_races("sru-train", [(128, 1, 512)], ("sru",), 4, 8),
     *_races("sru-train", [(128, 32, 512)], ("sru",), 1.8, 3),

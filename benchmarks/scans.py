@@ -1,41 +1,14 @@
-"""Handwritten loops, and what their scans cost in compile time and in memory."""
+"""What the scan of a handwritten loop costs in compile time and in memory."""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks import costs
 from benchmarks.costs import Figure
+from benchmarks.loops import layer_norm_lstm
 from benchmarks.timing import Effort, seconds
-from benchmarks.workloads import Workload
-
-
-class LayerNormLSTM(nn.Module):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.from_input = nn.Linear(size, 4 * size)
-        self.from_hidden = nn.Linear(size, 4 * size, bias=False)
-        self.input_norm, self.hidden_norm = nn.LayerNorm(4 * size), nn.LayerNorm(4 * size)
-        self.cell_norm = nn.LayerNorm(size)
-        # At 1 the untrained cell is chaotic, and amplifies any rounding.
-        nn.init.constant_(self.hidden_norm.weight, 0.2)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        hidden, cell, outputs = torch.zeros_like(inputs[0]), torch.zeros_like(inputs[0]), []
-        for input in inputs:
-            from_input = self.input_norm(self.from_input(input))
-            gates = from_input + self.hidden_norm(self.from_hidden(hidden))
-            admit, forget, candidate, emit = gates.chunk(4, dim=1)
-            cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-            hidden = emit.sigmoid() * self.cell_norm(cell).tanh()
-            outputs.append(hidden)
-        return torch.stack(outputs)
-
-
-def layer_norm_lstm(steps: int, batch: int, size: int, device: str) -> Workload:
-    input = torch.randn(steps, batch, size, device=device, requires_grad=True)
-    return Workload(LayerNormLSTM(size).to(device), (input,), 2 * steps * batch * 8 * size * size)
 
 
 def print_first_training_step(steps: int, backend: str, compiler: str) -> None:

@@ -1,4 +1,6 @@
 import gc
+import logging
+import logging.handlers
 import os
 
 import pytest
@@ -55,7 +57,18 @@ def no_generated_kernels(request, monkeypatch):
     def decline(device):
         raise Unsupported("this test builds no kernel")
 
-    # A step that an earlier test registered would keep that test's routes.
-    monkeypatch.setattr(registry, "_entries", {})
-    if not request.node.get_closest_marker("generates"):
+    if request.node.get_closest_marker("generates"):
+        # A step that an earlier test registered would keep that test's routes.
+        monkeypatch.setattr(registry, "_entries", {})
+    else:
         monkeypatch.setattr(dispatch, "generator", decline)
+
+
+@pytest.fixture
+def messages():
+    logger, handler = logging.getLogger("fxcast"), logging.handlers.BufferingHandler(10_000)
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    yield lambda name: [x.getMessage() for x in handler.buffer if x.name == f"fxcast.{name}"]
+    logger.setLevel(logging.NOTSET)
+    logger.removeHandler(handler)

@@ -1,5 +1,3 @@
-import logging
-import logging.handlers
 import re
 
 import pytest
@@ -13,16 +11,6 @@ from fxcast.ops import dispatch
 from tests.programs import compiled
 
 PASSES = [step.__name__ for step in (*pipeline.PLANNING, *pipeline.REWRITING)]
-
-
-@pytest.fixture
-def messages():
-    logger, handler = logging.getLogger("fxcast"), logging.handlers.BufferingHandler(10_000)
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG)
-    yield lambda name: [x.getMessage() for x in handler.buffer if x.name == f"fxcast.{name}"]
-    logger.setLevel(logging.NOTSET)
-    logger.removeHandler(handler)
 
 
 def transformed():

@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from fxcast.errors import FxcastWarning
 from fxcast.ops import scan
 from fxcast.ops.scan.joint import Body
+from fxcast.ops.scan.step import Settings
 from fxcast.runtime.loops import loop
 from fxcast.torch_internals import aten_graphs
 

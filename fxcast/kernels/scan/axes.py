@@ -48,10 +48,10 @@ class Axes:
     def __init__(self, updates: dict[Value, Value], outputs: Sequence[Value]) -> None:
         """`updates` has the next value of each state."""
         self._updates, self._results = updates, [*updates, *outputs]
-        self._order = values.in_order([*self._results, *updates.values()])
+        self.order = values.in_order([*self._results, *updates.values()])
         self._neighbours = collections.defaultdict[Dimension, list[Dimension]](list)
         self._blocked, self._sums = set[Dimension](), list[tuple[Dimension, Value]]()
-        for value in self._order:
+        for value in self.order:
             self._note(value)
         for state, update in updates.items():
             for dim in range(state.rank):
@@ -88,7 +88,7 @@ class Axes:
         found, count = {total for summed, total in self._sums if summed in dimensions}, 0
         sums = set(found)
         while count < (count := len(found)):
-            for value in self._order:
+            for value in self.order:
                 if value.kind is not Kind.PEAK and not found.isdisjoint(value.operands):
                     found.add(value)
             found.update(state for state, update in self._updates.items() if update in found)

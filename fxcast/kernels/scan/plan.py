@@ -1,56 +1,19 @@
 """A program, with the way in which one set of sizes is cut into its rows and parts."""
 
 import collections
-import dataclasses
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fxcast.formats.panels import WIDTH
-from fxcast.kernels.scan import values
-from fxcast.kernels.scan.axes import Axes, Axis, row_shape
+from fxcast.kernels.scan import cuts, values
+from fxcast.kernels.scan.axes import Axis, row_shape
 from fxcast.kernels.scan.lowering import Lowering
 from fxcast.kernels.scan.operands import Operand
 from fxcast.kernels.scan.program import Kernel, Program, Role, Unsupported
 from fxcast.kernels.scan.schedule import schedule
 from fxcast.kernels.scan.translate import Translation
-from fxcast.kernels.scan.values import Kind, Value, Varying
-
-_MOST_UNDIVIDED = 1 << 16
-"""A larger value in one piece is better off with torch's kernels, which use all threads."""
-
-
-def _cut(axis: Axis, largest: Value, row: int, most: int) -> Axis:
-    """Into the fewest pieces that make a row of `row` elements one of `most`, if any do."""
-    dim = axis.dims[largest]
-    inside = values.volume(dataclasses.replace(largest, shape=largest.shape[dim:]))
-    counts = [n for n in range(1, axis.count + 1) if axis.count % n == 0]
-    counts = [n for n in counts if n == 1 or inside // n % WIDTH == 0]
-    return dataclasses.replace(axis, count=next((n for n in counts if row <= n * most), counts[-1]))
-
-
-def _choose_axes(order: list[Value], step: Translation, most: int) -> list[Axis]:
-    """The rows, of which a program serves any number, and the parts of a row."""
-    largest = max(step.states or step.outputs, key=values.volume)
-    found = list(Axes(dict(zip(step.states, step.updates, strict=True)), step.outputs).of(largest))
-    has_products, rows, parts = any(x.kind is Kind.PRODUCT for x in order), Axis(), Axis()
-    if found:
-        dim = found[0].dims[largest]
-        varies = isinstance(largest.shape[dim], Varying)
-        if dim < largest.rank - 1 and (dim == 0 or varies or has_products):
-            rows = found.pop(0)
-        elif has_products or (largest.rank == 1 and varies):
-            rows = found.pop(0)
-            if not has_products and rows.count % WIDTH == 0:
-                rows = dataclasses.replace(rows, count=rows.count // WIDTH)
-    # An axis that was extended may share a dimension with another.
-    found = [axis for axis in found if rows.dims.items().isdisjoint(axis.dims.items())]
-    if found and not has_products:
-        parts = _cut(found[0], largest, values.volume(largest) // rows.count, most)
-    if rows.count == parts.count == 1 and max(map(values.volume, order)) > _MOST_UNDIVIDED:
-        raise Unsupported("it is large, and cannot be cut into rows that are independent")
-    return [axis if axis.count > 1 else Axis() for axis in (rows, parts)]
+from fxcast.kernels.scan.values import Kind, Value
 
 
 def _totals(order: list[Value], step: Translation, rows: Axis) -> set[Value]:
@@ -68,7 +31,9 @@ class Plan:
     def __init__(self, step: Translation, row_size: int) -> None:
         """Where it can be, a row is cut into parts of `row_size` elements."""
         order = values.in_order([*step.states, *step.updates, *step.outputs])
-        axes = _choose_axes(order, step, row_size)
+        axes = cuts.choose(
+            dict(zip(step.states, step.updates, strict=True)), step.outputs, row_size
+        )
         totals, used = _totals(order, step, axes[0]), set(order)
         inputs = [x for x in step.inputs.sources if x in used and x not in step.states]
         for value in (*step.states, *inputs):
