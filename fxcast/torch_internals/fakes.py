@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 
 assume = torch._check
@@ -20,6 +21,14 @@ def expression(number: Any) -> Any:
     if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         return number
     return int(number.node.expr) if number.node.expr.is_Integer else number.node.expr
+
+
+def substitute(expression: Any, sizes: dict[Any, int]) -> float | None:
+    """The value of an `expression`, if `sizes` are enough to tell."""
+    found = sympy.sympify(expression.xreplace({x: sympy.Integer(n) for x, n in sizes.items()}))
+    if found.free_symbols:
+        return None
+    return bool(found) if found.is_Boolean else int(found) if found.is_Integer else float(found)
 
 
 def fake_mode_of(value: object) -> torch._subclasses.FakeTensorMode | None:

@@ -187,8 +187,8 @@ def _write_tables(text: _Text, program: Program) -> None:
         text.add("{},")
     nests = [nest for stage in program.stages for nest in stage.nests]
     work = sum(math.prod(shape) * (1 + _work(x.value)) for shape, stores in nests for x in stores)
-    fields = f"kBuffers, {len(program.buffers)}, kProducts, {len(program.products)}, {work}, run"
-    text.add(f'extern "C" const Program fxcast_program{{{fields}}};')
+    whole = f"kBuffers, {len(program.buffers)}, kProducts, {len(program.products)}, {work}, run"
+    text.add(f'extern "C" const Program fxcast_program{{{whole}}};')
 
 
 def source(program: Program) -> str:

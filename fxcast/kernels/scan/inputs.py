@@ -54,13 +54,14 @@ class Inputs:
 
     def scalar(self, number: Any) -> Value:
         """A number that follows the sizes is an input, so that one program serves them all."""
-        if not isinstance(number, Varying):
-            return number if isinstance(number, Value) else values.number(number)
+        if isinstance(number, Value):
+            return number
+        literal = values.number(number)
         make = functools.partial(Tensor.new_full, size=(), fill_value=number, dtype=torch.float32)
-        literal = values.number(number)  # type: ignore[arg-type]
-        return values.retyped(
-            self.add(Traced((), torch.float32, ()), make), literal.dtype, literal.is_exact
-        )
+        if not isinstance(number, Varying):
+            return literal
+        given = self.add(Traced((), torch.float32, ()), make)
+        return values.retyped(given, literal.dtype, literal.is_exact)
 
     def positions(self, size: int) -> Value:
         traced = Traced((size,), torch.float32, (0,))

@@ -150,7 +150,7 @@ class Program:
 
     @functools.cached_property
     def lifetimes(self) -> dict[Buffer, Lifetime]:
-        stages, points = collections.defaultdict(set), collections.defaultdict(set)
+        stages, points = (collections.defaultdict[Buffer, set[object]](set) for _ in range(2))
         for number, stage in enumerate(self.stages):
             for place, nest in enumerate(stage.nests):
                 for store in nest.stores:

@@ -80,7 +80,8 @@ class Translation:
         result = self._sized(note.traced)
         if isinstance(result, int | float):
             return result
-        args, kwargs = map_arg((list(node.args), node.kwargs), self._found.__getitem__)
+        given: Any = map_arg((list(node.args), node.kwargs), self._found.__getitem__)
+        args, kwargs = given
         if node.target is operator.getitem:
             return args[0][args[1]]
         if note.weight:

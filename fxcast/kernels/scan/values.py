@@ -1,5 +1,6 @@
 """A step for one set of sizes, in the few kinds of operation that all of ATen's come down to."""
 
+import ctypes
 import dataclasses
 import enum
 import itertools
@@ -103,8 +104,7 @@ def is_integer(dtype: torch.dtype) -> bool:
 def number(value: float, shape: Shape = ()) -> Value:
     dtype = torch.int64 if isinstance(value, int) else torch.float32
     is_exact = dtype.is_floating_point or abs(value) <= _SMALL
-    rounded = torch.tensor(float(value), dtype=torch.float64, device="cpu").float().item()
-    return Value(Kind.NUMBER, shape, dtype, detail=rounded, is_exact=is_exact)
+    return Value(Kind.NUMBER, shape, dtype, detail=ctypes.c_float(value).value, is_exact=is_exact)
 
 
 def apply(op: str, *operands: "Value | float") -> Value:

@@ -144,7 +144,9 @@ class Step:
         """Why no kernel is generated for it."""
         try:
             if settings.generates:
-                route = Generated(self.body, states, rows, settings.length, settings.keeps_draws)
+                route = Generated(
+                    self.body, range(states, states + rows), settings.length, settings.keeps_draws
+                )
                 self._routes.insert(0, route)
         except Unsupported as obstacle:
             self.obstacle = str(obstacle)

@@ -1,0 +1,99 @@
+"""The parts of a step that torch computes before a generated kernel runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from fxcast import formats
+from fxcast.kernels.scan import aten_ops, values
+from fxcast.kernels.scan.translate import rule_name
+from fxcast.ops.scan import graphs, peak
+from fxcast.ops.scan.layouts import in_order, order_of
+
+
+def _changing(module: GraphModule, arguments: int) -> set[Node]:
+    """What depends on a draw, a peak or one of the first `arguments`, and not just on its size."""
+    found = set(graphs.placeholders(module)[:arguments])
+    for node in module.graph.nodes:
+        is_size = isinstance(node.meta.get("val"), torch.SymInt)
+        follows = not is_size and not found.isdisjoint(node.all_input_nodes)
+        if follows or graphs.draws(node) or node.target is peak.op:
+            found.add(node)
+    return found
+
+
+class _Part:
+    """Some of a step's nodes, as a function of those of its arguments that they need."""
+
+    def __init__(self, module: GraphModule, results: Sequence[Node], rows: range) -> None:
+        given, needed = graphs.placeholders(module), graphs.ancestors(results)
+        self._places = [place for place, node in enumerate(given) if node in needed]
+        self._are_rows = [place in rows for place in self._places]
+        self._module = graphs.extract(module, [given[place] for place in self._places], results)
+        graphs.forget_values(self._module)
+
+    def for_one_step(self, arguments: Sequence[Any]) -> list[Tensor]:
+        pairs = zip(self._places, self._are_rows, strict=True)
+        return self._module.forward(*(arguments[i][0] if row else arguments[i] for i, row in pairs))
+
+    def for_each_step(self, arguments: Sequence[Any], length: int) -> list[Tensor]:
+        if not any(self._are_rows):
+            return [x.expand(length, *x.shape) for x in self.for_one_step(arguments)]
+        dims = tuple(0 if is_row else None for is_row in self._are_rows)
+        return torch.vmap(self._module.forward, dims)(*(arguments[i] for i in self._places))
+
+
+def _is_integer(node: Node) -> bool:
+    return graphs.is_tensor(node) and values.is_integer(node.meta["val"].dtype)
+
+
+def from_integers(body: GraphModule, rows: range) -> list[Node]:
+    """What follows from integers in the rows, such as a mask. A kernel would round those."""
+    late = _changing(body, rows.start)
+    early = [
+        node
+        for node in body.graph.nodes
+        if node.op == "call_function" and node not in late and graphs.is_tensor(node)
+        if not graphs.is_view(node) and any(map(_is_integer, (node, *node.all_input_nodes)))
+    ]
+    used = graphs.ancestors(graphs.results(body), set(early))
+    return [node for node in early if node in used]
+
+
+class FurtherRows:
+    """Nodes that are computed for all steps at once, and put after the step's own rows."""
+
+    def __init__(self, body: GraphModule, nodes: Sequence[Node], rows: range) -> None:
+        self._part, self._end = _Part(body, nodes, rows), rows.stop
+        self._orders = [(0, *(dim + 1 for dim in order_of(x.meta["val"]))) for x in nodes]
+
+    def added_to(self, arguments: Sequence[Any], length: int) -> Sequence[Any]:
+        if not self._orders:
+            return arguments
+        rows = map(in_order, self._part.for_each_step(arguments, length), self._orders)
+        return [*arguments[: self._end], *rows, *arguments[self._end :]]
+
+
+class Weights:
+    """The operands of products that are the same at each step, each as `[depth, columns]`."""
+
+    def __init__(self, module: GraphModule, rows: range) -> None:
+        changing, weights = _changing(module, rows.stop), list[Any]()
+        self.places = dict[str, tuple[int, int]]()
+        """By the name of a product: the operand that is its weight, and that weight's place."""
+        self._transposes = list[bool]()
+        for node in module.graph.nodes:
+            choices = aten_ops.WEIGHTS.get(rule_name(node.target) or "", {})
+            operand = next((i for i in choices if node.args[i] not in changing), None)
+            if operand is not None:
+                self.places[node.name] = operand, len(weights)
+                self._transposes.append(choices[operand])
+                weights.append(node.args[operand])
+        self._part = _Part(module, weights, rows)
+
+    def among(self, arguments: Sequence[Any]) -> list[Tensor]:
+        pairs = zip(self._part.for_one_step(arguments), self._transposes, strict=True)
+        return [formats.transposed(x) if is_transposed else x for x, is_transposed in pairs]
