@@ -118,7 +118,7 @@ def _exporting(is_set: bool) -> Iterator[None]:
 def dynamo_as_for_export() -> Iterator[None]:
     """Only marked sizes are dynamic, sizes may depend on data, and code hears of an export."""
     from torch._dynamo.output_graph import SubgraphTracer
-    from torch.export._trace import DEFAULT_EXPORT_DYNAMO_CONFIG
+    from torch.export._trace import DEFAULT_EXPORT_DYNAMO_CONFIG, _ignore_backend_decomps
 
     settings = torch._dynamo.config.patch(
         assume_static_by_default=True,
@@ -138,7 +138,8 @@ def dynamo_as_for_export() -> Iterator[None]:
         with _exporting(False):
             return create(*args, **kwargs)
 
-    with settings, _exporting(True), contextlib.ExitStack() as undo:
+    # The choice of a convolution's library would guard on the batch.
+    with settings, _ignore_backend_decomps(), _exporting(True), contextlib.ExitStack() as undo:
         patches.replace(undo, SubgraphTracer, "create_graph_input", create_with_sizes)
         yield
 

@@ -6,10 +6,11 @@ what can be stored in half, `lowering` leaves only calls that a program can hold
 """
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
@@ -54,12 +55,9 @@ def export(
     chosen = frozen_models.policy_for(root, chosen, root.parameters())
     chosen = settled_for(root, chosen, [request.call])
     with weights.thawed(root) as were_frozen:
-        traced = tracing.by_export(request) if earlier else tracing.trace(request)
-        if not earlier:
-            _rewrite(traced, root, chosen)
-        halved = weights.choose(traced, root, chosen.dtype, were_frozen)
-        lowering.lower(traced.module, chosen.kernels)
-        return program.build(request, traced, dict.fromkeys(halved, chosen.dtype))
+        if earlier:
+            return _finish(request, tracing.by_export(request), chosen, were_frozen)
+        return request.attempt(functools.partial(_export, request, chosen, were_frozen))
 
 
 def _policy_of_transformed(own: Policy, given: Policy) -> Policy:
@@ -70,18 +68,31 @@ def _policy_of_transformed(own: Policy, given: Policy) -> Policy:
     return chosen
 
 
-def _rewrite(traced: tracing.Traced, model: nn.Module, policy: Policy) -> None:
+def _export(
+    request: Request, policy: Policy, were_frozen: Collection[Tensor], keeps_ones: bool
+) -> ExportedProgram:
     from fxcast.backend import hear_of_resets
 
+    model, traced = request.model, tracing.trace(request, keeps_ones)
     weights.protect_large(traced, model, policy.dtype)
-    policy = dataclasses.replace(policy, weight_cache="off")
+    uncached = dataclasses.replace(policy, weight_cache="off")
     traced.module = pipeline.rewrite(
-        traced.module, traced.examples, policy, Target.EXPORT, Scopes(model, model)
+        traced.module, traced.examples, uncached, Target.EXPORT, Scopes(model, model)
     )
     record = traced.module.meta.pop("fxcast_record")
     coverage.warn_of_unmatched(record.unmatched_rules, model)
+    result = _finish(request, traced, policy, were_frozen)
     records.compiled_graphs.append(record)
     hear_of_resets()
+    return result
+
+
+def _finish(
+    request: Request, traced: tracing.Traced, policy: Policy, were_frozen: Collection[Tensor]
+) -> ExportedProgram:
+    halved = weights.choose(traced, request.model, policy.dtype, were_frozen)
+    lowering.lower(traced.module, policy.kernels)
+    return program.build(request, traced, dict.fromkeys(halved, policy.dtype))
 
 
 def install() -> None:

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from fxcast.analysis import nodes
 from fxcast.analysis.loops import is_loop
 from fxcast.cells.call import CELL_OF, Call
+from fxcast.deploy.exporting.request import is_fixed
 from fxcast.ops import portable
 from fxcast.ops.library import Op
 from fxcast.ops.portable import layers
@@ -25,9 +26,33 @@ def graph_modules(module: torch.nn.Module) -> Iterator[GraphModule]:
     return (inner for inner in module.modules() if isinstance(inner, GraphModule))
 
 
+def _scan_of_any_length(
+    step: Callable[..., Sequence[Tensor]],
+    length: int,
+    states: Sequence[Tensor],
+    rows: Sequence[Tensor],
+    constants: Sequence[Any],
+) -> Sequence[Tensor]:
+    """A scan needs a step, and a loop over `x[1:]` may have none. So this adds an idle one."""
+    count = len(states)
+
+    def masked(*args: Any) -> list[Tensor]:
+        is_real, results = args[count], step(*args[:count], *args[count + 1 :])
+        pairs = zip(results[:count], args[:count], strict=True)
+        return [
+            *(torch.where(is_real.to(old.device), new, old) for new, old in pairs),
+            *results[count:],
+        ]
+
+    is_real = torch.arange(length + 1, device=rows[0].device) < length
+    padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows]
+    results = exporting.scan(masked, states, [is_real, *padded], constants)
+    return [*results[:count], *(x.narrow(0, 0, length) for x in results[count:])]
+
+
 def _scan(
     step: GraphModule,
-    length: int,
+    length: Any,
     states: Sequence[Tensor],
     rows: Sequence[Tensor],
     constants: Sequence[Any],
@@ -36,11 +61,11 @@ def _scan(
     """`runtime.loops.loop`. The op needs a row to count by, and takes no other Python values."""
     given, count = [*constants, *copies], len(states) + len(rows)
     placeholders = step.graph.find_nodes(op="placeholder")[count:]
-    passed = [
-        index
+    passed = {
+        index: x
         for index, (x, node) in enumerate(zip(given, placeholders, strict=True))
         if isinstance(x, Tensor | torch.SymInt) and node.users
-    ]
+    }
     counter = [] if rows else [torch.arange(length, device=states[0].device if states else None)]
 
     def call(*args: Any) -> Any:
@@ -48,7 +73,10 @@ def _scan(
         others = (inner.get(index, x) for index, x in enumerate(given))
         return fx_graphs.call_quietly(step, *args[:count], *others)
 
-    return tuple(exporting.scan(call, states, [*rows, *counter], [given[x] for x in passed]))
+    operands = states, [*rows, *counter], list(passed.values())
+    if is_fixed(length) or length.node.expr.is_Symbol:
+        return tuple(exporting.scan(call, *operands))
+    return tuple(_scan_of_any_length(call, length, *operands))
 
 
 def _call_body(body: Callable[..., Any], *args: Any, **options: Any) -> Any:

@@ -1,7 +1,9 @@
 """What is to be exported, and which of its sizes must stay free."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -26,6 +28,10 @@ class Free(NamedTuple):
     def size_in(self, leaves: Sequence[Any]) -> Any:
         leaf = leaves[self.leaf]
         return leaf if self.dimension is None else leaf.shape[self.dimension]
+
+
+class GuardError(ValueError):
+    """A trace holds for only some of the sizes that `dynamic_shapes` allows."""
 
 
 def is_fixed(size: Any) -> bool:
@@ -98,23 +104,31 @@ class Request:
         """Whether the example is 1 where it must stay free. torch would fix such a size."""
         return any(x.size_in(self.leaves) == 1 and not x.may_be_fixed for x in self.free)
 
+    def attempt(self, trace: Callable[[bool], ExportedProgram]) -> ExportedProgram:
+        """`trace` is told whether 1 is like any size. Either way has needless guards of its own."""
+        if not self.has_one:
+            with contextlib.suppress(GuardError):
+                return trace(False)
+        return trace(True)
+
     def export(self, module: nn.Module, notes: Sequence[str] = ()) -> ExportedProgram:
-        """`torch.export.export`. Each way to treat a size of 1 has needless guards of its own."""
-        for is_like_any in [True] if self.has_one else [False, True]:
-            try:
-                with exporting.ones_like_any_size(is_like_any):
-                    return torch.export.export(
-                        module, *self.call, dynamic_shapes=self.dynamic_shapes, strict=False
-                    )
-            except Exception as error:
-                if not exporting.is_about_constraints(error):
-                    raise
-                violation = str(error).partition("\n\nThe error above")[0]
+        return self.attempt(functools.partial(self._export, module, notes))
+
+    def _export(self, module: nn.Module, notes: Sequence[str], keeps_ones: bool) -> ExportedProgram:
+        try:
+            with exporting.ones_like_any_size(keeps_ones):
+                return torch.export.export(
+                    module, *self.call, dynamic_shapes=self.dynamic_shapes, strict=False
+                )
+        except Exception as error:
+            if not exporting.is_about_constraints(error):
+                raise
+            guards = str(error).partition("\n\nThe error above")[0]
         advice = "Give the Dim a min or a max that the guards below allow, or change the model."
         if self.has_one:
             advice = "Give an example in which each dynamic size is at least 2."
         message = " ".join(["The model does not hold for all of dynamic_shapes.", *notes, advice])
-        raise ValueError(f"{message}\n{violation}")
+        raise GuardError(f"{message}\n{guards}")
 
     def _fixed(self, traced: Sequence[Any], notes: Sequence[str]) -> Iterator[tuple[Free, str]]:
         for free in self.free:

@@ -132,7 +132,7 @@ def _tensor_attributes(model: torch.nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _record(recorder: _Recorder) -> tuple[list[Any], Any]:
+def _record(recorder: _Recorder, keeps_ones: bool) -> tuple[list[Any], Any]:
     """The leaves of the model's result, and its structure."""
     from fxcast.torch_internals.isolation import isolated
 
@@ -148,7 +148,7 @@ def _record(recorder: _Recorder) -> tuple[list[Any], Any]:
         isolated(recorder),
         torch.compiler.set_stance("default"),  # A forced backend would allow graph breaks.
         exporting.dynamo_as_for_export(),
-        exporting.ones_like_any_size(request.has_one),
+        exporting.ones_like_any_size(keeps_ones),
     ):
         result, numbers, _ = compiled(request.model, *request.call, tensors, exporting.leaves)
     outputs, structure = exporting.flatten(result)
@@ -165,11 +165,11 @@ def _warn_of_lost_state(recorder: _Recorder, before: dict[str, Tensor]) -> None:
         )
 
 
-def _by_dynamo(request: Request, recorder: _Recorder) -> Traced:
+def _by_dynamo(request: Request, recorder: _Recorder, keeps_ones: bool) -> Traced:
     model = request.model
     buffers, others = dict(model.named_buffers(remove_duplicate=False)), _tensor_attributes(model)
     with _undone_afterwards(request):
-        outputs, structure = _record(recorder)
+        outputs, structure = _record(recorder, keeps_ones)
         _warn_of_lost_state(recorder, others)
         now = model.named_buffers(remove_duplicate=False)
         assigned = {name: x for name, x in now if buffers.get(name, x) is not x}
@@ -216,14 +216,14 @@ def by_export(request: Request) -> Traced:
     return Traced(module, examples, inputs, outputs, structure, guard=guard)
 
 
-def trace(request: Request) -> Traced:
+def trace(request: Request, keeps_ones: bool) -> Traced:
     has_free_int = any(free.dimension is None for free in request.free)
     has_tensors = any(map(torch.is_tensor, request.leaves))
     if has_free_int or not has_tensors or exporting.is_dynamo_disabled():
         return by_export(request)
     recorder = _Recorder(request)
     try:
-        return _by_dynamo(request, recorder)
+        return _by_dynamo(request, recorder, keeps_ones)
     except exporting.dynamo_error() as error:
         failure = str(error).strip()
     finally:
