@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.node import map_arg
 
+from fxcast.analysis import nodes
 from fxcast.deploy.exporting.lowering import graph_modules
 from fxcast.deploy.exporting.request import Request
 from fxcast.deploy.exporting.tracing import Argument, Result, Traced
-from fxcast.torch_internals import exporting, fx_graphs
+from fxcast.torch_internals import exporting, fakes, fx_graphs
 
 
 def _fill(shell: nn.Module, model: nn.Module, dtypes: Mapping[Tensor, torch.dtype]) -> None:
@@ -77,13 +80,37 @@ def _shell(request: Request, traced: Traced, dtypes: Mapping[Tensor, torch.dtype
     return shell
 
 
+def _spell_out(literal: Node) -> Node:
+    """Ops that make a tensor which a step wrote as numbers. A saved step can hold no constant."""
+    tensor, graph = nodes.attribute(literal.all_input_nodes[0]), literal.graph
+    mode: Any = fakes.fake_mode_of(nodes.value(literal))
+    aten, numbers = torch.ops.aten, tensor.flatten().tolist()
+
+    def call(op: Any, *args: Any, **kwargs: Any) -> Node:
+        node = graph.call_function(op, args, kwargs)
+        node.meta = {**literal.meta, "val": op(*map_arg(args, nodes.value), **kwargs)}
+        return node
+
+    with mode, graph.inserting_before(literal):
+        like = {"dtype": tensor.dtype, "device": tensor.device}
+        items = [call(aten.full.default, [min(1, len(numbers))], x, **like) for x in numbers or [0]]
+        return call(aten.view.default, call(aten.cat.default, items), list(tensor.shape))
+
+
 def _tidy(program: ExportedProgram) -> None:
     """Drop what `tracing` kept alive, and the stack traces, which show only this module."""
     for module in graph_modules(program.graph_module):
-        for node in list(module.graph.nodes):
+        graph = module.graph
+        for node in list(graph.nodes):
             node.meta.pop("stack_trace", None)
             if node.target is torch.ops.aten.detach.default and not node.users:
-                module.graph.erase_node(node)
+                graph.erase_node(node)
+            elif node.target is torch.ops.aten.lift_fresh_copy.default:
+                if (constant := node.all_input_nodes[0]).op == "get_attr":
+                    node.replace_all_uses_with(_spell_out(node))
+                    graph.erase_node(node)
+                    graph.erase_node(constant)
+                    delattr(module, str(constant.target))
         module.recompile()
 
 
