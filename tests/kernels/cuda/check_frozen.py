@@ -23,6 +23,6 @@ def test_a_frozen_lstm_has_one_copy_and_the_same_results(device, moves):
     assert_equal(compiled(model)(input), compiled(reference)(input))
     torch.testing.assert_close(model(input), reference(input), atol=2e-3, rtol=0)
     storages = {model.get_parameter(x).rounded.untyped_storage() for x in frozen_names(model)}
-    assert len(storages) == (1 if input.is_cuda else 4)
+    assert len(storages) == 1
     found, expected = (compiled(x.cpu())(input.cpu()) for x in (model, reference))
     torch.testing.assert_close(found, expected)
