@@ -117,7 +117,7 @@ def speed(workloads: dict[str, dict[str, Callable[[], object]]]) -> None:
     print("| Workload | With the cache | Frozen | Ratio |\n|---|---|---|---|")
     for name, calls in workloads.items():
         cached, frozen = (x.median for x in interleave(calls, lambda: None, "cpu", FULL).values())
-        print(f"| {name} | {1e3 * cached:.3g} ms | {1e3 * frozen:.3g} ms | {frozen / cached:.2f} |")
+        print(f"| {name} | {1e3 * cached:.4g} ms | {1e3 * frozen:.4g} ms | {frozen / cached:.2f} |")
 
 
 def main() -> None:
