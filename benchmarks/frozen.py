@@ -54,7 +54,7 @@ def _resident_bytes() -> int:
 def print_memory(name: str, way: str, policy: str) -> None:
     """After one call. The eager compiler leaves Inductor's own memory out of it."""
     model, batch = _load(name)
-    expected = model(**batch).logits  # It also reads in a checkpoint that is only mapped.
+    expected = model(**batch).logits
     if way == "model.half()":
         model.half()
     if "frozen" in way:

@@ -277,6 +277,16 @@ def test_a_large_table_is_rounded_and_stays_tied(never_unpacked):
             model(torch.tensor([[word]]))
 
 
+@pytest.mark.slow
+def test_inductor_looks_up_rows_in_the_panels(never_unpacked):
+    model, words = Tied(8200, 32), torch.tensor([[3, 8199, 17]])
+    expected = compiled(with_rounded(model, matrices(model)))(words)
+    with pytest.warns(FxcastWarning, match="rounds the embedding"):
+        fxcast.freeze(model, words)
+    never_unpacked()
+    torch.testing.assert_close(compiled(model, "inductor")(words), expected, atol=2e-2, rtol=2e-3)
+
+
 def test_a_float_rule_keeps_a_large_table():
     model = fxcast.freeze(Tied(8200, 32), torch.tensor([[3]]), float_modules=[nn.Embedding])
     assert frozen_names(model) == {"mix.weight"}
@@ -388,7 +398,7 @@ def test_a_frozen_model_can_be_collected():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("default::fxcast.errors.FxcastWarning")
-def test_generate():
+def test_generate_and_save_pretrained(tmp_path):
     transformers = pytest.importorskip("transformers")
     config = transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2, n_positions=32)
     model, words = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([[3, 5, 8]])
@@ -399,3 +409,6 @@ def test_generate():
     assert_equal(model.generate(words, **options).logits, before)
     eager = fxcast.disable(model).generate(words, **options).logits
     torch.testing.assert_close(eager, before, atol=1e-3, rtol=0)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, dtype=torch.float32)
+    torch.testing.assert_close(loaded(words).logits, model(words).logits)
