@@ -20,7 +20,7 @@ DEVICES = {
     "linear": ("cpu",),
     "pack_weight": ("cpu",),
     "rnn": ("cpu", "cuda"),
-    "scan": ("cpu",),
+    "scan": ("cpu", "cuda"),
     "sru": ("cpu", "cuda"),
 }
 
@@ -45,7 +45,7 @@ def generator(device: str) -> ModuleType:
     """What builds the kernel of a scan. Raises `Unsupported` if nothing can here."""
     if device not in DEVICES["scan"]:
         raise Unsupported(f"fxcast generates no kernels for {device}")
-    module = _module(device, "scan")
+    module = implementation("scan", device)
     module.check()
     return module
 

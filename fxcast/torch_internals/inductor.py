@@ -7,6 +7,7 @@ import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -61,6 +62,14 @@ def load_cpp(source: str, flags: Sequence[str], headers: Path) -> tuple[ctypes.C
     flags = [*flags, shlex.quote(f"-I{headers}")]
     library = CppCodeCache.load(source, device_type="cpu", extra_flags=flags, **hint)
     return library, Path(library._name).with_suffix(".cpp")
+
+
+def load_python(source: str) -> tuple[ModuleType, Path]:
+    """A module from a file in the code cache, where Triton can read its source; and that file."""
+    from torch._inductor.codecache import PyCodeCache
+
+    module = PyCodeCache.load(source)
+    return module, Path(module.__file__ or "")
 
 
 def in_inductor_cuda_graph(device: torch.device) -> bool:

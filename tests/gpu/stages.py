@@ -15,12 +15,14 @@ _SANITIZED = f"(packed_bidirectional or projection or stack_matches) and ({_TRIT
 _TIMINGS = {
     "recurrent": (170, ["lstm-*", "gru-*", "packed-*", "scan-*", "stack*", "dropout-*"]),
     "steps": (90, ["decoder-*", "cells-*"]),
+    "loops": (50, ["loop-*", "mingru-*"]),
     "models": (140, ["minilm-*", "distilgpt2-*", "resnet50-*"]),
     "routes": (50, ["on_chip-*", "per_step-*", "tuned-*"]),
 }
 # Each in a process of its own, because one slow compilation after another would not fit.
 _WARM_UPS = [
     *(["resnet50-*"], ["minilm-*"], ["distilgpt2-*", "decoder-*"], ["cells-*", "packed-*"]),
+    _TIMINGS["loops"][1],
     *(["lstm-*", "stack*", "dropout-*"], ["gru-*", "scan-*", *_TIMINGS["routes"][1]]),
 ]
 
@@ -54,6 +56,7 @@ def stages(folder, is_rehearsal):
         _tests("gradient scale", "faults.log", "check_gradients.py", workers=many),
         _tests("scans", "faults.log", "check_loops.py", workers=many),
         _tests("freeze", "faults.log", "check_frozen.py", workers=many),
+        _tests("generated scans", "triton.log", "check_generated.py", workers=many),
         _tests("enable", "faults.log", programs, matching="enabled_model"),
         _tests("language model", "language_model.log", programs, matching="language_model"),
         _tests("self-check", "triton.log", programs, matching="self_check"),

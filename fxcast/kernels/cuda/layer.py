@@ -53,13 +53,23 @@ class Backward(NamedTuple):
     projected: Tensor
 
 
-def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """A matrix product that is summed and returned in float32."""
+def _multiplies_in_half(left: Tensor) -> bool:
     is_half = left.dtype != torch.float32 and hardware.has_dtype(left)
     # torch refuses a float32 result while its flag for float16 sums is set.
-    if left.is_cuda and is_half and not torch.backends.cuda.matmul.allow_fp16_accumulation:
-        return torch.mm(left, right, out_dtype=torch.float32, out=out)
-    return torch.mm(left.float(), right.float(), out=out)
+    return left.is_cuda and is_half and not torch.backends.cuda.matmul.allow_fp16_accumulation
+
+
+def bind_product(left: Tensor, right: Tensor, out: Tensor | None) -> Callable[[], Tensor]:
+    """`product`, to be called again whenever `left` has new values."""
+    if left.dtype == right.dtype and _multiplies_in_half(left):
+        return lambda: torch.mm(left, right, out_dtype=torch.float32, out=out)
+    wide = right.float()
+    return lambda: torch.mm(left.float(), wide, out=out)
+
+
+def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """A matrix product that is summed and returned in float32."""
+    return bind_product(left, right, out)()
 
 
 def weights_of(layer: Layer, index: int) -> Sequence[Tensor]:

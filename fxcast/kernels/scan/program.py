@@ -55,6 +55,18 @@ class Access(NamedTuple):
     offset: int
     strides: tuple[int, ...]
 
+    def span(self, shape: Sequence[int]) -> tuple[int, int]:
+        """The first and the last element that it reaches in a nest of `shape`."""
+        ends = [(size - 1) * stride for size, stride in zip(shape, self.strides, strict=True)]
+        first = self.offset + sum(end for end in ends if end < 0)
+        return first, first + sum(map(abs, ends))
+
+    def overlaps(self, shape: Sequence[int], other: "Access", other_shape: Sequence[int]) -> bool:
+        if self.buffer != other.buffer:
+            return False
+        (first, last), (other_first, other_last) = self.span(shape), other.span(other_shape)
+        return first <= other_last and other_first <= last
+
 
 class Apply(NamedTuple):
     op: str

@@ -14,16 +14,9 @@ class _Use(NamedTuple):
     writes: bool
     reduces: bool = False
 
-    def span(self) -> tuple[int, int]:
-        ends = [(n - 1) * stride for n, stride in zip(self.shape, self.access.strides, strict=True)]
-        first = self.access.offset + sum(end for end in ends if end < 0)
-        return first, first + sum(map(abs, ends))
-
     def conflicts(self, other: "_Use") -> bool:
-        if self.access.buffer != other.access.buffer or not (self.writes or other.writes):
-            return False
-        (first, last), (other_first, other_last) = self.span(), other.span()
-        return first <= other_last and other_first <= last
+        one_writes = self.writes or other.writes
+        return one_writes and self.access.overlaps(self.shape, other.access, other.shape)
 
     def is_at_one_point_with(self, other: "_Use") -> bool:
         is_same = (self.access, self.shape) == (other.access, other.shape)

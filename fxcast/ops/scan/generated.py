@@ -31,6 +31,16 @@ def _traced(fake: Any) -> Any:
     return list(map(_traced, fake)) if isinstance(fake, tuple | list) else fakes.expression(fake)
 
 
+def _device_of(body: GraphModule) -> torch.device:
+    """On a GPU a step may still read CPU tensors, such as those with no dimensions."""
+    devices = {x: x.meta["val"].device for x in body.graph.nodes if graphs.is_tensor(x)}
+    own = {next(iter(devices)), *graphs.results(body), *filter(graphs.draws, devices)}
+    found = {device for node, device in devices.items() if node in own or device.type != "cpu"}
+    if len(found) > 1:
+        raise Unsupported("it works on more than one device")
+    return found.pop()
+
+
 def _matters(effect: Node) -> bool:
     return aten.operator_name(effect.target) != "aten::_assert_tensor_metadata"
 
@@ -47,7 +57,10 @@ def _decomposed(module: GraphModule) -> GraphModule:
     for node in lacking:
         if node.target not in table:
             raise Unsupported(f"it has {aten.operator_name(node.target)}")
-    return aten_graphs.decompose(module, table) if lacking else module
+    if lacking:
+        module = aten_graphs.decompose(module, table)
+        module.graph.eliminate_dead_code()
+    return module
 
 
 class _Sizes:
@@ -86,7 +99,7 @@ class Generated:
         """
         given = graphs.placeholders(body)
         examples = [node.meta["val"] for node in given]
-        device = next(x.device for x in examples if isinstance(x, Tensor))
+        device = _device_of(body)
         self._generator, self._sizes = dispatch.generator(device.type), _Sizes(examples, length)
         self._states, self._keeps_draws = rows.start, keeps_draws
 

@@ -1,12 +1,19 @@
 """Compile the kernels through the ops' own launches, and read the machine code."""
 
+import functools
+
 import pytest
 import torch
+import torch.nn.functional as F
 import triton
 
 from fxcast.cells import CELLS
 from fxcast.kernels.cuda import hardware
+from fxcast.kernels.cuda import scan as cuda_scan
 from fxcast.kernels.reference.sru import DIFFERENTIABLE
+from fxcast.kernels.scan import pointwise
+from fxcast.kernels.scan.program import Access, Apply, Buffer, Nest, Program, Role, Stage, Store
+from fxcast.ops import scan
 from fxcast.ops.routes import cuda
 from fxcast.ops.sru_scan import sru_scan
 from tests.kernels.cuda.cases import (
@@ -19,6 +26,7 @@ from tests.kernels.cuda.cases import (
 )
 from tests.kernels.cuda.compiler import SHARED_MEMORY, TENSOR_CORES, Driver
 from tests.kernels.cuda.stand_ins import use_cuda_code_on_the_cpu
+from tests.kernels.scan import bodies
 
 PACKED = {"batch_sizes": [3, 2], "directions": 2}
 BFLOAT16 = {"dtype": torch.bfloat16}
@@ -143,3 +151,78 @@ def test_other_lengths_and_batches_compile_nothing_new(launched, architecture):
     for steps, batch in [(2, 1), (16, 16), (3, 17)]:
         launch_layer("on_chip", make_layer("lstm", size=128, steps=steps, batch=batch))
     assert len({id(binary) for binary in launched}) == 2
+
+
+def gated(hidden, gate, candidate):
+    hidden = gate * hidden + candidate
+    return hidden, hidden
+
+
+def normed(hidden, cell, input, weight, scale):
+    gates = input + F.layer_norm(hidden @ weight, scale.shape, scale)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell
+
+
+def selective(state, x, b, a):
+    state = (x[..., None] * a).exp() * state + b[:, None]
+    return state, (state * b[:, None]).sum(-1)
+
+
+def launch_scan(step, *shapes, key=None, dtype=torch.float32, **options):
+    groups = [[torch.ones(x, dtype=dtype, requires_grad=True) for x in group] for group in shapes]
+    key = key or bodies.register(step, *groups, **options)
+    bodies.with_gradients(functools.partial(scan.call, key), *groups)
+    return key
+
+
+@pytest.mark.generates
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    cases([(90, torch.float16)], [(75, torch.bfloat16), (100, torch.float32)]),
+    ids=str,
+)
+def test_a_scan_with_no_product_is_one_kernel_that_loads_ahead(launched, architecture, dtype):
+    key = None
+    for steps, batch in [(2, 3), (1, 16), (17, 5)]:
+        shapes = [(batch, 24)], [(steps, batch, 24)] * 2, []
+        key = launch_scan(gated, *shapes, key=key, dtype=dtype, is_dynamic=True)
+    assert len(launched) == 6 and len({id(binary) for binary in launched}) == 2
+    assert_fits(launched, architecture, ["scan"])
+    for binary in launched:
+        assert len(binary.stalled_loads("STG")) < len(binary.loads()) / 4
+        # The state stays in registers, and each product is rounded before it is added.
+        assert not any(x.opcode.startswith(("BAR", "FFMA")) for x in binary.loop())
+
+
+@pytest.mark.generates
+@pytest.mark.parametrize(
+    ("architecture", "step", "shapes"),
+    cases(
+        [(90, normed, ([(2, 512)] * 2, [(3, 2, 2048)], [(512, 2048), (2048,)]))],
+        [
+            (80, normed, ([(2, 650)] * 2, [(3, 2, 2600)], [(650, 2600), (2600,)])),
+            (90, selective, ([(2, 64, 16)], [(3, 2, 64), (3, 2, 16)], [(64, 16)])),
+        ],
+    ),
+    ids=lambda x: getattr(x, "__name__", None),
+)
+def test_generated_kernels_do_not_spill(launched, architecture, step, shapes):
+    launch_scan(step, *shapes)
+    assert_fits(launched, architecture, ["scan"])
+
+
+@pytest.mark.generates
+@pytest.mark.parametrize("architecture", [pytest.param(90, marks=pytest.mark.slow)])
+def test_every_op_of_a_step_compiles(launched, architecture):
+    x = Access(Buffer(0, Role.STATE, 5), 0, (1,))
+    outputs = [Buffer(1 + i, Role.STATE, 5) for i in range(len(pointwise.OPS))]
+    stores = [
+        Store(Access(output, 0, (1,)), Apply(op, (x, 0.5, x)))
+        for op, output in zip(pointwise.OPS, outputs, strict=True)
+    ]
+    nests = Nest((5,), tuple(stores)), Nest((5,), (Store(x, Apply("neg", (x,))),))
+    program = Program((x.buffer, *outputs), (Stage(nests, ()),))
+    cuda_scan.build(program)([torch.ones(1, 2, 1, 5) for _ in program.buffers], [], 3, False)
+    assert [binary.name for binary in launched] == ["scan"]

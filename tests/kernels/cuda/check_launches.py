@@ -1,11 +1,15 @@
 """Launches for fake CUDA tensors, against those of the same program under autocast."""
 
+from collections import Counter
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fxcast
 from tests.kernels.cuda.launches import Launches, generate_without_running
+from tests.passes.loops import looping
 from tests.programs import net
 
 pytestmark = [
@@ -161,3 +165,49 @@ def test_a_step_compiles_under_a_function_transform(graphs, transform):
     function = transform(lambda x: cell(x).sum())
     result = torch.compile(function, backend="fxcast", fullgraph=True)(random(4, 16))
     assert result.shape == ((4, 16) if transform is torch.func.grad else (4,)) and graphs
+
+
+def noisy_step(self, h, x):
+    h = F.dropout(self.norm(self.fc(h) + x), 0.1) * self.on_cpu + F.logsigmoid(h)
+    return h, h
+
+
+def noisy():
+    model = looping(noisy_step, norm=nn.RMSNorm(16))
+    model.on_cpu = torch.tensor(0.5, device="cpu")
+    return model
+
+
+@pytest.mark.generates
+@pytest.mark.parametrize(
+    ("build", "dtype", "each_step"),
+    [
+        (noisy, torch.float16, ["mm", "scan"]),
+        (lambda: looping(lambda self, h, x: ((h + x).tanh(), h)), torch.bfloat16, []),
+    ],
+    ids=["products", "none"],
+)
+def test_a_step_of_a_scan_launches_its_products_and_one_kernel(launches, build, dtype, each_step):
+    def counting(module, examples):
+        def run(*args):
+            with launches:
+                return module.forward(*args)
+
+        return run
+
+    with torch.device("cuda"):
+        model = build()
+    options = {"compiler": counting, "dtype": dtype}
+    compiled = torch.compile(model, backend="fxcast", options=options, dynamic=True)
+    found = []
+    for length in (5, 6):
+        loss = compiled(random(length, 3, 16).requires_grad_())[0].sum()
+        forward = launches.take()
+        with launches:
+            loss.backward()
+        found.append([Counter(forward), Counter(launches.take())])
+    for short, long in zip(*found, strict=True):
+        assert short["scan"] == (6 if each_step else 1)
+        more = long - short
+        del more["native_dropout"]  # Without Inductor the masks are drawn as eager mode draws them.
+        assert sorted(more.elements()) == each_step

@@ -1,17 +1,31 @@
 """Make Triton's interpreter as strict as a GPU.
 
 As shipped it treats bfloat16 as integers, lets stray addresses through, and reads masked lanes
-as zero. It has no public hooks, so this replaces private methods.
+as zero. It has no threads that could race, and no libdevice. It has no public hooks either, so this
+replaces private methods.
 """
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from fxcast.kernels.scan import pointwise
+
+_IN_TORCH = {"nearbyint": torch.round, "ilogb": lambda x: x.frexp().exponent - 1}
+
+
+def _from_libdevice(name, *operands):
+    operands = tl.broadcast(*operands) if len(operands) == 2 else operands
+    function = _IN_TORCH.get(name) or getattr(torch, name)
+    result = function(*(torch.tensor(x.handle.data).double() for x in operands)).float()
+    return tl.tensor(TensorHandle(result.numpy(), tl.float32), operands[0].type)
 
 
 def _to_float32(handle):
@@ -39,12 +53,36 @@ def _addresses(tensor):
     return tensor.untyped_storage().data_ptr() + elements.flatten().numpy() * tensor.itemsize
 
 
+class Races:
+    """Any thread may get any lane, so only a barrier orders two accesses within an instance."""
+
+    def __init__(self):
+        self.touched, self.by_instance, self.by_others = ((set(), set()) for _ in range(3))
+
+    def note(self, addresses, writes):
+        for read, written in (self.touched, self.by_others):
+            if not written.isdisjoint(addresses) or (writes and not read.isdisjoint(addresses)):
+                raise RuntimeError("two accesses race for an address")
+        self.touched[writes].update(addresses)
+        self.by_instance[writes].update(addresses)
+
+    def pass_barrier(self):
+        self.touched = set(), set()
+
+    def start_instance(self):
+        for others, own in zip(self.by_others, self.by_instance, strict=True):
+            others.update(own)
+        self.touched, self.by_instance = (set(), set()), (set(), set())
+
+
 class Strict:
     """Each method takes the interpreter's own as `original`."""
 
     def launch(self, original, executor, *args, **kwargs):
         self.addresses = np.unique(np.concatenate([_addresses(x) for x in _tensors(args)]))
         self.patched = set()
+        # The handwritten kernels update a lane in place, and know which thread has it.
+        self.races = Races() if executor.fn.__name__ == "scan" else None
         with np.errstate(all="ignore"):
             return original(executor, *args, **kwargs)
 
@@ -59,14 +97,25 @@ class Strict:
         # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 refuses.
         scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
-    def check_addresses(self, pointers, mask):
+    def start_instance(self, original, builder, *place):
+        if self.races:
+            self.races.start_instance()
+        original(builder, *place)
+
+    def barrier(self, original, builder):
+        if self.races:
+            self.races.pass_barrier()
+
+    def check_addresses(self, pointers, mask, writes):
         used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         nearest = np.searchsorted(self.addresses, used.astype(np.int64))
         if (self.addresses.take(nearest, mode="clip") != used.astype(np.int64)).any():
             raise IndexError("an address is no element of the kernel's arguments")
+        if self.races:
+            self.races.note(used.tolist(), writes)
 
     def load(self, original, builder, pointers, mask, other, *rest):
-        self.check_addresses(pointers, mask)
+        self.check_addresses(pointers, mask, writes=False)
         dtype = pointers.get_element_ty()
         if other is None and dtype.is_floating():
             undefined = TensorHandle(np.full(pointers.data.shape, np.nan, np.float32), tl.float32)
@@ -74,7 +123,7 @@ class Strict:
         return original(builder, pointers, mask, other, *rest)
 
     def store(self, original, builder, pointers, value, mask, *rest):
-        self.check_addresses(pointers, mask)
+        self.check_addresses(pointers, mask, writes=True)
         return original(builder, pointers, value, mask, *rest)
 
     def cast(self, original, builder, source, dtype):
@@ -95,6 +144,8 @@ def make_strict(monkeypatch):
     # These checks are slow, and the interpreter drops their verdicts.
     options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
     monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
+    for name in re.findall(r"libdevice\.(\w+)", " ".join(x.triton for x in pointwise.OPS.values())):
+        monkeypatch.setattr(libdevice, name, functools.partial(_from_libdevice, name))
     strict = Strict()
     for owner, name, replacement in [
         (interpreter.GridExecutor, "__call__", strict.launch),
@@ -102,6 +153,8 @@ def make_strict(monkeypatch):
         (interpreter, "_patch_lang_tensor", strict.patch_tensor),
         (InterpreterBuilder, "create_masked_load", strict.load),
         (InterpreterBuilder, "create_masked_store", strict.store),
+        (InterpreterBuilder, "set_grid_idx", strict.start_instance),
+        (InterpreterBuilder, "create_barrier", strict.barrier),
         (InterpreterBuilder, "cast_impl", strict.cast),
         (InterpreterBuilder, "binary_op", strict.binary),
         (InterpreterBuilder, "create_dot", strict.dot),

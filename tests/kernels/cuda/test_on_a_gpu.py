@@ -4,8 +4,11 @@ import pytest
 import torch
 from torch.autograd import DeviceType
 
+import fxcast
+from benchmarks import loops
 from fxcast.cells import CELLS
 from fxcast.kernels.reference.sru import DIFFERENTIABLE
+from fxcast.ops import scan
 from fxcast.ops.routes import cuda
 from fxcast.ops.sru_scan import sru_scan
 from tests.kernels.cuda.cases import (
@@ -20,6 +23,7 @@ from tests.kernels.cuda.cases import (
     trainable,
 )
 from tests.kernels.cuda.comparisons import TestLayer, TestScan, compare_on_route  # noqa: F401
+from tests.kernels.scan import bodies
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
@@ -139,3 +143,39 @@ def test_cudnn_is_named_just_where_torch_uses_it(device, dtype):
 def test_kernels_run_on_the_device_of_their_operands(route):
     compare_on_route(route, make_layer("lstm", device="cuda:1"))
     compare_scan(make_scan(device="cuda:1"))
+
+
+@pytest.mark.generates
+@pytest.mark.parametrize("make", [loops.layer_norm_lstm, loops.selective_scan])
+def test_a_cuda_graph_captures_a_generated_scan(device, make):
+    workload = make(9, 3, 64, device)
+    compiled = torch.compile(workload.model, backend="fxcast", options={"compiler": "eager"})
+    assert_replay_sees_new_input(lambda: [compiled(*workload.inputs)], workload.inputs)
+    assert "fxcast scan, generated Triton" in {row.kernel for row in fxcast.report().rows}
+
+
+@pytest.mark.generates
+def test_a_generated_scan_trains_under_inductors_cuda_graphs(device):
+    model = loops.LayerNormLSTM(32).to(device)
+    compiled = torch.compile(model, backend="fxcast", mode="reduce-overhead")
+    for _ in range(4):
+        input, parameters = torch.randn(9, 3, 32, device=device), list(model.parameters())
+        expected = torch.autograd.grad(model(input).square().sum(), parameters)
+        found = torch.autograd.grad(compiled(input).square().sum(), parameters)
+        assert_close(found, expected, torch.float16)
+
+
+@pytest.mark.generates
+def test_a_generated_scan_reads_a_cpu_scalar_and_never_waits_for_the_device(device):
+    def step(h, x, weight, decay):
+        return ((decay * h @ weight + x).tanh(),)
+
+    h, x, weight = (torch.randn(x, device=device) / 4 for x in [(3, 8), (5, 3, 8), (8, 8)])
+    operands = [h.requires_grad_()], [x], [weight, torch.tensor(0.5)]
+    key = bodies.register(step, *operands)
+    bodies.assert_matches_float64(step, *operands, key=key)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        scan.call(key, 5, *operands)[0].sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -47,7 +47,8 @@ def triton():
 
 
 def test_kernels_match_float64_in_the_interpreter(triton):
-    run_checks("check_interpreted.py", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    files = "check_interpreted.py", HERE / "check_generated.py"
+    run_checks(*files, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
 def test_kernels_compile_to_good_code(triton):

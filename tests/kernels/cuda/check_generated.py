@@ -1,0 +1,92 @@
+"""Generated kernels against float64, on a GPU or in Triton's interpreter."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fxcast
+from benchmarks import loops
+from fxcast.kernels.cuda import scan_source, scan_tiles
+from tests.kernels.scan import bodies
+from tests.kernels.scan.bodies import assert_matches_float64, random_case
+from tests.passes.loops import looping, steps
+from tests.programs import assert_same_program
+
+pytestmark = pytest.mark.generates
+
+ON_A_GPU = torch.cuda.is_available()
+
+
+def randn(device, *shapes):
+    return [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+
+
+def kernels():
+    return {row.kernel for row in fxcast.report().rows if row.family == "scan"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24) if ON_A_GPU else (0, 2))
+def test_a_random_step_matches_float64(device, seed):
+    assert_matches_float64(*random_case(seed, device=device))
+
+
+def test_each_op_has_torchs_accuracy_and_its_nan_and_infinities(device):
+    # The sigmoid's exponential is the hardware's, whose error grows with its argument.
+    bodies.assert_ops_match_torch(device, 40 if ON_A_GPU else 1, rtol=1e-5)
+
+
+def shuffled(state, x, b):
+    """It reads the state in pieces, permuted and merged."""
+    mixed = (state + x[..., None] * b[:, None]).tanh()
+    turned = mixed.mT + mixed.flatten(1).amax(1)[:, None, None]
+    return mixed.roll(1, 2) / 2, turned.contiguous().sum(2), mixed.sum(2)
+
+
+@pytest.mark.parametrize(("lanes", "width"), [(2048, 4), (4, 5)], ids=["whole", "in blocks"])
+def test_a_step_with_no_product_matches_float64(device, monkeypatch, lanes, width):
+    monkeypatch.setattr(scan_tiles, "_MOST_LANES", lanes)
+    length, batch = (6, 2) if lanes > 4 else (2, 1)
+    rows = randn(device, (length, batch, 3), (length, batch, width))
+    assert_matches_float64(shuffled, randn(device, (batch, 3, width)), rows, [])
+
+
+def test_a_step_with_products_matches_float64(device):
+    def step(h, x, first, second):
+        gate = F.layer_norm(h @ first, (10,)).chunk(2, 1)
+        h = torch.lerp(h, (gate[0] * x) @ second, gate[1].sigmoid())
+        return h, h
+
+    groups = [(2, 5)], [(3, 2, 5)], [(5, 10), (5, 5)]
+    assert_matches_float64(step, *(randn(device, *shapes) for shapes in groups))
+
+
+@pytest.mark.skipif(ON_A_GPU, reason="only the interpreter sees a race")
+def test_the_interpreter_catches_a_missing_barrier(device, monkeypatch):
+    monkeypatch.setattr(scan_source._Memory, "_barrier", lambda self: None)
+    with pytest.raises(Exception, match="two accesses race"):
+        operands = [torch.randn(2, 5)], [torch.randn(2, 2, 5)], []
+        assert_matches_float64(lambda h, x: (h.flip(1) + x,), *operands)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [(loops.layer_norm_lstm, torch.float16), (loops.selective_scan, torch.bfloat16)],
+)
+def test_a_handwritten_loop_trains_in_half(device, make, dtype):
+    def compiled(model, args):
+        return torch.compile(model, backend="fxcast", options={"compiler": "eager", "dtype": dtype})
+
+    workload = make(*((20, 9, 640) if ON_A_GPU else (5, 2, 32)), device)
+    assert_same_program(workload.model, workload.inputs, compiled, 5 * torch.finfo(dtype).eps)
+    assert kernels() == {"fxcast scan, generated Triton"}
+
+
+@torch.no_grad()
+def test_a_failed_build_leaves_the_step_to_the_next_route(device, monkeypatch):
+    monkeypatch.setattr(scan_source.Source, "__str__", lambda self: "not Python")
+    model, input = looping(lambda self, h, x: ((h + x).tanh(), h)).to(device), steps(device=device)
+    compiled = torch.compile(model, backend="fxcast", options={"compiler": "eager"})
+    with pytest.warns(fxcast.errors.FxcastWarning, match="slower op by op route"):
+        torch.testing.assert_close(compiled(input), model(input))
