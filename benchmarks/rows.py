@@ -196,6 +196,8 @@ _CUDA: list[Row] = [
     *_races("decoder-train", [(20, 16, 512)], ("autocast",), 1.0, 1.5),
     *_races("cells-infer", [(256, 16, 512)], ("autocast",), 10, 50),
     *_races("cells-train", [(256, 16, 512)], ("autocast",), 10, 50),
+    *_both("loop", [(256, 16, 512)], ("autocast",), (4, 20)),
+    *_races("mingru-train", [(512, 128, 1024)], (), 0.6, 0.85),
     *_races("minilm-train", [(64, 256)], _AUTOCAST, 0.97, 1.05),
     *_races("resnet50-train", [(64,)], _AUTOCAST, 0.97, 1.05),
     *_races("distilgpt2-infer", [(1,)], _AUTOCAST, 1.3, 2.5),

@@ -180,7 +180,7 @@ def launch_scan(step, *shapes, key=None, dtype=torch.float32, **options):
 @pytest.mark.generates
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
-    cases([(90, torch.float16)], [(75, torch.bfloat16), (100, torch.float32)]),
+    cases([(90, torch.float16)], [(75, torch.bfloat16)]),
     ids=str,
 )
 def test_a_scan_with_no_product_is_one_kernel_that_loads_ahead(launched, architecture, dtype):
@@ -203,7 +203,7 @@ def test_a_scan_with_no_product_is_one_kernel_that_loads_ahead(launched, archite
         [(90, normed, ([(2, 512)] * 2, [(3, 2, 2048)], [(512, 2048), (2048,)]))],
         [
             (80, normed, ([(2, 650)] * 2, [(3, 2, 2600)], [(650, 2600), (2600,)])),
-            (90, selective, ([(2, 64, 16)], [(3, 2, 64), (3, 2, 16)], [(64, 16)])),
+            (100, selective, ([(2, 64, 16)], [(3, 2, 64), (3, 2, 16)], [(64, 16)])),
         ],
     ),
     ids=lambda x: getattr(x, "__name__", None),

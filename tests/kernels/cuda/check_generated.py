@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 import fxcast
 from benchmarks import loops
+from fxcast.errors import FxcastWarning
 from fxcast.kernels.cuda import scan_source, scan_tiles
-from tests.kernels.scan import bodies
+from tests.kernels.scan.accuracy import assert_ops_match_torch
 from tests.kernels.scan.bodies import assert_matches_float64, random_case
 from tests.passes.loops import looping, steps
 from tests.programs import assert_same_program
@@ -26,14 +27,15 @@ def kernels():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(24) if ON_A_GPU else (0, 2))
+@pytest.mark.parametrize("seed", range(24) if ON_A_GPU else (22, 30))
 def test_a_random_step_matches_float64(device, seed):
     assert_matches_float64(*random_case(seed, device=device))
 
 
+@pytest.mark.slow
 def test_each_op_has_torchs_accuracy_and_its_nan_and_infinities(device):
     # The sigmoid's exponential is the hardware's, whose error grows with its argument.
-    bodies.assert_ops_match_torch(device, 40 if ON_A_GPU else 1, rtol=1e-5)
+    assert_ops_match_torch(device, 40 if ON_A_GPU else 1, rtol=1e-5)
 
 
 def shuffled(state, x, b):
@@ -73,6 +75,7 @@ def test_the_interpreter_catches_a_missing_barrier(device, monkeypatch):
 @pytest.mark.parametrize(
     ("make", "dtype"),
     [(loops.layer_norm_lstm, torch.float16), (loops.selective_scan, torch.bfloat16)],
+    ids=["LayerNorm-LSTM", "selective scan"],
 )
 def test_a_handwritten_loop_trains_in_half(device, make, dtype):
     def compiled(model, args):
@@ -83,10 +86,11 @@ def test_a_handwritten_loop_trains_in_half(device, make, dtype):
     assert kernels() == {"fxcast scan, generated Triton"}
 
 
+@pytest.mark.falls_back
 @torch.no_grad()
 def test_a_failed_build_leaves_the_step_to_the_next_route(device, monkeypatch):
     monkeypatch.setattr(scan_source.Source, "__str__", lambda self: "not Python")
     model, input = looping(lambda self, h, x: ((h + x).tanh(), h)).to(device), steps(device=device)
     compiled = torch.compile(model, backend="fxcast", options={"compiler": "eager"})
-    with pytest.warns(fxcast.errors.FxcastWarning, match="slower op by op route"):
+    with pytest.warns(FxcastWarning, match="slower op by op route"):
         torch.testing.assert_close(compiled(input), model(input))

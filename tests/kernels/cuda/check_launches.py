@@ -201,6 +201,7 @@ def test_a_step_of_a_scan_launches_its_products_and_one_kernel(launches, build, 
     compiled = torch.compile(model, backend="fxcast", options=options, dynamic=True)
     found = []
     for length in (5, 6):
+        model.zero_grad()
         loss = compiled(random(length, 3, 16).requires_grad_())[0].sum()
         forward = launches.take()
         with launches:

@@ -12,7 +12,7 @@ from fxcast.formats import flat
 aten = torch.ops.aten
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_BOOKKEEPING = {*_ALLOCATIONS, "_unsafe_view", "device", "set_"}
+_BOOKKEEPING = {*_ALLOCATIONS, "empty_permuted", "_unsafe_view", "device", "set_"}
 _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
 
 
