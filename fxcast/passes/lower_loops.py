@@ -25,6 +25,7 @@ from fxcast.ops.scan.step import LAYER, Settings, Step
 from fxcast.passes import builder
 from fxcast.passes.defer_weight_gradients import deferred_products
 from fxcast.passes.loops import edits
+from fxcast.passes.loops.half_rows import take_half_rows
 from fxcast.passes.scale_gradients import with_true_gradient
 from fxcast.reporting import GraphRecord
 from fxcast.runtime import loops, scales
@@ -130,6 +131,7 @@ def _lower(loop: Loop, regions: Sequence[Autocast], settings: Settings) -> str:
         return obstacle
     try:
         _fix_floats(loop.step)
+        take_half_rows(loop)
         arguments = _Arguments(loop)
         key = _register(loop, arguments, regions, settings)
     except Exception as error:  # Whatever it was, the plain loop gives eager's results.

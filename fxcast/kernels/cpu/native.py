@@ -91,12 +91,16 @@ def multiplies_pairs(dtype: torch.dtype) -> bool:
     return dtype == torch.bfloat16 and _load()[1] == "avx512_bf16"
 
 
+def is_avx512() -> bool:
+    return _load()[1].startswith("avx512")
+
+
 @functools.cache
 def is_outrun_by_blas() -> bool:
     """Whether torch's float32 BLAS is better tuned for this CPU than the build in use."""
     module, name = _load()
     # That BLAS is Intel's MKL, which the AVX-512 builds beat on AMD's cores.
-    is_ahead = _is_amd() and name.startswith("avx512")
+    is_ahead = _is_amd() and is_avx512()
     is_behind = name == "portable" or (_has("avx512_f") and not is_ahead)
     return module is not None and _forced_build() is None and is_behind
 

@@ -11,7 +11,7 @@ from fxcast import formats
 from fxcast.kernels.scan import aten_ops, values
 from fxcast.kernels.scan.translate import rule_name
 from fxcast.ops.scan import graphs, peak
-from fxcast.ops.scan.layouts import in_order, order_of
+from fxcast.ops.scan.layouts import in_order, order_of, stacked
 
 
 def _changing(module: GraphModule, arguments: int) -> set[Node]:
@@ -68,7 +68,7 @@ class FurtherRows:
 
     def __init__(self, body: GraphModule, nodes: Sequence[Node], rows: range) -> None:
         self._part, self._end = _Part(body, nodes, rows), rows.stop
-        self._orders = [(0, *(dim + 1 for dim in order_of(x.meta["val"]))) for x in nodes]
+        self._orders = [stacked(order_of(x.meta["val"])) for x in nodes]
 
     def added_to(self, arguments: Sequence[Any], length: int) -> Sequence[Any]:
         if not self._orders:

@@ -72,8 +72,14 @@ class Derivative:
         later = {node: i for node, i in later.items() if node in kept and node not in arguments}
         kept = [node for node in kept if node not in later]
         saved = [node for node in kept if node not in arguments[states:]]
-        forward = graphs.extract(module, arguments, [*joint.results, *saved], joint.effects)
-        self.forward = Step(forward, states, rows, settings)
+        # An argument that is only there for its gradient need not even be computed.
+        read = graphs.ancestors([*joint.results, *saved, *joint.effects])
+        self._read = [i for i, node in enumerate(arguments) if i < states or node in read]
+        given = [arguments[i] for i in self._read]
+        forward = graphs.extract(module, given, [*joint.results, *saved], joint.effects)
+        self.forward = Step(
+            forward, states, sum(i < states + rows for i in self._read[states:]), settings
+        )
 
         own_rows = [*kept, *later, *tangents]
         needed = graphs.ancestors([*updates, *stacks], set(own_rows))
@@ -94,6 +100,7 @@ class Derivative:
             self.forward.key,
             self.backward.key,
             [self.differentiable, self._totals, self._kept, self._later, self._constants],
+            self._read,
             [self._of_rows, [(x.weight, x.is_input_first, i, j) for x, i, j in self._factors]],
         )
 
@@ -101,7 +108,9 @@ class Derivative:
         self, scan: Scan, length: int, arguments: Sequence[Any]
     ) -> tuple[list[Tensor], list[Any]]:
         """The scan's results, and what `run_backward` needs."""
-        results = scan(self.forward, length, *self.forward.grouped(arguments))
+        results = scan(
+            self.forward, length, *self.forward.grouped([arguments[i] for i in self._read])
+        )
         pool = [*arguments, *results[self._result_count :]]
         saved = [
             *(pool[place] for place in self._kept),

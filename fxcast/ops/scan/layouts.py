@@ -1,5 +1,6 @@
 """A step is traced for dense operands, and gets them so whatever the strides of the scan's."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -19,12 +20,26 @@ def order_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(moved.get(d, d) for d in range(tensor.dim()))
 
 
+@functools.cache
+def _inverse(order: tuple[int, ...]) -> tuple[int, ...] | None:
+    """None for the usual order."""
+    places = tuple(sorted(range(len(order)), key=order.__getitem__))
+    return None if places == tuple(range(len(order))) else places
+
+
 def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """`tensor` itself if it is dense in that order, and else a copy that is."""
-    places = tuple(sorted(range(len(order)), key=order.__getitem__))
-    if places == tuple(range(len(order))):
+    if (places := _inverse(order)) is None:
         return tensor.contiguous()
-    return tensor.permute(order).contiguous().permute(places)
+    permuted = tensor.permute(order)
+    dense = permuted.contiguous()
+    return tensor if dense is permuted else dense.permute(places)
+
+
+@functools.cache
+def stacked(order: tuple[int, ...]) -> tuple[int, ...]:
+    """With a dimension for the steps before the others."""
+    return 0, *(dim + 1 for dim in order)
 
 
 class Layout(NamedTuple):
@@ -57,7 +72,7 @@ class Layout(NamedTuple):
         return in_order(argument, self.order) if self.dtype else argument
 
     def conform_rows(self, rows: Tensor) -> Tensor:
-        return in_order(rows, (0, *(dim + 1 for dim in self.order)))
+        return in_order(rows, stacked(self.order))
 
     def empty(self, named: Mapping[str, Any]) -> Any:
         sizes: list[Any] = [named[size] if isinstance(size, str) else size for size in self.sizes]

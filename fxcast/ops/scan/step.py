@@ -136,6 +136,9 @@ class Step:
             for x in (module, self.body)
         )
         self._steady = inner[states + rows :]
+        constants, steady = graphs.placeholders(self.prologue), graphs.results(self.prologue)
+        is_idle = set(steady) <= set(constants)
+        self._passed_on = list(map(constants.index, steady)) if is_idle else None
         self._routes: list[Generated | _EachStep] = [_EachStep(self.body, states, rows)]
         if settings.inductor is not None:
             compiled = _Inductor(self.body, states, rows, layouts=inner, options=settings.inductor)
@@ -167,11 +170,16 @@ class Step:
     def _conform(
         self, states: Sequence[Tensor], rows: Sequence[Tensor], constants: Sequence[Any]
     ) -> tuple[list[Tensor], list[Tensor], list[Any]]:
-        layouts = iter(self.layouts)
-        states = [next(layouts).conform(x) for x in states]
-        rows = [next(layouts).conform_rows(x) for x in rows]
-        steady = self.prologue.forward(*(next(layouts).conform(x) for x in constants))
-        return states, rows, list(map(Layout.conform, self._steady, steady))
+        of_states, of_rows, of_constants = self.grouped(self.layouts)
+        if self._passed_on is None:
+            steady = self.prologue.forward(*map(Layout.conform, of_constants, constants))
+        else:
+            steady = [constants[place] for place in self._passed_on]
+        return (
+            list(map(Layout.conform, of_states, states)),
+            list(map(Layout.conform_rows, of_rows, rows)),
+            list(map(Layout.conform, self._steady, steady)),
+        )
 
     def scan(self, device: str, length: int, *operands: Sequence[Any]) -> list[Tensor]:
         states, rows, constants = self._conform(*operands)
