@@ -53,3 +53,9 @@ def unknown(what: str, value: object, choices: Iterable[str]) -> ValueError:
     return ValueError(
         f"unknown {what} {value!r}. Did you mean {nearest[0]!r}? Valid choices: {listed}."
     )
+
+
+def summary(error: Exception) -> str:
+    """Its type and its first line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {printable(first_line)}"

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxcast.cells import CELLS, elman
 from fxcast.cells.layer import Layer
@@ -18,10 +19,14 @@ from fxcast.formats import Pairs, Panels
 from fxcast.kernels.cpu import multiplies_pairs
 from fxcast.kernels.reference.rnn import run_layer
 from fxcast.kernels.reference.sru import Scan, run_scan
-from fxcast.ops import dispatch, fallback, rnn_layer, rnn_stack
+from fxcast.ops import dispatch, fallback, rnn_layer, rnn_stack, scan
 from fxcast.ops.linear import linear
 from fxcast.ops.routes import cuda as cuda_rnn
+from fxcast.ops.scan.joint import Body
+from fxcast.ops.scan.step import Settings
 from fxcast.ops.sru_scan import sru_scan
+from fxcast.runtime import loops
+from fxcast.torch_internals import fakes
 
 # Roundings to the dtype under test. Float32 gets more, because sums and exp then set the error.
 TOLERANCES = {
@@ -100,15 +105,36 @@ def _sru_case(device: torch.device, dtype: torch.dtype) -> Case:
     shape = _STEPS, _BATCH, 2, _HIDDEN_SIZE
     constants = new(torch.float32, 1), new(torch.float32, *shape[1:]), new(dtype, *shape[:2]) > 1
 
-    def scan(*operands: Tensor) -> Scan:
+    def as_scan(*operands: Tensor) -> Scan:
         return Scan._make((*operands, *(x.to(operands[0].device) for x in constants), True))
 
     weight_c, bias = new(torch.float32, 2, 2, *shape[2:])
     return Case(
         [new(dtype, *shape, 3), new(dtype, *shape), weight_c, bias, new(torch.float32, *shape[1:])],
-        lambda *operands: sru_scan(*scan(*operands), True, False)[:2],
-        lambda *operands: run_scan(scan(*operands)),
+        lambda *operands: sru_scan(*as_scan(*operands), True, False)[:2],
+        lambda *operands: run_scan(as_scan(*operands)),
         dispatch.describe("sru", device.type, dtype),
+    )
+
+
+def _step(hidden: Tensor, row: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    hidden = F.layer_norm(hidden @ weight + row, weight.shape[1:]).tanh()
+    return hidden, hidden.softmax(-1)
+
+
+def _generated_case(device: torch.device, dtype: torch.dtype) -> Case:
+    new, shape = functools.partial(_random, device, dtype), (_BATCH, _HIDDEN_SIZE)
+    hidden, weight = new(*shape), new(_HIDDEN_SIZE, _HIDDEN_SIZE, scale=0.1)
+    mode, plain = fakes.new_fake_mode(ShapeEnv()), functools.partial(loops.loop, _step)
+    leaves = [mode.from_tensor(new(*shape).requires_grad_()) for _ in range(2)]
+    body = Body(_step, [*leaves, mode.from_tensor(weight)], states=1, rows=1, outputs=leaves[:1])
+    key = scan.register(body, plain, Settings(inductor=None))
+    forward = scan.passes_of(key)[0]
+    return Case(
+        [hidden, new(_STEPS, *shape)],
+        lambda hidden, rows: scan.call(key, _STEPS, [hidden], [rows], [weight]),
+        lambda hidden, rows: plain(_STEPS, [hidden], [rows], [weight.cpu().double()]),
+        ", because ".join(filter(None, (forward.describe(), forward.obstacle))),
     )
 
 
@@ -150,8 +176,9 @@ def _layer_case(layer: Layer) -> Case:
 
 
 def _case(check: Check) -> Case:
-    if check.op in ("linear", "sru"):
-        return (_linear_case if check.op == "linear" else _sru_case)(check.device, check.dtype)
+    cases = {"linear": _linear_case, "sru": _sru_case, "scan": _generated_case}
+    if check.op in cases:
+        return cases[check.op](check.device, check.dtype)
     return _layer_case(_layer(*check[:3]))
 
 
@@ -195,6 +222,8 @@ def run_check(check: Check) -> Outcome:
 def checks_for(device: torch.device) -> Iterator[Check]:
     layers = [f"{kind} {form}" for kind in CELLS for form in ("cell", "padded", "packed")]
     layers += [f"{kind} projected" for kind, cell in CELLS.items() if cell.has_cell_state]
+    if device.type in dispatch.DEVICES["scan"]:
+        yield Check("scan", device, torch.float32)
     for dtype in TOLERANCES:
         if device.type in dispatch.DEVICES["linear"]:
             yield Check("linear", device, dtype)

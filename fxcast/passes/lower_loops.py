@@ -18,7 +18,7 @@ from fxcast.analysis import half_regions, nodes
 from fxcast.analysis.kernel_choice import matrix_product
 from fxcast.analysis.loops import Group, Loop, is_loop, obstacle_to
 from fxcast.analysis.nodes import op_name, value
-from fxcast.errors import printable
+from fxcast.errors import summary
 from fxcast.ops import scan
 from fxcast.ops.scan.joint import Body, Product, stand_in
 from fxcast.ops.scan.step import LAYER, Settings, Step
@@ -135,8 +135,7 @@ def _lower(loop: Loop, regions: Sequence[Autocast], settings: Settings) -> str:
         arguments = _Arguments(loop)
         key = _register(loop, arguments, regions, settings)
     except Exception as error:  # Whatever it was, the plain loop gives eager's results.
-        first_line = str(error).strip().partition("\n")[0]
-        return f"its step could not be traced ({type(error).__name__}: {printable(first_line)})"
+        return f"its step could not be traced ({summary(error)})"
     node, attribute, operands = loop.node, loop.node.all_input_nodes[0], loop.operands()
     with node.graph.inserting_before(node):
         for inner, copy in loop.operands(Group.COPIES).items():

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 assume = torch._check
 """Tells a compiler a fact about sizes, which is checked when the graph runs."""
@@ -57,8 +58,10 @@ def without_saved_tensor_hooks() -> contextlib.AbstractContextManager[object]:
     return torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing()
 
 
-def new_fake_mode() -> torch._subclasses.FakeTensorMode:
-    return torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+def new_fake_mode(shapes: ShapeEnv | None = None) -> torch._subclasses.FakeTensorMode:
+    return torch._subclasses.FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=shapes, static_shapes=True
+    )
 
 
 @contextlib.contextmanager

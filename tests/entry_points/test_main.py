@@ -28,7 +28,7 @@ def test_the_command_lists_versions_and_passes_every_kernel():
     assert torch.__version__ in output
     assert re.search("Dynamo: allow recurrent modules +in place", output)
     assert re.search("Inductor: call CPU kernels directly +applied when needed", output)
-    for op in ("linear", "sru", *CELLS):
+    for op in ("linear", "sru", "scan", *CELLS):
         rows = cpu_rows(output, op)
         assert rows
         assert all("C++" in row and row.endswith("ok") for row in rows)
@@ -77,6 +77,7 @@ def test_a_patch_that_steps_aside_is_shown(monkeypatch, capsys, arguments, statu
     assert re.search("example +stepped aside: .*'gone'", capsys.readouterr().out)
 
 
+@pytest.mark.generates
 def test_workers_find_what_one_process_finds():
     checks = list(checks_for(torch.device("cpu")))[::9]
     assert list(run_checks(checks, workers=2)) == list(run_checks(checks))

@@ -121,6 +121,7 @@ def test_layer_matches_float64(data, kind, size, dtype, side, threads):
 @pytest.mark.parametrize("layout", [None, "contiguous"])
 def test_a_faster_blas_matches_float64(monkeypatch, side, layout):
     monkeypatch.setattr(native, "is_outrun_by_blas", lambda: True)
+    monkeypatch.setattr(native, "is_avx512", lambda: False)
     weight = torch.randn(260, 275).half().float()
     with mock.patch.object(reference, "matmul", wraps=reference.matmul) as blas:
         check_linear(

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fxcast.kernels.cpu.linear import LEAST_BLAS_SIZE
-from fxcast.kernels.cpu.native import is_outrun_by_blas, library
+from fxcast.kernels.cpu.linear import LEAST_BLAS_SIZE, prefers_blas_if_large
+from fxcast.kernels.cpu.native import library
 
 Tensors = Sequence[Tensor]
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> bool:
-    if is_outrun_by_blas() and out.numel() >= LEAST_BLAS_SIZE**2:
+    if prefers_blas_if_large(right) and out.numel() >= LEAST_BLAS_SIZE**2:
         return False
     library().matmul(left, right, bias, out)
     return True

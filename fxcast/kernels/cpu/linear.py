@@ -9,11 +9,14 @@ LEAST_BLAS_SIZE = 256
 """From this size on every side, widening the operands costs little beside multiplying them."""
 
 
+def prefers_blas_if_large(right: Tensor) -> bool:
+    # On Skylake, BLAS loses more in unpacking a weight than it gains over AVX-512's tiles.
+    return native.is_outrun_by_blas() and (right.dim() == 2 or not native.is_avx512())
+
+
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> None:
     library = native.library()
-    is_large = min(*left.shape, result.shape[1]) >= LEAST_BLAS_SIZE
-    # On Skylake, BLAS loses more in unpacking a weight than it gains over AVX-512's tiles.
-    if is_large and native.is_outrun_by_blas() and (right.dim() == 2 or not native.is_avx512()):
+    if prefers_blas_if_large(right) and min(*left.shape, result.shape[1]) >= LEAST_BLAS_SIZE:
         if right.dim() == 4:
             right = pack_weight.widened(right, left.shape[1], result.shape[1])
         reference.matmul(left, right, bias, result)

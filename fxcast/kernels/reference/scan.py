@@ -12,10 +12,10 @@ _RUN = 32
 
 def scan(
     step: Callable[[list[Any]], Sequence[Tensor]],
+    length: int,
     states: Sequence[Tensor],
     rows: Sequence[Tensor],
     constants: Sequence[Any],
-    length: int,
     is_reversed: bool,
 ) -> list[Tensor]:
     """The last states, and each output stacked in the order of the rows. All are new tensors.

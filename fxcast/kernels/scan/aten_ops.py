@@ -119,6 +119,8 @@ def _frexp(call: Call, x: Value) -> list[Value]:
 @_rule("_to_copy _unsafe_view alias clone convert_element_type detach lift_fresh_copy view_of")
 @_rule("reshape squeeze unsqueeze view")
 def _same_values(call: Call, x: Value, *args: Any, **options: Any) -> Value:
+    if call.op is torch.ops.aten.view.dtype:
+        raise Unsupported("as another dtype")
     return x
 
 
@@ -311,10 +313,12 @@ for _op in ("max", "min"):
 
 @_rule("scatter")
 def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, **options: Any) -> Value:
-    """As the derivative of `max` uses it: one place in each line."""
+    """As the derivative of `max` uses it: to one place in each line of zeros."""
     line = tuple(1 if d == dim % x.rank else size for d, size in enumerate(x.shape))
     if options or index.shape != line or getattr(source, "shape", line) != line:
         raise Unsupported("to several places")
+    if not values.is_zero(x):
+        raise Unsupported("into other values than zeros")
     return call.apply("where", apply("eq", _positions(call, x, dim), index), source, x)
 
 

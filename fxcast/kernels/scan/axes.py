@@ -27,12 +27,6 @@ class Axis:
     """Each piece has a value of the full shape, and the true value is their sum."""
 
 
-def _is_zero(value: Value) -> bool:
-    while value.kind is Kind.MAP and value.detail in _LINEAR and len(value.operands) == 1:
-        value = value.operands[0]
-    return value.kind is Kind.NUMBER and value.detail == 0
-
-
 def _is_linear(value: Value, shares: Collection[Value]) -> bool:
     """Whether the shares of its operands give shares of `value`."""
     is_share = [x in shares for x in value.operands]
@@ -41,7 +35,7 @@ def _is_linear(value: Value, shares: Collection[Value]) -> bool:
     if value.kind is Kind.MAP and value.detail not in _LINEAR:
         is_scaled = is_share == [True, False] and value.detail in ("mul", "div")
         return is_scaled or (is_share == [False, True] and value.detail == "mul")
-    return all(x in shares or _is_zero(x) for x in value.operands)
+    return all(x in shares or values.is_zero(x) for x in value.operands)
 
 
 class Axes:

@@ -71,7 +71,7 @@ class Translation:
     def _argument(self, traced: Any, place: int) -> Any:
         if not isinstance(traced, Traced):
             return traced
-        if traced.dtype.is_complex or (traced.dtype == torch.float64 and traced.shape):
+        if traced.dtype.is_complex or traced.dtype == torch.float64:
             raise Unsupported(f"it computes in {str(traced.dtype).removeprefix('torch.')}")
         return self.inputs.add(traced, place)
 

@@ -101,6 +101,12 @@ def is_integer(dtype: torch.dtype) -> bool:
     return not dtype.is_floating_point and dtype != torch.bool
 
 
+def is_zero(value: Value) -> bool:
+    while value.kind is Kind.MAP and value.detail in (None, *_ROUNDINGS.values()):
+        value = value.operands[0]
+    return value.kind is Kind.NUMBER and value.detail == 0
+
+
 def number(value: float, shape: Shape = ()) -> Value:
     dtype = torch.int64 if isinstance(value, int) else torch.float32
     is_exact = dtype.is_floating_point or abs(value) <= _SMALL
@@ -114,7 +120,7 @@ def apply(op: str, *operands: "Value | float") -> Value:
     shape = tuple(map(max, sizes))[::-1]
     is_real = any(x.dtype.is_floating_point for x in given)
     inexact = 0 if is_real else sum(not x.is_exact for x in given)
-    if inexact > 1:
+    if inexact > (op in (*_INTEGRAL, "mul", "div") or pointwise.OPS[op].is_truth):
         raise Unsupported("on integers that float32 may not hold")
     if pointwise.OPS[op].is_truth:
         return Value(Kind.MAP, shape, torch.bool, given, op)
@@ -201,6 +207,8 @@ def reduce(op: str, value: Value, dims: Sequence[int]) -> Value:
 
 
 def product(left: Value, weight: int, columns: int) -> Value:
+    if not left.dtype.is_floating_point:
+        raise Unsupported("on integers")
     return Value(Kind.PRODUCT, (*left.shape[:-1], columns), torch.float32, (left,), weight)
 
 

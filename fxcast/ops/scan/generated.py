@@ -1,7 +1,7 @@
 """The route on which one generated kernel runs all the steps of a scan."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,6 @@ from fxcast.ops import dispatch
 from fxcast.ops.scan import beforehand, graphs
 from fxcast.ops.scan.layouts import order_of
 from fxcast.torch_internals import aten, aten_graphs, fakes
-
-Run = Callable[[int, bool], list[Tensor]]
-"""Gives the results of a scan, from its length and whether time runs backwards."""
 
 _MOST_KERNELS = 3
 """Each size of a row takes a build. One that keeps changing is left to the compiled step."""
@@ -138,13 +135,9 @@ class Generated:
             self._kernels[plan.program] = self._generator.build(plan.program)
         return plan, self._kernels[plan.program]
 
-    def prepare(self, arguments: Sequence[Any]) -> Run | None:
+    def scan(self, arguments: Sequence[Any], length: int, is_reversed: bool) -> list[Tensor] | None:
         """From the step's arguments, with whole rows. None if their sizes get no kernel."""
-        found = self._kernel_for(self._sizes.of(arguments))
-        return found and functools.partial(self._run, *found, arguments)
-
-    def _run(
-        self, plan: Plan, kernel: Kernel, arguments: Sequence[Any], length: int, is_reversed: bool
-    ) -> list[Tensor]:
-        arguments = self._further_rows.added_to(arguments, length)
+        if (found := self._kernel_for(self._sizes.of(arguments))) is None:
+            return None
+        (plan, kernel), arguments = found, self._further_rows.added_to(arguments, length)
         return plan.run(kernel, length, arguments, self._weights.among(arguments), is_reversed)

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from fxcast.errors import summary
 from fxcast.kernels.reference import scan as reference
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.ops import fallback
 from fxcast.ops.scan import graphs, peak
-from fxcast.ops.scan.generated import Generated, Run
+from fxcast.ops.scan.generated import Generated
 from fxcast.ops.scan.layouts import Layout
 from fxcast.torch_internals import aten_graphs
 
@@ -69,11 +70,11 @@ class _EachStep:
         forward = self._body.forward
         return lambda arguments: forward(*arguments)
 
-    def prepare(self, arguments: Sequence[Any]) -> Run:
+    def scan(self, arguments: Sequence[Any], length: int, is_reversed: bool) -> list[Tensor]:
         states, rows = arguments[: self._states], arguments[self._states : self._end]
         constants = arguments[self._end :]
         function = self._function_for([*states, *(tensor[0] for tensor in rows), *constants])
-        return functools.partial(reference.scan, function, states, rows, constants)
+        return reference.scan(function, length, states, rows, constants, is_reversed)
 
 
 class _Inductor(_EachStep):
@@ -143,21 +144,25 @@ class Step:
         if settings.inductor is not None:
             compiled = _Inductor(self.body, states, rows, layouts=inner, options=settings.inductor)
             self._routes.insert(0, compiled)
-        self.obstacle = ""
+        self.obstacle = self._generate(settings) if settings.generates else ""
         """Why no kernel is generated for it."""
-        try:
-            if settings.generates:
-                route = Generated(
-                    self.body, range(states, states + rows), settings.length, settings.keeps_draws
-                )
-                self._routes.insert(0, route)
-        except Unsupported as obstacle:
-            self.obstacle = str(obstacle)
         self.key = digest(
             graphs.text_of(module), self.layouts, states, rows, settings[:2], is_reversed
         )
         graphs.forget_values(self.prologue)
         graphs.forget_values(self.body)
+
+    def _generate(self, settings: Settings) -> str:
+        rows = range(self._states, self._states + self._rows)
+        try:
+            self._routes.insert(
+                0, Generated(self.body, rows, settings.length, settings.keeps_draws)
+            )
+        except Unsupported as obstacle:
+            return str(obstacle)
+        except Exception as error:  # Whatever it was, the other routes can run the step.
+            return f"it could not be described ({summary(error)})"
+        return ""
 
     def describe(self) -> str:
         return self._routes[0].describe()
@@ -188,11 +193,14 @@ class Step:
         def calls() -> fallback.Calls:
             return fallback.Calls("scan", device, LAYER, self.key)
 
-        routes, prepare = self._routes, operator.methodcaller("prepare", arguments)
-        if (run := fallback.first_that_works(routes, prepare, calls)) is None:
-            run = fallback.first_that_works(routes[1:], prepare, calls)
+        routes, run = (
+            self._routes,
+            operator.methodcaller("scan", arguments, length, self.is_reversed),
+        )
+        if (results := fallback.first_that_works(routes, run, calls)) is None:
+            results = fallback.first_that_works(routes[1:], run, calls)
             fallback.detours[calls()] = f"{routes[0].describe()} or {routes[1].describe()}"
-        return run(length, self.is_reversed)
+        return results
 
     def allocate(self, length: int, *operands: Sequence[Any]) -> list[Tensor]:
         """The results of `scan` on fake tensors, for which one step is enough."""

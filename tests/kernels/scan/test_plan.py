@@ -169,6 +169,11 @@ def test_draws_for_all_steps_at_once_are_independent_and_have_the_right_rate():
     [
         (lambda h, x: (h.cumsum(1) + x,), torch.float32, "it has aten::cumsum"),
         (lambda h, x: (h.lgamma() + x,), torch.float32, "it has aten::lgamma"),
+        (
+            lambda h, x: (h.view(torch.int32) * x,),
+            torch.float32,
+            "it has aten::view as another dtype",
+        ),
         (lambda h, x: (h + x,), torch.float64, "it computes in float64"),
         (lambda h, x: (h + (x > 0),), torch.int64, "it carries integers that float32 may not hold"),
     ],
