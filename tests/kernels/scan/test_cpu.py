@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from tests.kernels.native_support import kernel_threads
 from tests.kernels.scan.accuracy import assert_ops_match_torch
 from tests.kernels.scan.bodies import assert_matches_float64, random_case, register
+from tests.kernels.test_native import default_build, run_python, runnable_builds
 
 pytestmark = pytest.mark.generates
 
@@ -47,3 +48,10 @@ def test_any_number_of_threads_matches_float64(step, shapes):
 
 def test_each_op_has_torchs_accuracy_and_its_nan_and_infinities():
     assert_ops_match_torch("cpu", samples=40, rtol=6e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [name for name in runnable_builds() if name != default_build()])
+def test_other_builds_pass_these_tests(build):
+    tests = "each_op or random_step or with_products"
+    run_python("-m", "pytest", "-qx", "-pno:cacheprovider", "-k", tests, __file__, FXCAST_CPU=build)
