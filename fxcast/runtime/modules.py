@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fxcast.cells import CELLS
 from fxcast.cells.call import Call
 from fxcast.cells.layer import Layer
+from fxcast.errors import warn
 from fxcast.ops import sru_scan
 from fxcast.ops.portable import layers, sru
 from fxcast.ops.routes import stock
@@ -70,6 +71,11 @@ def _has_free_length(input: Tensor, dimension: int = 0) -> bool:
 
 @traceable
 def stock_sru(*args: Any) -> tuple[Tensor, Tensor]:
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+        warn(
+            "With dynamo=False, torch.onnx.export fixes the length of an SRU, whatever "
+            "dynamic_axes says. Give it fxcast.export(model, args, dynamic_shapes=...)."
+        )
     return (sru.run if _has_free_length(args[1]) else sru_scan.plain_recurrence)(*args)
 
 

@@ -13,7 +13,7 @@ import fxcast
 
 LENGTH, BATCH = Dim("length"), Dim("batch")
 FREE = ({0: LENGTH, 1: BATCH},)
-SIZES = [(9, 4), (3, 1)]
+SIZES = [(9, 4), (2, 1), (1, 2)]
 
 
 class Net(nn.Module):
@@ -49,7 +49,7 @@ def leaky(self, x):
 def first_step_apart(self, x):
     h, outputs = None, []
     for t in range(x.shape[0]):
-        h = x[t].tanh() if h is None else self.mix(h).tanh() + x[t]
+        h = x[t].tanh() if h is None else self.mix(h)[:, [*range(15, -1, -1)]].tanh() + x[t]
         outputs.append(h)
     return torch.stack(outputs)
 
@@ -73,11 +73,8 @@ def decoder(self, x):
 MODELS = {
     "lstm": lambda: nn.LSTM(16, 8, 2, bidirectional=True),
     "gru": lambda: nn.GRU(16, 8),
-    "tanh": lambda: nn.RNN(16, 8, bidirectional=True),
-    "relu": lambda: nn.RNN(16, 8, nonlinearity="relu", bias=False, batch_first=True),
     "projected": lambda: nn.LSTM(16, 8, proj_size=4),
     "sru": lambda: fxcast.nn.SRU(16, 8, 1, bidirectional=True, rescale=True),
-    "sru with four gates": lambda: fxcast.nn.SRU(16, 8, 1, use_tanh=True),
     "loop": lambda: Net(leaky, mix=nn.Linear(32, 16), norm=nn.LayerNorm(16)),
     "first step apart": lambda: Net(first_step_apart, mix=nn.Linear(16, 16)),
     "cells": lambda: Net(cells, cell=nn.LSTMCell(16, 16)),
@@ -85,9 +82,6 @@ MODELS = {
         decoder, embedding=nn.Embedding(7, 16), cell=nn.GRUCell(16, 16), head=nn.Linear(16, 4)
     ),
     "packed": lambda: Packing(nn.LSTM(16, 8, bidirectional=True), 16),
-    "packed gru": lambda: Packing(nn.GRU(16, 8), 8),
-    "packed sru": lambda: Packing(fxcast.nn.SRU(16, 8, 1, bidirectional=True), 16),
-    "attention": lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
 }
 
 

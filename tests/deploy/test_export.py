@@ -19,6 +19,7 @@ from tests.deploy.exported import (
     LENGTH,
     MODELS,
     Net,
+    Packing,
     assert_matches,
     exported,
     half_names,
@@ -28,8 +29,8 @@ from tests.deploy.exported import (
 )
 from tests.programs import error
 
-QUICK = {("lstm", True), ("packed", True), ("loop", True), ("gru", False), ("sru", False)}
-SLOW = {("decoder", True), ("first step apart", False), ("attention", True), ("packed gru", False)}
+QUICK = [("lstm", True), ("packed", True), ("loop", False), ("first step apart", True)]
+SLOW = [("decoder", True), ("projected", False)]
 X = torch.randn(6, 3, 16)
 
 
@@ -39,7 +40,7 @@ def mlp():
 
 @pytest.mark.parametrize(
     ("name", "kernels"),
-    [*sorted(QUICK), *(pytest.param(*case, marks=pytest.mark.slow) for case in sorted(SLOW))],
+    [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)],
 )
 def test_a_saved_program_takes_other_lengths_and_batches(name, kernels):
     model = MODELS[name]().eval()
@@ -230,9 +231,10 @@ def test_a_prepared_model_brings_its_policy(prepare):
     kinds = list(map(type, prepared.parameters()))
     with warnings.catch_warnings():
         warnings.simplefilter("error", FxcastWarning)
-        program = exported(prepared, kernels=False)
+        program = exported(prepared, kernels=prepare != "transformed")
     assert {"rnn.weight_hh_l0", "mlp.0.weight"} <= half_names(program)
-    assert "mlp.3.weight" not in half_names(program) and "fxcast" not in namespaces(program)
+    assert "mlp.3.weight" not in half_names(program)
+    assert ("fxcast" in namespaces(program)) == (prepare != "transformed")
     assert list(map(type, prepared.parameters())) == kinds
     assert_matches(program.module(), model)
 
@@ -250,10 +252,9 @@ def test_torchs_export_of_another_backends_model_is_quiet():
         assert torch.export.export(torch.compile(mlp(), backend="eager"), (X,))
 
 
-@pytest.mark.parametrize("kernels", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_a_program_checks_the_lengths_that_it_packs_by(kernels):
-    model = MODELS["packed gru"]()
-    run, (tokens, _) = exported(model, kernels=kernels).module(), inputs_for(model)
+def test_a_program_without_kernels_checks_the_lengths_that_it_packs_by():
+    model = Packing(Net(lambda self, x: (x, x.data)), 16)
+    run, (tokens, _) = exported(model, kernels=False).module(), inputs_for(model)
     for lengths in ([7, 2, 2], [3, 0, 2]):
         with pytest.raises(RuntimeError, match=r"(?i)length"):
             run(tokens, torch.tensor(lengths))
@@ -267,23 +268,16 @@ torch.testing.assert_close(torch.export.load("model.pt2").module()(x), expected,
 """
 
 
-def layers_and_loop():
-    def forward(self, x):
-        return self.loop(self.sru(self.rnn(x)[0])[0])
-
-    return Net(forward, rnn=nn.GRU(16, 16), sru=fxcast.nn.SRU(16, 16, 1), loop=MODELS["cells"]())
-
-
 @pytest.mark.slow
 def test_a_program_without_kernels_runs_without_fxcast(tmp_path):
-    model, x = layers_and_loop(), torch.randn(11, 2, 16)
+    model, x = MODELS["sru"](), torch.randn(11, 2, 16)
     torch.export.save(exported(model, kernels=False), tmp_path / "model.pt2")
     torch.save((x, model(x)), tmp_path / "case.pt")
     subprocess.run([sys.executable, "-c", WITHOUT_FXCAST], cwd=tmp_path, check=True)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "kernels"), [("packed", True), ("first step apart", False)])
+@pytest.mark.parametrize(("name", "kernels"), [("packed", True), ("cells", False)])
 def test_aotinductor_compiles_a_program_for_any_length(name, kernels, tmp_path):
     model = MODELS[name]()
     path = torch._inductor.aoti_compile_and_package(

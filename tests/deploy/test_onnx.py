@@ -1,12 +1,14 @@
 """From `fxcast.export` and `fxcast.transform` to ONNX Runtime."""
 
 import collections
+import io
 
 import pytest
 import torch
 from torch import nn
 
 import fxcast
+from fxcast.errors import FxcastWarning
 from tests.deploy.exported import FREE, MODELS, Net, assert_matches, exported, inputs_for, reloaded
 
 pytestmark = pytest.mark.slow
@@ -36,7 +38,7 @@ def test_saved_layers_become_onnxs_own_with_half_weights():
         x, state = self.lstm(x)
         return self.rnn(self.gru(x)[0]), state
 
-    lstm, rnn = nn.LSTM(16, 8, bidirectional=True), nn.RNN(8, 8, nonlinearity="relu", bias=False)
+    lstm, rnn = nn.LSTM(16, 16), nn.RNN(8, 8, nonlinearity="relu", bias=False)
     model = Net(forward, lstm=lstm, gru=nn.GRU(16, 8), rnn=rnn)
     result = converted(reloaded(exported(model, kernels=False)))
     assert loops_in(result) == {"LSTM": 1, "GRU": 1, "RNN": 1}
@@ -47,25 +49,24 @@ def test_saved_layers_become_onnxs_own_with_half_weights():
 
 def test_a_program_with_kernels_is_translated_and_left_as_it_is():
     def forward(self, x):
-        return self.loop(self.sru(self.rnn(x)[0])[0])
+        return self.loop(self.rnn(x)[0])
 
-    model = Net(forward, rnn=nn.RNN(16, 16), sru=fxcast.nn.SRU(16, 16, 1), loop=MODELS["loop"]())
+    model = Net(forward, rnn=nn.RNN(16, 16), loop=MODELS["loop"]())
     program = exported(model)
     code = program.graph_module.code
     result = converted(program)
-    assert loops_in(result) == {"RNN": 1, "Scan": 2} and program.graph_module.code == code
+    assert loops_in(result) == {"RNN": 1, "Scan": 1} and program.graph_module.code == code
     assert_matches(runner(result), model)
 
 
-@pytest.mark.parametrize("kernels", [False, True])
-def test_a_transformed_module_keeps_its_length(kernels):
+def test_a_transformed_module_keeps_its_length():
     def forward(self, x):
-        return self.sru(self.gru(x)[0])[0]
+        return self.sru(self.rnn(x)[0])[0]
 
-    model = Net(forward, gru=nn.GRU(16, 8), sru=fxcast.nn.SRU(8, 8, 1)).eval()
-    transformed = fxcast.transform(torch.fx.symbolic_trace(model), kernels=kernels).eval()
+    model = Net(forward, rnn=nn.RNN(16, 8), sru=fxcast.nn.SRU(8, 4, 1, use_tanh=True)).eval()
+    transformed = fxcast.transform(torch.fx.symbolic_trace(model), kernels=False).eval()
     result = converted(transformed, inputs_for(model), dynamic_shapes=FREE)
-    assert loops_in(result) == {"GRU": 1, "Scan": 1}
+    assert loops_in(result) == {"RNN": 1, "Scan": 1}
     assert_matches(runner(result), model)
 
 
@@ -74,3 +75,10 @@ def test_a_transformed_module_of_one_length_is_refused():
     transformed = fxcast.transform(torch.fx.symbolic_trace(model), kernels=False).eval()
     with pytest.raises(ValueError, match=r"dimension 0 of x cannot stay dynamic.*fxcast.export"):
         converted(transformed, inputs_for(model), dynamic_shapes=FREE)
+
+
+def test_the_older_exporter_warns_that_it_fixes_an_srus_length():
+    model = Net(lambda self, x: self.sru(x)[0], sru=fxcast.nn.SRU(16, 16, 1)).eval()
+    transformed = fxcast.transform(torch.fx.symbolic_trace(model), kernels=False)
+    with pytest.warns(FxcastWarning, match="fixes the length of an SRU"):
+        torch.onnx.export(transformed, inputs_for(model, 2), io.BytesIO(), dynamo=False)

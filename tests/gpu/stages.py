@@ -57,6 +57,7 @@ def stages(folder, is_rehearsal):
         _tests("scans", "faults.log", "check_loops.py", workers=many),
         _tests("freeze", "faults.log", "check_frozen.py", workers=many),
         _tests("generated scans", "triton.log", "check_generated.py", workers=many),
+        _tests("export", "faults.log", "check_exported.py", workers=many),
         _tests("enable", "faults.log", programs, matching="enabled_model"),
         _tests("language model", "language_model.log", programs, matching="language_model"),
         _tests("self-check", "triton.log", programs, matching="self_check"),
