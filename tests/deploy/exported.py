@@ -54,13 +54,6 @@ def first_step_apart(self, x):
     return torch.stack(outputs)
 
 
-def cells(self, x):
-    h = c = x.new_zeros(x.shape[1], 16)
-    for step in x:
-        h, c = self.cell(step, (h, c))
-    return h, c
-
-
 def decoder(self, x):
     """No rows, a lookup in the step, and a cell that reads its own output."""
     h, outputs = x.mean(0), []
@@ -77,7 +70,6 @@ MODELS = {
     "sru": lambda: fxcast.nn.SRU(16, 8, 1, bidirectional=True, rescale=True),
     "loop": lambda: Net(leaky, mix=nn.Linear(32, 16), norm=nn.LayerNorm(16)),
     "first step apart": lambda: Net(first_step_apart, mix=nn.Linear(16, 16)),
-    "cells": lambda: Net(cells, cell=nn.LSTMCell(16, 16)),
     "decoder": lambda: Net(
         decoder, embedding=nn.Embedding(7, 16), cell=nn.GRUCell(16, 16), head=nn.Linear(16, 4)
     ),

@@ -29,8 +29,8 @@ from tests.deploy.exported import (
 )
 from tests.programs import error
 
-QUICK = [("lstm", True), ("packed", True), ("loop", False), ("first step apart", True)]
-SLOW = [("decoder", True), ("projected", False)]
+QUICK = [("packed", True), ("loop", False), ("first step apart", True)]
+SLOW = [("lstm", True), ("decoder", True), ("projected", False)]
 X = torch.randn(6, 3, 16)
 
 
@@ -52,9 +52,11 @@ def test_a_saved_program_takes_other_lengths_and_batches(name, kernels):
     assert kernels or namespaces(program) <= {"aten", "higher_order"}
 
 
-def test_results_are_those_of_the_compiled_model():
+def test_a_compiled_model_brings_its_policy_and_gives_the_same_results():
     model = Net(lambda self, x: self.mlp(self.rnn(x)[0]), rnn=nn.GRU(16, 16), mlp=mlp()).eval()
-    program = exported(model, float_modules=["mlp.3"])
+    options = {"compiler": "eager", "float_modules": ["mlp.3"]}
+    compiled_model = torch.compile(model, backend="fxcast", options=options)
+    program = fxcast.export(compiled_model, X)
     assert half_names(program) == {
         *("rnn.weight_ih_l0", "rnn.weight_hh_l0", "mlp.0.weight", "mlp.0.bias")
     }
@@ -63,9 +65,8 @@ def test_results_are_those_of_the_compiled_model():
         "mlp.0": "float16",
         "mlp.3": "float32",
     }
-    options = {"compiler": "eager", "float_modules": ["mlp.3"]}
     with torch.no_grad():
-        compiled = torch.compile(model, backend="fxcast", options=options)(X)
+        compiled = compiled_model(X)
     assert error(program.module()(X), compiled) < error(compiled, model(X)) / 4
 
 
@@ -224,7 +225,7 @@ PREPARED = {
 }
 
 
-@pytest.mark.parametrize("prepare", PREPARED)
+@pytest.mark.parametrize("prepare", ["enabled", "frozen", "transformed"])
 def test_a_prepared_model_brings_its_policy(prepare):
     model = Net(lambda self, x: self.mlp(self.rnn(x)[0]), rnn=nn.RNN(16, 16), mlp=mlp()).eval()
     prepared = PREPARED[prepare](copy.deepcopy(model))
@@ -277,10 +278,11 @@ def test_a_program_without_kernels_runs_without_fxcast(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "kernels"), [("packed", True), ("cells", False)])
-def test_aotinductor_compiles_a_program_for_any_length(name, kernels, tmp_path):
-    model = MODELS[name]()
+def test_aotinductor_compiles_kernels_and_a_loop_for_any_length(tmp_path):
+    model = Net(
+        lambda self, x: self.loop(self.rnn(x)[0]), rnn=nn.GRU(16, 16), loop=MODELS["loop"]()
+    )
     path = torch._inductor.aoti_compile_and_package(
-        exported(model, kernels=kernels), package_path=str(tmp_path / "model.pt2")
+        exported(model), package_path=str(tmp_path / "model.pt2")
     )
     assert_matches(torch._inductor.aoti_load_package(path), model)
