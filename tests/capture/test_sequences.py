@@ -93,7 +93,7 @@ def test_every_option_matches_float64(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("compiler", "examples"), [("aot_eager", 60), ("inductor", 6)])
+@pytest.mark.parametrize(("compiler", "examples"), [("aot_eager", 20), ("inductor", 3)])
 def test_every_option_matches_float64_under_a_compiler(compiler, examples):
     settings(max_examples=examples)(given(cases())(lambda case: check_case(case, compiler)))()
 

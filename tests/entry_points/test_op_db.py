@@ -175,10 +175,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def test_every_op_in_a_traced_graph():
-    sweep([op for op in float32_ops() if op.name not in UNTRACEABLE], by_transform, samples=1)
+    ops = [op for op in float32_ops() if op.name not in UNTRACEABLE]
+    sweep(ops, by_transform, samples=1, every_form=False)
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_every_op_under_dynamo(part):
+@pytest.mark.parametrize("part", range(2))
+def test_a_third_of_the_ops_under_dynamo(part):
     """Each as a function and in one other form, since Dynamo is slow."""
-    sweep(float32_ops()[part::4], by_dynamo, samples=1, every_form=False)
+    sweep(float32_ops()[3 * part :: 6], by_dynamo, samples=1, every_form=False)

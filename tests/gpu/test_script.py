@@ -69,7 +69,8 @@ def test_with_no_gpu_it_fails_at_once_and_says_why(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_rehearsal_passes_every_stage(tmp_path):
+def test_the_rehearsal_passes_every_stage(tmp_path, monkeypatch):
+    monkeypatch.setitem(ENVIRONMENT, "PYTEST_ADDOPTS", "-p tests.gpu.sample")
     process = script("--rehearse", "some results", cwd=tmp_path)
     summary = summary_in(folder := tmp_path / "some results")
     assert {k: x for k, x in summary["stages"].items() if x["status"] != "passed"} == {}

@@ -248,6 +248,7 @@ def test_half_arithmetic_needs_both_the_instructions_and_torch_kernels(
 @pytest.mark.parametrize(("rows", "uses_blas"), [(255, False), (256, True)])
 def test_only_large_products_go_to_a_faster_blas(monkeypatch, rows, uses_blas):
     monkeypatch.setattr(native, "is_outrun_by_blas", lambda: True)
+    monkeypatch.setattr(native, "is_avx512", lambda: False)
     left, right = torch.randn(rows, 256).bfloat16(), torch.randn(256, 256).half()
     with mock.patch.object(reference, "matmul", wraps=reference.matmul) as blas:
         assert_accurate(matmul(left, right, None, torch.half), left.double() @ right.double())

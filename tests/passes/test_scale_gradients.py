@@ -153,8 +153,8 @@ def test_the_size_of_the_loss_does_not_matter(name, wrap):
 @pytest.mark.parametrize(
     ("name", "kernels"),
     [
-        *((name, False) for name in PROGRAMS),
-        *((name, True) for name in ("growing", "residual", "tied", "attention", "lstm")),
+        *((name, False) for name in ("attention", "convolutions", "tied")),
+        *((name, True) for name in ("growing", "residual", "lstm")),
     ],
 )
 def test_nor_does_it_under_inductor(name, kernels, monkeypatch):

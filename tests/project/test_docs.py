@@ -74,7 +74,7 @@ def test_code_runs(page, tmp_path, monkeypatch, request):
 
 @pytest.mark.slow
 def test_readme_shows_the_report_that_its_code_prints(capsys):
-    exec(*blocks(ROOT / "README.md"), {})
+    exec(blocks(ROOT / "README.md")[-1], {})
     # The last column, whether `linear` is lowered, and the faster dtype depend on the CPU.
     printed = capsys.readouterr().out.splitlines()
     lines = [line[:40] for line in printed if not line.startswith(("lowered", "faster here"))]

@@ -54,12 +54,17 @@ def run(site, compiler="eager", environment=()):
 
 
 def test_a_wheel_built_from_the_sdist_has_its_native_kernels(checkout, tmp_path):
-    python("-m", "build", "--outdir", tmp_path / "dist", checkout, check=True)
+    compiler = tmp_path / "hasty-c++"  # An optimized build takes minutes.
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -Og -Dalways_inline= -Dflatten=\n')
+    compiler.chmod(0o755)
+    environment = os.environ | dict.fromkeys(("CC", "CXX"), str(compiler))
+    python("-m", "build", "--outdir", tmp_path / "dist", checkout, check=True, env=environment)
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     install(wheel, site := tmp_path / "site")
     location, kernel, warnings = run(site).stdout.splitlines()
     assert Path(location).is_relative_to(site)
     assert kernel.startswith("fxcast C++") and warnings == "0"
+    assert (site / "fxcast/kernels/cpu/csrc/step.h").exists()  # Generated scans include it.
 
 
 @pytest.mark.falls_back

@@ -25,4 +25,6 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None, result: Tensor) -> 
 
 
 def describe() -> str:
-    return native.describe() + (", BLAS if large" if native.is_outrun_by_blas() else "")
+    """Of a product with a packed weight."""
+    uses_blas = native.is_outrun_by_blas() and not native.is_avx512()
+    return native.describe() + (", BLAS if large" if uses_blas else "")
