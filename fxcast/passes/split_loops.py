@@ -19,7 +19,7 @@ from fxcast.passes import builder
 from fxcast.passes.context import Context
 from fxcast.passes.loops import edits, moves, parts, purity
 from fxcast.passes.loops.cells import open_cells
-from fxcast.passes.loops.concatenations import split_products
+from fxcast.passes.loops.concatenations import open_sums, split_products
 from fxcast.passes.loops.sequences import move_cells_out
 from fxcast.passes.lower import lower
 
@@ -56,6 +56,7 @@ def _split(loop: Loop, context: Context) -> None:
     for name in move_cells_out(loop, keeps_draws):
         context.notes.append(f"The calls of {name} in the loop at {place} run as one sequence op.")
     open_cells(loop)
+    open_sums(loop)
     split_products(loop, {*loop.operands(Group.ROWS), *parts.of_rows_alone(loop, keeps_draws)})
     moves.hoist_steady(loop)
     early = parts.of_rows_alone(loop, keeps_draws)

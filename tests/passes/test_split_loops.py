@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxcast
+from fxcast.ops import scan
 from fxcast.policy import Pin
 from tests.passes.loops import Recorder, elman, looping, steps
 from tests.programs import assert_same_program, compiled, dtypes, net
@@ -190,3 +191,14 @@ def test_the_report_counts_a_product_in_the_step_once_for_each_step():
     assert {(row.module, row.dtype, row.flops) for row in rows} == {
         (module, "float16", 2 * 7 * 3 * 16 * 16) for module in ("fc", "recur")
     }
+
+
+def test_the_gradient_of_addmms_weight_leaves_the_step():
+    def step(self, h, x):
+        h = torch.addmm(x, h, self.fc.weight).tanh()
+        return h, h
+
+    recorder = Recorder()
+    assert_same_program(looping(step), (steps(requires_grad=True),), compiler=recorder)
+    _, backward = scan.passes_of(recorder.scans()[0].args[0])
+    assert [16, 16] not in [list(layout.sizes) for layout in backward.grouped(backward.layouts)[0]]

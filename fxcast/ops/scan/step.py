@@ -15,7 +15,7 @@ from fxcast.errors import summary
 from fxcast.kernels.reference import scan as reference
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.ops import fallback
-from fxcast.ops.scan import graphs, peak
+from fxcast.ops.scan import graphs, peak, small_convolutions
 from fxcast.ops.scan.generated import Generated
 from fxcast.ops.scan.layouts import Layout
 from fxcast.torch_internals import aten_graphs
@@ -106,7 +106,9 @@ class _Inductor(_EachStep):
         versions = self._versions[settings]
         found = next((version for version in versions if version.serves(sizes)), None)
         if found is None:
-            opened = {peak.op: peak.plain}
+            opened: dict[Any, Any] = {peak.op: peak.plain}
+            if all(x.device is None or x.device.type == "cpu" for x in self._layouts):
+                opened |= small_convolutions.DECOMPOSITIONS
             found = aten_graphs.Compiled(self._body, sizes, self._examples, self._options, opened)
             versions.append(found)
         return found.call

@@ -47,6 +47,17 @@ def _split(node: Node, runs: list[list[Node]]) -> None:
         splicer.finish(functools.reduce(operator.add, terms))
 
 
+def open_sums(loop: Loop) -> None:
+    """`addmm(x, h, weight)` becomes `x + h @ weight`, a product whose gradient can be deferred."""
+    for node in purity.pure_nodes(loop):
+        if op_name(node) == "addmm" and len(node.args) == 3 and not node.kwargs:
+            dtypes = {value(x).dtype for x in (node, *node.all_input_nodes)}
+            if matrix_product(node) is None and dtypes in ({torch.float32}, {torch.float64}):
+                with builder.splicing(node) as splicer:
+                    addend, input, weight = splicer.proxies(node.args)
+                    splicer.finish(addend + input @ weight)
+
+
 def split_products(loop: Loop, without_state: Collection[Node]) -> None:
     steady, pure = purity.steady_nodes(loop), purity.pure_nodes(loop)
     for node in pure:
