@@ -37,6 +37,7 @@ if __name__ == "__main__":
     use_cuda_code_on_the_cpu(patch)
     patch.setitem(rows.ROWS, "cpu", [_small(race) for race in rows.ROWS["cuda"]])
     patch.setattr(machine, "roofline", lambda *_: machine.Roofline(1e11, 1e10))
+    patch.setattr(machine, "require_bfloat16", lambda: None)  # The stand-ins are for a GPU.
     patch.setattr(workloads, "_IMAGE_SIZE", 16)
     for name, fields in _SMALL_MODELS.items():
         config = getattr(transformers, name)
