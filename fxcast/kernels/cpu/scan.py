@@ -34,7 +34,13 @@ def _headers_digest() -> str:
 
 
 def _flags() -> list[str]:
-    return [*native.instruction_flags(), "-ffp-contract=fast", "-fno-math-errno"]
+    """They follow Inductor's own, which the user may have set to reorder arithmetic."""
+    return [
+        *native.instruction_flags(),
+        "-fno-unsafe-math-optimizations",
+        "-ffp-contract=fast",
+        "-fno-math-errno",
+    ]
 
 
 def build(program: Program) -> Kernel:

@@ -17,8 +17,9 @@ from fxcast.kernels.scan.inputs import Inputs, Traced
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.kernels.scan.values import Kind, Value, Varying, apply
 
-_MOST_OWN_PRODUCT = 1 << 15
-"""The multiplications of a product of two matrices, beyond which BLAS does it faster."""
+# BLAS is faster at a product of two matrices with more multiplications than the first of these. The
+# second is about as many as a call from Python costs.
+_MOST_IN_A_MATRIX, _MOST_IN_ALL = 1 << 15, 1 << 20
 
 
 class Call(NamedTuple):
@@ -330,7 +331,8 @@ def _mm(call: Call, left: Any, right: Any, out_dtype: Any = None) -> Value:
         product = values.product(values.permute(right, (1, 0)), left.place, call.result.shape[0])
         return values.permute(product, (1, 0))
     sizes = (*left.shape[-2:], right.shape[-1])
-    if min(sizes) > 1 and math.prod(sizes) > _MOST_OWN_PRODUCT:
+    is_large = min(sizes) > 1 and math.prod(sizes) > _MOST_IN_A_MATRIX
+    if is_large and values.volume(left) * sizes[-1] > _MOST_IN_ALL:
         raise Unsupported("of two large matrices, neither of which is a weight")
     terms = apply("mul", values.unsqueeze(left, -1), values.unsqueeze(right, -3))
     return values.reshape(values.reduce("sum", terms, [terms.rank - 2]), call.result.shape)

@@ -113,7 +113,7 @@ def test_processes_share_one_build(tmp_path):
         operands = [torch.randn(2, 3)], [torch.randn(4, 2, 3)], []
         assert_matches_float64(lambda h, x: ((h + x).tanh(),), *operands)
     """
-    environment = {"CXX": str(compiler), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "the cache")}
+    environment = {"CXX": str(compiler), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     for count in (2, 1):
         command, root = [sys.executable, "-c", textwrap.dedent(script)], Path(__file__).parents[3]
         runs = [
