@@ -126,7 +126,7 @@ def _generated_case(device: torch.device, dtype: torch.dtype) -> Case:
     new, shape = functools.partial(_random, device, dtype), (_BATCH, _HIDDEN_SIZE)
     hidden, weight = new(*shape), new(_HIDDEN_SIZE, _HIDDEN_SIZE, scale=0.1)
     mode, plain = fakes.new_fake_mode(ShapeEnv()), functools.partial(loops.loop, _step)
-    leaves = [mode.from_tensor(new(*shape).requires_grad_()) for _ in range(2)]
+    leaves: list[Tensor] = [mode.from_tensor(new(*shape).requires_grad_()) for _ in range(2)]
     body = Body(_step, [*leaves, mode.from_tensor(weight)], states=1, rows=1, outputs=leaves[:1])
     key = scan.register(body, plain, Settings(inductor=None))
     forward = scan.passes_of(key)[0]
