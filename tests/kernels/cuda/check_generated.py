@@ -64,9 +64,10 @@ def test_a_step_with_products_matches_float64(device):
 
 
 @pytest.mark.skipif(ON_A_GPU, reason="only the interpreter sees a race")
+@pytest.mark.falls_back
 def test_the_interpreter_catches_a_missing_barrier(device, monkeypatch):
     monkeypatch.setattr(scan_source._Memory, "_barrier", lambda self: None)
-    with pytest.raises(Exception, match="two accesses race"):
+    with pytest.warns(FxcastWarning, match="two accesses race"):
         operands = [torch.randn(2, 5)], [torch.randn(2, 2, 5)], []
         assert_matches_float64(lambda h, x: (h.flip(1) + x,), *operands)
 
