@@ -43,33 +43,56 @@ class _Draws:
             yield
 
 
+def _save(ctx: Any, values: Sequence[Any]) -> None:
+    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
+    ctx.sizes = [None if isinstance(x, Tensor) else x for x in values]
+
+
+def _saved(ctx: Any) -> list[Any]:
+    pairs = zip(ctx.saved_tensors, ctx.sizes, strict=True)
+    return [size if tensor is None else tensor for tensor, size in pairs]
+
+
+class _Arguments(torch.autograd.Function):
+    """Holds them for a second derivative. A compiler, which has none, drops them.
+
+    Saved by the scan itself, a later write to one of them would fail its first derivative too.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        _save(ctx, arguments)
+        ctx.set_materialize_grads(False)
+        return next(x for x in arguments if getattr(x, "requires_grad", False)).new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: None) -> tuple[None, ...]:
+        return (None,) * len(ctx.sizes)
+
+
 class _Scan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, key: str, length: int, *arguments: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, key: str, length: int, holder: Tensor, *arguments: Any
+    ) -> tuple[Tensor, ...]:
         entry = entry_of(key)
         assert entry.derivative is not None
         is_real = not fakes.fake_mode_is_active()
         ctx.draws = _Draws(arguments) if entry.step.draws and is_real else None
         results, saved = entry.derivative.run_forward(_scan, length, arguments)
-        # The arguments serve a second derivative. A compiler, which has none, drops them.
-        held = [*saved, *arguments]
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in held))
-        ctx.sizes = [None if isinstance(x, Tensor) else x for x in held]
-        ctx.entry, ctx.length, ctx.saved_count = entry, length, len(saved)
+        _save(ctx, saved)
+        ctx.entry, ctx.length, ctx.holder = entry, length, holder.grad_fn
         constant = (x for i, x in enumerate(results) if i not in entry.derivative.differentiable)
         ctx.mark_non_differentiable(*constant)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.sizes, strict=True)
-        held = [size if tensor is None else tensor for tensor, size in pairs]
-        saved, arguments = held[: ctx.saved_count], held[ctx.saved_count :]
         if torch.is_grad_enabled():
-            return None, None, *_differentiable_gradients(ctx, arguments, grads)
-        found = ctx.entry.derivative.run_backward(_scan, ctx.length, saved, library.resolved(grads))
-        needs = ctx.needs_input_grad[2:]
-        return None, None, *(found.get(i) if need else None for i, need in enumerate(needs))
+            return None, None, None, *_differentiable_gradients(ctx, _saved(ctx.holder), grads)
+        derivative, needs = ctx.entry.derivative, ctx.needs_input_grad[3:]
+        found = derivative.run_backward(_scan, ctx.length, _saved(ctx), library.resolved(grads))
+        return None, None, None, *(found.get(i) if need else None for i, need in enumerate(needs))
 
 
 def _differentiable_gradients(
@@ -92,6 +115,7 @@ def record(*args: Any) -> list[Tensor]:
     if not entry.wanted.issuperset(wanted):
         return plain_loop(*args)
     if entry.derivative is not None:
-        return list(_Scan.apply(given.key, given.length, *arguments))
+        holder = _Arguments.apply(*arguments)
+        return list(_Scan.apply(given.key, given.length, holder, *arguments))
     with dispatcher.below_autograd():
         return call(*given)
