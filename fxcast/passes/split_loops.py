@@ -20,6 +20,7 @@ from fxcast.passes.context import Context
 from fxcast.passes.loops import edits, moves, parts, purity
 from fxcast.passes.loops.cells import open_cells
 from fxcast.passes.loops.concatenations import open_sums, split_products
+from fxcast.passes.loops.idle_steps import gate_idle_steps
 from fxcast.passes.loops.sequences import move_cells_out
 from fxcast.passes.lower import lower
 
@@ -51,6 +52,7 @@ def _split(loop: Loop, context: Context) -> None:
     _drop_unused_readers(loop, Effects(loop.node.graph, context.tensors))
     purity.fold_sizes(loop)
     purity.prune(loop)
+    gate_idle_steps(loop)
     moves.hoist_steady(loop)
     lower(loop.graph, dataclasses.replace(context, module=loop.step, tensors={}))
     for name in move_cells_out(loop, keeps_draws):

@@ -147,7 +147,7 @@ class Outputs(Symbolic):
             raise self.misfit()
         for item in (part for part in self.parts if type(part) is not Block):
             self._watched(item)
-        return self._watched(stack(self.parts, 0))
+        return self._watched(emit(torch.cat, _pieces(self.parts, 0), 0))
 
 
 class Method(variables.VariableTracker):
@@ -231,9 +231,12 @@ def _steps_at(block: Block, dim: int) -> Variable:
     return emit("movedim", block.rows, 0, dim) if dim else block.rows
 
 
+def _pieces(parts: Sequence[Part], dim: int) -> list[Variable]:
+    return [_steps_at(x, dim) if type(x) is Block else emit("unsqueeze", x, dim) for x in parts]
+
+
 def stack(parts: Sequence[Part], dim: int) -> Variable:
-    pieces = [_steps_at(x, dim) if type(x) is Block else emit("unsqueeze", x, dim) for x in parts]
-    return _joined(pieces, dim)
+    return _joined(_pieces(parts, dim), dim)
 
 
 def cat(parts: Sequence[Part], dim: int) -> Variable:

@@ -14,9 +14,8 @@ from torch import Tensor
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch.fx import Graph, GraphModule, Node
 
-from fxcast.analysis.effects import is_in_place
 from fxcast.analysis.nodes import is_call, op_name, value
-from fxcast.capture.loops import attempts, dynamo, needless
+from fxcast.capture.loops import attempts, dynamo
 from fxcast.capture.loops.attempts import Remedy
 from fxcast.capture.loops.body import Body, Row, blank
 from fxcast.capture.loops.dynamo import Variable, emit, fake
@@ -42,13 +41,10 @@ class Results:
         self._next: dict[Node, Node] = {}
         """The value that each state has in the next step."""
         self._outputs: list[Node] = []
-        self._at_the_end: list[Node] = []
-        """Those of which only the last step's value is read."""
         self._kept: list[Tensor] = []
         """The fake values that variables hold after the last step."""
         self._items: list[Tensor] = []
         """Those that each step adds to a list."""
-        self._at_each_step: list[Node] = []
         self._last: dict[int, Callable[[], Variable]] = {}
         self._got: dict[Any, Variable] = {}
         self._keeps_an_earlier_value = False
@@ -57,13 +53,11 @@ class Results:
         placeholder = entered.as_proxy().node
         self._next[placeholder] = self._body.node_of(after)
         self._kept += [fake(after)] * is_kept
-        self._at_the_end += [self._next[placeholder]] * is_kept
         return self._last.setdefault(id(fake(after)), lambda: self._got[placeholder])
 
     def output(self, variable: Variable) -> Callable[[], Variable]:
         """Its values at all steps, stacked."""
-        self._at_each_step.append(node := self._body.node_of(variable))
-        return self._output(node)
+        return self._output(self._body.node_of(variable))
 
     def _output(self, node: Node) -> Callable[[], Variable]:
         if node not in self._outputs:
@@ -78,8 +72,7 @@ class Results:
     def last_value(self, variable: Variable) -> Callable[[], Variable]:
         self._kept.append(fake(variable))
         if id(fake(variable)) not in self._last:
-            self._at_the_end.append(node := self._body.node_of(variable))
-            stacked = self._output(node)
+            stacked = self.output(variable)
             last = functools.cache(lambda: emit("clone", emit("select", stacked(), 0, -1)))
             self._last[id(fake(variable))] = last
         return self._last[id(fake(variable))]
@@ -118,16 +111,6 @@ class Results:
         if written.intersection(map(storage_id, [*others, *nexts.values(), *kept])):
             raise self._body.misfit(Reason.WRITE)
 
-    @property
-    def _is_last_apart(self) -> bool:
-        return Remedy.LAST_APART in attempts.plan_for(self._body.site).remedies
-
-    def _check_needless_work(self, graph: Graph) -> None:
-        writes = filter(is_in_place, graph.nodes)
-        used = [*self._at_each_step, *(x for node in writes for x in node.all_input_nodes)]
-        if needless.spoils_gradients(used, self._at_the_end, self._next):
-            raise self._body.misfit(Reason.STATE, Remedy.LAST_APART)
-
     def _shared(self) -> set[int | None]:
         """The memory that eager code reaches by two ways, where the loop has two copies."""
         inputs = {storage_id(value(node)) for node in self._body.tracer.before}
@@ -135,7 +118,7 @@ class Results:
         kept = collections.Counter(map(storage_id, _distinct(self._kept)))
         escapes = {storage for storage, count in kept.items() if count > 1 or storage in inputs}
         self._keeps_an_earlier_value = bool(escapes)
-        if escapes and not self._is_last_apart:
+        if escapes and Remedy.LAST_APART not in attempts.plan_for(self._body.site).remedies:
             # They may be written after the graph has ended, where nothing can watch them.
             raise self._body.misfit(Reason.ALIAS, Remedy.LAST_APART)
         shared = escapes | set(map(storage_id, self._items))
@@ -152,8 +135,6 @@ class Results:
         module = GraphModule(dict(output.nn_modules), graph)
         if any(_reads_values(node) for node in graph.nodes):
             raise body.misfit(Reason.TENSOR)
-        if not self._is_last_apart:
-            self._check_needless_work(graph)
         writes = Writes(body, graph)
         for placeholder in writes.inputs:
             self._check_written(placeholder)

@@ -100,6 +100,10 @@ USUAL = [
     "gain *= 0.9\nh = h * gain",
     "h = h + gain\ngain += 1 / T",
     "h = h * (1 / T) + x[max(t - 1, 0)]",
+    "outputs.append(h.sin().exp() * s)",
+    "others.append(s / (h.square() + 1))",
+    "c = (h.square() + 1).sqrt()",
+    "total += (h.cos() + 2).log().mean()",
 ]
 AWKWARD = [
     "h += s",
@@ -184,6 +188,9 @@ AFTERWARDS = [
     "torch._dynamo.graph_break()\nh.add_(1)",
     "torch._dynamo.graph_break()\nfor o in outputs + others:\n    o.add_(1)",
     "outputs = [h, *outputs]",
+    "outputs, others = outputs[1:], others[:-1]",
+    "if len(others) > 2:\n    h, others = h + others[1] * others[-2], []",
+    "if len(outputs) > 2:\n    h = h + torch.stack(outputs[::-1][1:]).mean(0)\noutputs = same = []",
 ]
 RETURNED = [
     *["h", "c", "total", "y", "t", "s", "n", "out", "rate", "first_h", "first_total"],

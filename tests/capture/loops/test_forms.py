@@ -373,24 +373,6 @@ def list_as_the_only_result(cell, x):
 
 
 @into(FORMS)
-def infinite_derivative_of_a_last_state_that_nothing_uses(cell, x):
-    h, outputs = x[0].exp(), []
-    for t in range(len(x)):
-        outputs.append(h)
-        h = (h * (len(x) - 1 - t)).sqrt()
-    return torch.stack(outputs)
-
-
-@into(FORMS)
-def infinite_derivative_of_a_value_that_is_overwritten(cell, x):
-    h = x[0] * 0
-    for step in x:
-        size = h.square().sum().sqrt()
-        h = cell(step, h)
-    return size
-
-
-@into(FORMS)
 def dropout_and_sampling(cell, x):
     h, chosen = x[0], []
     for step in x:
@@ -472,16 +454,15 @@ def test_a_list_that_outlives_the_graph_has_eager_codes_aliases():
     assert captured.loops == 1 and "Stack the list before the break" in note
 
 
-def test_a_total_that_nothing_uses_gets_no_gradient():
-    def penalized(cell, x):
-        h, penalty = x[0] * 0, x.new_zeros(())
+def test_a_first_state_may_be_written_after_the_graph():
+    def writes(cell, x):
+        first = h = x[0] * 2
         for step in x:
-            penalty = penalty + h.square().sum().sqrt()
-            h = cell(step, h)
-        penalty = penalty / len(x)
-        return h
+            h = cell(step, h + 1)
+        torch._dynamo.graph_break()
+        return h, first.add_(1)
 
-    assert check(penalized, _model(), (5,), backend=Lowered()).loops == 1
+    assert check(writes, _model(), (5,), backend=Lowered()).loops == 1
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRUCell])

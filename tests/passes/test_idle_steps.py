@@ -1,0 +1,149 @@
+"""Each loop has an infinite derivative, but only where eager code's backward never goes."""
+
+import pytest
+import torch
+
+import fxcast
+from tests.capture.loops.helpers import Cell, Lowered, check, into
+
+LOOPS = []
+
+
+def zero_at(h, t, *steps):
+    """The root of this is finite, and its derivative is not."""
+    for step in steps:
+        h = h * (t != step)
+    return h.square().sum().sqrt()
+
+
+def roots(cell, x, *steps):
+    h, outputs = x[0], []
+    for t in range(len(x)):
+        h = cell(x[t], h)
+        outputs.append(zero_at(h, t, *steps))
+    return h, outputs
+
+
+@into(LOOPS)
+def last_state_that_the_caller_drops(cell, x):
+    def layer():
+        h, outputs = x[0].exp(), []
+        for t in range(len(x)):
+            outputs.append(h)
+            h = (h * (len(x) - 1 - t)).sqrt()
+        return torch.stack(outputs), h
+
+    return layer()[0]
+
+
+@into(LOOPS)
+def value_that_is_overwritten(cell, x):
+    h = x[0] * 0
+    for step in x:
+        size = h.square().sum().sqrt()
+        h = cell(step, h)
+    return size
+
+
+@into(LOOPS)
+def state_that_reaches_the_outputs_two_steps_later(cell, x):
+    near, far, outputs = x[0], x[1], []
+    for t in range(len(x)):
+        outputs.append(near)
+        near, far = far.sin(), x[t] * zero_at(x[t], t, len(x) - 1, len(x) - 2)
+    return torch.stack(outputs)
+
+
+@into(LOOPS)
+def total_that_nothing_uses(cell, x):
+    h, penalty = x[0] * 0, x.new_zeros(())
+    for step in x:
+        penalty += h.square().sum().sqrt()
+        h = cell(step, h)
+    penalty = penalty / len(x)
+    return h
+
+
+@into(LOOPS)
+def outputs_that_are_detached(cell, x):
+    h, outputs = roots(cell, x, 2)
+    return h, torch.stack(outputs).mean().detach()
+
+
+@into(LOOPS)
+def first_and_last_outputs_dropped(cell, x):
+    return torch.stack(roots(cell, x, 0, 1, len(x) - 1)[1][2:-1])
+
+
+@into(LOOPS)
+def one_output_from_the_start(cell, x):
+    return roots(cell, x, 0, 2)[1][1]
+
+
+@into(LOOPS)
+def one_output_from_the_end(cell, x):
+    return roots(cell, x, 0, len(x) - 1)[1][-2]
+
+
+@into(LOOPS)
+def reversed_behind_another_item(cell, x):
+    outputs = roots(cell, x, len(x) - 1)[1]
+    outputs.reverse()
+    return torch.stack([x.sum(), *outputs][2:])
+
+
+@into(LOOPS)
+def later_loop_that_skips_an_output(cell, x):
+    h, outputs = roots(cell, x, 0)
+    for t in range(1, len(x)):
+        h = cell(h, h * outputs[t])
+    return h
+
+
+@into(LOOPS)
+def entropy_and_a_head_that_leaves_the_step(cell, x):
+    h, outputs = x[0] * 0, []
+    for step in x:
+        chance = (h @ cell.weight).square()
+        outputs.append(chance * chance.log())
+        h = cell(step, h)
+    return torch.stack(outputs[1:])
+
+
+class _Penalized(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + 1
+
+
+@into(LOOPS)
+def backward_that_makes_something_of_zeros(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        outputs.append(_Penalized.apply(h := cell(step, h)))
+    return torch.stack(outputs[2:])
+
+
+@pytest.mark.parametrize("dynamic", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("function", "expected"), LOOPS)
+def test_work_that_gets_no_gradient_in_eager_code_spoils_none(function, expected, dynamic):
+    lowered = check(function, Cell(), (17, 6)[: 1 + dynamic], dynamic=dynamic, backend=Lowered())
+    assert (len(lowered.graphs), lowered.notes) == (1, []) and lowered.loops
+
+
+@pytest.mark.slow
+@pytest.mark.generates
+def test_the_same_holds_in_half_in_a_generated_kernel():
+    cell, x = Cell(), torch.randn(9, 3, 4, requires_grad=True)
+    run = torch.compile(first_and_last_outputs_dropped, backend="fxcast", dynamic=True)
+    found, expected = (
+        torch.autograd.grad(function(cell, x).sum(), [x, cell.weight])
+        for function in (run, first_and_last_outputs_dropped)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-2, rtol=1e-2)
+    (kernel,) = (row.kernel for row in fxcast.report().rows if row.family == "scan")
+    assert "generated" in kernel and "Inductor" not in kernel
