@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
 from fxcast import ops
-from fxcast.analysis import frozen_models, nodes, selectors, weight_casts
+from fxcast.analysis import frozen_models, nodes, selectors
 from fxcast.analysis.facts import Region, Target
-from fxcast.analysis.loops import Group, Loop, is_loop
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import printable, unknown, warn
+from fxcast.passes.body_contexts import body_contexts
 from fxcast.passes.chain_gradients import chain_gradients
 from fxcast.passes.check_operands import check_operands
 from fxcast.passes.choose_formats import choose_formats
@@ -42,7 +42,7 @@ from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
 from fxcast.passes.split_loops import split_loops
-from fxcast.policy import Policy, PolicyOrPath, auto, lists, names, resolve
+from fxcast.policy import Policy, PolicyOrPath, auto, names, resolve
 from fxcast.reporting import coverage, unrolled
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
 from fxcast.runtime.frozen import FrozenWeight
@@ -77,12 +77,6 @@ REWRITING: list[Pass] = [
     open_steps,
     check_operands,
 ]
-
-# A custom autograd function is absent on purpose: its backward was written for the traced dtypes.
-_PLANNED_BODIES = lists.ops("""
-    cond invoke_subgraph loop map_impl scan tag_activation_checkpoint while_loop wrap
-    wrap_activation_checkpoint wrap_with_autocast wrap_with_set_grad_enabled
-""")
 
 
 def transform(
@@ -170,7 +164,7 @@ def _run(context: Context) -> GraphRecord:
     _apply(PLANNING, context)
     with _blamed_on(describe_plan, context):
         rows = describe_plan(context)
-    bodies = [_run(body) for body in _body_contexts(context)]
+    bodies = [_run(body) for body in body_contexts(context)]
     _apply(REWRITING, context)
     context.module.recompile()
     with _blamed_on(record, context):
@@ -225,43 +219,3 @@ def _find_tensors(context: Context) -> None:
     for node, example in (*context.examples.items(), *found.items()):
         if isinstance(example, Tensor):
             context.tensors[node] = example
-
-
-def _body_contexts(outer: Context) -> list[Context]:
-    """A context for a copy of each subgraph, which takes the original's place in `outer`."""
-    contexts: dict[str, Context] = {}
-    for node in outer.plan:
-        if nodes.op_name(node) not in _PLANNED_BODIES:
-            continue
-        for attribute in nodes.bodies(node):
-            name = str(attribute.target)
-            if name not in contexts and "." not in name:
-                contexts[name] = _body_context(node, nodes.attribute(attribute), outer)
-                setattr(outer.module, name, contexts[name].module)
-    return list(contexts.values())
-
-
-def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
-    module = fx_graphs.copy_graph_module(body)
-    context = Context(module, outer.policy, outer.target, outer.scopes, outer.exact, tensors={})
-    context.outer, context.trains, region = outer, outer.trains, outer.regions.get(call)
-    if nodes.op_name(call) == "wrap_with_autocast":
-        region = Region(str(call.args[0]), bool(call.args[2]))
-    if region:
-        context.regions[None] = region
-    if is_loop(call):
-        # A state or a row is another tensor at each step.
-        context.loop = Loop(call)
-        operands = list(context.loop.operands(Group.CONSTANTS).values())
-    else:
-        operands = [x for x in nodes.nodes_in(call.args) if x not in nodes.bodies(call)]
-    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-    takes_copies = weight_casts.passes_copies_on(call)
-    for inner, operand in zip(reversed(placeholders), reversed(operands), strict=False):
-        if takes_copies:
-            weight_casts.follow_into_body(operand, inner, outer, context)
-        if operand in outer.fixed:
-            context.fixed.add(inner)
-        if operand in outer.tensors:
-            context.tensors[inner] = outer.tensors[operand]
-    return context

@@ -21,7 +21,7 @@ from fxcast.analysis.loops import spans_steps
 from fxcast.analysis.nodes import op_name, value
 from fxcast.analysis.operands import Role
 from fxcast.policy import lists
-from fxcast.runtime import casts, half
+from fxcast.runtime import casts, copies, half
 
 _NEVER_IN_A_REGION = lists.ops("broadcast_to data detach expand expand_as getitem")
 """Views whose backward adds up, stops, or belongs to one of several results."""
@@ -72,6 +72,12 @@ def origin(operand: Node) -> Node:
 
 def is_rewritten(node: Node) -> bool:
     return node.target in (half.linear, half.matmul)
+
+
+def before_cast(operand: Node) -> Any:
+    """What a cast or a cached copy was made from. Any other operand is its own source."""
+    is_cast = operand.target in (casts.narrow, casts.narrow_mask, casts.reuse, copies.pack_weight)
+    return operand.args[0] if is_cast else operand
 
 
 def differentiable_keys(node: Node) -> Iterator[int | str]:

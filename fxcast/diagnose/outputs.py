@@ -11,6 +11,7 @@ from torch import Tensor
 from fxcast.diagnose.statistics import relative
 from fxcast.diagnose.strict_recurrence import round_activations
 from fxcast.diagnose.tracing import Call, Runner, Traced, Tracer
+from fxcast.errors import summary
 from fxcast.policy import Policy
 from fxcast.torch_internals import fx_graphs, subclasses
 
@@ -129,5 +130,4 @@ class Subject:
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:
-            first_line = str(failure).strip().partition("\n")[0]
-            return Attempt(math.inf, failure=f"{type(failure).__name__}: {first_line}")
+            return Attempt(math.inf, failure=summary(failure))

@@ -1,20 +1,20 @@
 """Cells and whole sequences, named as torch names them and built on `rnn_layer` and `rnn_stack`."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxcast.cells.call import CELL_OF, Call, schema
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Layer, layer_by_layer
 from fxcast.ops import dispatch, library, rnn_layer, rnn_stack
 from fxcast.ops.rnn_step import rnn_step
 from fxcast.ops.routes import stock
 from fxcast.torch_internals import aten, dispatcher, fakes, subclasses
 
-Tensors = Sequence[Tensor]
 Run = Callable[[Layer, Tensors, float], list[Tensor]]
 """From a stack, its rounded weights and the dropout between its layers, to its results."""
 

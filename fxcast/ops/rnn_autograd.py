@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fxcast import formats
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Layer, Needs
 from fxcast.kernels.reference import rounded_value
 from fxcast.kernels.reference.rnn import run_layer
@@ -14,7 +15,6 @@ from fxcast.ops import library
 from fxcast.ops.rnn_checks import check_layer
 from fxcast.torch_internals import dispatcher
 
-Tensors = Sequence[Tensor]
 Forward = Callable[[Layer, Tensors], tuple[Tensors, Sequence[Tensor | None]]]
 """From a layer and its rounded weights to its results, and what else backward needs."""
 Backward = Callable[[Layer, Sequence[Any], Tensors, Needs], list[Tensor]]

@@ -1,17 +1,13 @@
 """What the recurrent ops check before a kernel sees a pointer."""
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fxcast.cells import CELLS
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Layer
 from fxcast.errors import unknown
 from fxcast.ops.checks import check_operands, check_rounded, check_shape
-
-Tensors = Sequence[Tensor]
 
 
 def _check_steps(layer: Layer) -> None:

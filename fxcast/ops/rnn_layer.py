@@ -1,16 +1,14 @@
 """`fxcast::rnn_layer`: the op behind every cell and every sequence on the CPU."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Gradients, Layer, Needs
 from fxcast.kernels.cpu import direct
 from fxcast.ops import dispatch, library, rnn_autograd
 from fxcast.ops.rnn_checks import check_gradients, check_layer, check_lengths
-
-Tensors = Sequence[Tensor]
 
 
 def _layer(*args: Any) -> Layer:

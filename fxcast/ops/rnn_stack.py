@@ -5,20 +5,18 @@ out of a CUDA graph.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxcast import formats
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Layer, Needs
 from fxcast.ops import dispatch, library, rnn_autograd, routes
 from fxcast.ops.rnn_checks import check_gradients, check_layer, check_lengths
 from fxcast.ops.routes import cuda as cuda_rnn
 from fxcast.ops.routes import cudnn, layerwise, stock
-
-Tensors = Sequence[Tensor]
 
 _FIELDS = len(Layer._fields)
 _STACK = (

@@ -4,18 +4,16 @@ It takes the tensors of a cell as they are, and gives only the next state. For a
 views and results that `rnn_layer` needs beside those would cost more than the step.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Layer
 from fxcast.kernels.cpu import direct
 from fxcast.ops import library, rnn_layer
 from fxcast.ops.rnn_checks import check_layer
 from fxcast.torch_internals import aten
-
-Tensors = Sequence[Tensor]
 
 
 def _as_layer(kind: str, input: Tensor, state: Tensors, weights: Tensors, biases: Tensors) -> Layer:

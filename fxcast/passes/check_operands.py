@@ -17,11 +17,10 @@ from fxcast.analysis.operands import Role
 from fxcast.passes import builder
 from fxcast.passes.context import Context
 from fxcast.policy import lists
-from fxcast.runtime import casts, copies, half, scales
+from fxcast.runtime import casts, half, scales
 
 _UNCHECKED = lists.FOLLOW | lists.RECURRENT | lists.ops("cat stack")
 """These take operands of mixed dtypes."""
-_CASTS = (casts.narrow, casts.narrow_mask, casts.reuse, copies.pack_weight)
 
 
 def _entry_of(operand: Node) -> tuple[Any, Any] | None:
@@ -48,7 +47,7 @@ def _source(operand: Node) -> Any:
         return entry[0]
     if operand.target in (half.emulated, casts.mute_masked_rows):
         return _source(operand.all_input_nodes[0])
-    return operand.args[0] if operand.target in _CASTS else operand
+    return half_regions.before_cast(operand)
 
 
 def _check(node: Node, context: Context) -> None:

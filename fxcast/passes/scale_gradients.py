@@ -27,7 +27,6 @@ from fxcast.policy import lists
 from fxcast.runtime import casts, gains, half, modules, scales
 from fxcast.runtime.convolutions import leave_convolution
 
-_CASTS = (casts.narrow, casts.narrow_mask, casts.reuse)
 _EXITS = (scales.leave, scales.leave_linear, leave_convolution)
 _STRONG_FOLLOWERS = lists.ops("batch_norm glu max_pool1d max_pool2d max_pool3d pad")
 _ADD_FIRST = lists.ops("addbmm addmm addmv addr baddbmm")
@@ -81,7 +80,7 @@ class _Scaler:
     def source(self, operand: Node) -> Any:
         """The float32 value that an operand stands for."""
         found = origin(operand)
-        return found.args[0] if found.target in _CASTS else self.exits.get(found, found)
+        return self.exits.get(found) or half_regions.before_cast(found)
 
     def replace_operands(self, node: Node, new: dict[Node, Node]) -> None:
         arguments = nodes.arguments(node)

@@ -72,7 +72,7 @@ def test_reduce_overhead_mode():
 COUNT_CACHE_HITS = """
 import sys, torch, fxcast.backend
 if sys.argv[2:]:
-    fxcast.backend._source_hash = lambda: "another version"
+    fxcast.compilers.source_hash = lambda: "another version"
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GRUCell(8, 8))
 compiled = torch.compile(model, backend="fxcast", options={"dtype": sys.argv[1]})
 compiled(torch.ones(2, 8)).sum().backward()

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import fxcast
 from fxcast.runtime import casts
-from tests.passes.test_scale_gradients import PROGRAMS
+from tests.passes.gradients import PROGRAMS
 from tests.programs import (
     compiled,
     error,

@@ -66,7 +66,9 @@ def test_code_runs(page, tmp_path, monkeypatch, request):
     request.addfinalizer(fxcast.amp.reset)
     if page.name == "calibration.md":
         # Inductor would take minutes over this model.
-        monkeypatch.setattr("fxcast.backend._compiler", lambda *_: backends.lookup_backend("eager"))
+        monkeypatch.setattr(
+            "fxcast.compilers.chosen_by", lambda *_: backends.lookup_backend("eager")
+        )
     exec("\n".join(blocks(page)), {})
     products = [row for row in fxcast.report().rows if row.flops]
     assert products and all(row.planned_half or "pinned" in row.reason for row in products)

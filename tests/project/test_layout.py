@@ -26,6 +26,7 @@ LAYERS = [
     "capture",
     "passes",
     "pipeline",
+    "compilers",
     "backend",
     "enabled",
     "diagnose",

@@ -4,14 +4,11 @@ Each function takes what compiled code gives an op, checked, and says whether it
 One that does not, or that raises, leaves the call to the op's usual route.
 """
 
-from collections.abc import Sequence
-
 from torch import Tensor
 
+from fxcast.cells.cell import Tensors
 from fxcast.kernels.cpu.linear import LEAST_BLAS_SIZE, prefers_blas_if_large
 from fxcast.kernels.cpu.native import library
-
-Tensors = Sequence[Tensor]
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor) -> bool:

@@ -14,7 +14,7 @@ from fxcast.kernels.cuda.cell import add_gates, store_gates, tanh
 
 
 @triton.jit
-def _lanes(batch: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def _lanes(size: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
     """Each lane's sequence, direction and unit, and its offset in `[batch, directions, size]`."""
     lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     sequence, direction, unit = lane // size, tl.program_id(1).to(tl.int64), lane % size
@@ -123,7 +123,7 @@ def scan_forward(
     AHEAD: tl.constexpr,
 ) -> None:
     """`by_step`: gates, weight_c, skip, pad_mask. `once`: weight_c, bias, scale, dropout, cell."""
-    lanes, in_state = _lanes(batch, size, BLOCK)
+    lanes, in_state = _lanes(size, BLOCK)
     has_state, extent = lanes[0] < batch, (steps, batch, lanes[1] == 1)
     state_size = batch.to(tl.int64) * tl.num_programs(1) * size
     shared_weights, biases, scale, kept, cell = _load_once(_follow(once, lanes), has_state)
@@ -169,7 +169,7 @@ def scan_backward(
 
     `sums[4, batch, directions, size]` gets each lane's gradients of `bias` and `weight_c`.
     """
-    lanes, in_state = _lanes(batch, size, BLOCK)
+    lanes, in_state = _lanes(size, BLOCK)
     has_state, extent = lanes[0] < batch, (steps, batch, lanes[1] == 0)
     state_size = batch.to(tl.int64) * tl.num_programs(1) * size
     shared_weights, biases, scale, kept, grad_cell = _load_once(_follow(once, lanes), has_state)

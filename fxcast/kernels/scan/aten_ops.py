@@ -10,16 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from fxcast.kernels.scan import pointwise, values
-from fxcast.kernels.scan.inputs import Inputs, Traced
+from fxcast.kernels.scan.inputs import Inputs
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.kernels.scan.values import Kind, Value, Varying, apply
-
-# BLAS is faster at a product of two matrices with more multiplications than the first of these. The
-# second is about as many as a call from Python costs.
-_MOST_IN_A_MATRIX, _MOST_IN_ALL = 1 << 15, 1 << 20
 
 
 class Call(NamedTuple):
@@ -35,26 +30,11 @@ class Call(NamedTuple):
         return values.expand(self.inputs.scalar(number), self.result.shape)
 
 
-class Weight(NamedTuple):
-    """An operand of a product that is the same at each step."""
-
-    place: int
-
-
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
-WEIGHTS = {
-    "mm": {1: False, 0: True},
-    "addmm": {2: False, 1: True},
-    "matmul": {1: False},
-    "linear": {3: True},
-    "mv": {0: True},
-}
-"""For each product, the operands that may be its weight, and whether that is to be transposed."""
 
-
-def _rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), rule))
         return rule
@@ -71,7 +51,7 @@ def _pointwise(op: str, call: Call, *operands: Any, **options: Any) -> Value:
 RULES.update({name: functools.partial(_pointwise, name) for name in pointwise.OPS})
 
 
-def _sum_of_two(op: str, call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
+def sum_of_two(op: str, call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
     is_plain = alpha == 1 and not isinstance(alpha, Varying)
     return call.apply(op, x, y if is_plain else call.apply("mul", y, alpha))
 
@@ -82,12 +62,12 @@ def _logical(op: str, call: Call, *operands: Any) -> Value:
     return call.apply(op, *operands)
 
 
-RULES.update({op: functools.partial(_sum_of_two, op) for op in ("add", "sub")})
+RULES.update({op: functools.partial(sum_of_two, op) for op in ("add", "sub")})
 for _op in ("and", "or", "xor", "not"):
     RULES[f"bitwise_{_op}"] = functools.partial(_logical, f"logical_{_op}")
 
 
-@_rule("pow")
+@rule("pow")
 def _power(call: Call, x: Any, exponent: Any) -> Value:
     if isinstance(exponent, Value) or exponent not in (-2, -1, -0.5, 0.5, 1, 2, 3):
         return call.apply("pow", x, exponent)
@@ -97,18 +77,18 @@ def _power(call: Call, x: Any, exponent: Any) -> Value:
     return product if exponent > 0 else apply("reciprocal", product)
 
 
-@_rule("clamp")
+@rule("clamp")
 def _clamp(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
     x = x if min is None else call.apply("maximum", x, min)
     return x if max is None else call.apply("minimum", x, max)
 
 
-@_rule("sign")
+@rule("sign")
 def _sign(call: Call, x: Value) -> Value:
     return apply("sub", apply("gt", x, 0.0), apply("lt", x, 0.0))
 
 
-@_rule("frexp")
+@rule("frexp")
 def _frexp(call: Call, x: Value) -> list[Value]:
     exponent = apply("frexp_exponent", x)
     mantissa = x
@@ -117,46 +97,46 @@ def _frexp(call: Call, x: Value) -> list[Value]:
     return [mantissa, values.retyped(exponent, torch.int32)]
 
 
-@_rule("_to_copy _unsafe_view alias clone convert_element_type detach lift_fresh_copy view_of")
-@_rule("reshape squeeze unsqueeze view")
+@rule("_to_copy _unsafe_view alias clone convert_element_type detach lift_fresh_copy view_of")
+@rule("reshape squeeze unsqueeze view")
 def _same_values(call: Call, x: Value, *args: Any, **options: Any) -> Value:
     if call.op is torch.ops.aten.view.dtype:
         raise Unsupported("as another dtype")
     return x
 
 
-@_rule("copy")
+@rule("copy")
 def _copy(call: Call, like: Value, source: Value, non_blocking: bool = False) -> Value:
     return values.expand(source, like.shape)
 
 
-@_rule("expand")
+@rule("expand")
 def _expand(call: Call, x: Value, *args: Any, **options: Any) -> Value:
     return values.expand(x, call.result.shape)
 
 
-@_rule("broadcast_in_dim")
+@rule("broadcast_in_dim")
 def _broadcast_in_dim(call: Call, x: Value, shape: Sequence[int], dims: Sequence[int]) -> Value:
     sizes = dict(zip(dims, x.shape, strict=True))
     return _expand(call, values.reshape(x, [sizes.get(dim, 1) for dim in range(len(shape))]))
 
 
-@_rule("full full_like fill")
+@rule("full full_like fill")
 def _full(call: Call, like: Any, fill_value: Any, **options: Any) -> Value:
     return call.full(fill_value)
 
 
-@_rule("scalar_tensor")
+@rule("scalar_tensor")
 def _scalar_tensor(call: Call, number: Any, **options: Any) -> Value:
     return call.full(number)
 
 
-@_rule("empty empty_like empty_permuted empty_strided new_empty new_zeros zeros zeros_like")
+@rule("empty empty_like empty_permuted empty_strided new_empty new_zeros zeros zeros_like")
 def _zeros(call: Call, *args: Any, **options: Any) -> Value:
     return call.full(0)
 
 
-@_rule("permute")
+@rule("permute")
 def _permute(call: Call, x: Value, dims: Sequence[int]) -> Value:
     return values.permute(x, dims)
 
@@ -165,42 +145,42 @@ def _picked(x: Value, dim: int, start: int | None, end: int | None, step: int = 
     return range(x.shape[dim])[start:end:step]
 
 
-@_rule("slice")
+@rule("slice")
 def _slice(
     call: Call, x: Value, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1
 ) -> Value:
     return values.narrow(x, dim, _picked(x, dim, start, end, step))
 
 
-@_rule("select")
+@rule("select")
 def _select(call: Call, x: Value, dim: int, index: int) -> Value:
     return _slice(call, x, dim, index, index + 1 or None)
 
 
-@_rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+@rule("split split_with_sizes unsafe_split unsafe_split_with_sizes")
 def _split(call: Call, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     ends = itertools.accumulate((part.shape[dim] for part in call.result), initial=0)
     return [values.narrow(x, dim, range(*pair)) for pair in itertools.pairwise(ends)]
 
 
-@_rule("flip")
+@rule("flip")
 def _flip(call: Call, x: Value, dims: Sequence[int]) -> Value:
     for dim in dims if x.rank else ():
         x = _slice(call, x, dim, None, None, -1)
     return x
 
 
-@_rule("cat")
+@rule("cat")
 def _cat(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     return values.concatenate([values.convert(x, call.result.dtype) for x in parts], dim)
 
 
-@_rule("stack")
+@rule("stack")
 def _stack(call: Call, parts: Sequence[Value], dim: int = 0) -> Value:
     return _cat(call, [values.unsqueeze(x, dim) for x in parts], dim)
 
 
-@_rule("roll")
+@rule("roll")
 def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int] = ()) -> Value:
     x = x if dims else values.reshape(x, [values.volume(x)])
     for shift, dim in zip(shifts, dims or [0], strict=True):
@@ -209,19 +189,19 @@ def _roll(call: Call, x: Value, shifts: Sequence[int], dims: Sequence[int] = ())
     return x
 
 
-@_rule("slice_scatter")
+@rule("slice_scatter")
 def _slice_scatter(
     call: Call, x: Value, part: Value, dim: int = 0, start: Any = 0, end: Any = None, step: int = 1
 ) -> Value:
     return values.overwrite(x, part, dim, _picked(x, dim, start, end, step))
 
 
-@_rule("select_scatter")
+@rule("select_scatter")
 def _select_scatter(call: Call, x: Value, part: Value, dim: int, index: int) -> Value:
     return _slice_scatter(call, x, values.unsqueeze(part, dim), dim, index, index + 1 or None)
 
 
-@_rule("constant_pad_nd")
+@rule("constant_pad_nd")
 def _pad(call: Call, x: Value, pad: Sequence[int], value: float = 0) -> Value:
     for dim, before, after in zip(reversed(range(x.rank)), pad[::2], pad[1::2], strict=False):
         x = _slice(call, x, dim, max(-before, 0), min(after, 0) or None)
@@ -246,13 +226,13 @@ def _reduce(
 RULES.update({op: functools.partial(_reduce, op) for op in pointwise.REDUCTIONS})
 
 
-@_rule("any")
+@rule("any")
 def _any(call: Call, x: Value, dim: Any = None, keepdim: bool = False) -> Value:
     x = values.convert(x, torch.bool)
     return x if dim == [] else _reduce("amax", call, x, dim)
 
 
-@_rule("peak")
+@rule("peak")
 def _peak(call: Call, x: Value) -> Value:
     return apply("abs", x).derive(Kind.PEAK, (1,) * x.rank, "amax")
 
@@ -264,12 +244,12 @@ def _average(call: Call, x: Value, dim: Any, correction: float = 0) -> Value:
     return call.apply("div", _reduce("sum", call, x, dim), count)
 
 
-@_rule("mean")
+@rule("mean")
 def _mean(call: Call, x: Value, dim: Any = None, keepdim: bool = False, **_: Any) -> Value:
     return _average(call, x, dim)
 
 
-@_rule("var_mean")
+@rule("var_mean")
 def _var_mean(
     call: Call, x: Value, dim: Any = None, *, correction: Any = None, keepdim: Any = False
 ) -> list[Value]:
@@ -278,7 +258,7 @@ def _var_mean(
     return [_average(call, squares, dim, 1 if correction is None else correction), mean]
 
 
-@_rule("var")
+@rule("var")
 def _var(call: Call, *args: Any, **options: Any) -> Value:
     return _var_mean(call, *args, **options)[0]
 
@@ -312,7 +292,7 @@ for _op in ("max", "min"):
     RULES[f"arg{_op}"] = functools.partial(_place_of_extreme, f"a{_op}")
 
 
-@_rule("scatter")
+@rule("scatter")
 def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, **options: Any) -> Value:
     """As the derivative of `max` uses it: to one place in each line of zeros."""
     line = tuple(1 if d == dim % x.rank else size for d, size in enumerate(x.shape))
@@ -321,83 +301,3 @@ def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, **option
     if not values.is_zero(x):
         raise Unsupported("into other values than zeros")
     return call.apply("where", apply("eq", _positions(call, x, dim), index), source, x)
-
-
-@_rule("mm bmm")
-def _mm(call: Call, left: Any, right: Any, out_dtype: Any = None) -> Value:
-    if isinstance(right, Weight):
-        return values.product(left, right.place, call.result.shape[-1])
-    if isinstance(left, Weight):
-        product = values.product(values.permute(right, (1, 0)), left.place, call.result.shape[0])
-        return values.permute(product, (1, 0))
-    sizes = (*left.shape[-2:], right.shape[-1])
-    is_large = min(sizes) > 1 and math.prod(sizes) > _MOST_IN_A_MATRIX
-    if is_large and values.volume(left) * sizes[-1] > _MOST_IN_ALL:
-        raise Unsupported("of two large matrices, neither of which is a weight")
-    terms = apply("mul", values.unsqueeze(left, -1), values.unsqueeze(right, -3))
-    return values.reshape(values.reduce("sum", terms, [terms.rank - 2]), call.result.shape)
-
-
-@_rule("mv")
-def _mv(call: Call, matrix: Any, vector: Value) -> Value:
-    if isinstance(matrix, Weight):
-        return values.product(vector, matrix.place, *call.result.shape)
-    return values.reduce("sum", apply("mul", matrix, vector), [1])
-
-
-@_rule("addmm")
-def _addmm(call: Call, bias: Any, left: Any, right: Any, *, beta: Any = 1, alpha: Any = 1) -> Value:
-    product = _mm(call, left, right)
-    product = product if alpha == 1 else call.apply("mul", product, alpha)
-    return product if bias is None or beta == 0 else _sum_of_two("add", call, product, bias, beta)
-
-
-@_rule("matmul")
-def _matmul(call: Call, left: Value, right: Any, bias: Value | None, dtype: Any = None) -> Value:
-    if not isinstance(right, Weight):
-        left = values.reshape(left, (values.volume(left) // left.shape[-1], left.shape[-1]))
-    return _addmm(call, bias, left, right)
-
-
-@_rule("linear")
-def _linear(call: Call, input: Value, weight: Any, bias: Value | None, rounded: Any) -> Value:
-    if not isinstance(rounded, Weight) and rounded.rank != 2:
-        raise Unsupported("with a weight that changes")
-    right = rounded if isinstance(rounded, Weight) else values.permute(rounded, (1, 0))
-    return _matmul(call, input, right, bias)
-
-
-@_rule("exponential normal_functional rand_like randn_like uniform")
-def _draw_like(call: Call, like: Value, *args: Any, **options: Any) -> Value:
-    if any(isinstance(x, Value) for x in (*args, *options.values())):
-        raise Unsupported("with parameters that are tensors")
-    return call.inputs.draw(lambda empty: call.op(empty, *args, **options), call.result)
-
-
-def _draw(fill: Callable[[Tensor], Tensor], call: Call, *args: Any, **options: Any) -> Value:
-    if options.get("generator") is not None:
-        raise Unsupported("with a generator of its own")
-    return call.inputs.draw(fill, call.result)
-
-
-RULES["rand"] = functools.partial(_draw, Tensor.uniform_)
-RULES["randn"] = functools.partial(_draw, Tensor.normal_)
-
-
-@_rule("bernoulli")
-def _bernoulli(call: Call, x: Value, *args: Any, **options: Any) -> Value:
-    if args or "p" in options:
-        return _draw_like(call, x, *args, **options)
-    if call.inputs.keeps_draws:
-        raise Unsupported("whose numbers must be eager mode's")
-    floats = call._replace(result=call.result._replace(dtype=torch.float32))
-    return apply("lt", RULES["rand"](floats, **options), x)
-
-
-@_rule("native_dropout")
-def _dropout(call: Call, x: Value, p: float, train: bool | None) -> list[Value]:
-    if train is False:
-        return [x, values.expand(values.number(1), x.shape)]
-    like: Traced = call.result[0]
-    mask = call.inputs.draw(lambda empty: call.op(empty, p, train)[1], like, torch.bool)
-    return [apply("mul", apply("mul", x, mask), 0.0 if p == 1 else 1 / (1 - p)), mask]

@@ -20,6 +20,12 @@ class Traced(NamedTuple):
     """Of its dimensions, from the outermost in memory."""
 
 
+@functools.cache
+def stacked(order: tuple[int, ...]) -> tuple[int, ...]:
+    """With a dimension for the steps before the others."""
+    return 0, *(dim + 1 for dim in order)
+
+
 class Draw(NamedTuple):
     """Random numbers that depend on nothing but a shape, and so are drawn before the loop."""
 
@@ -28,8 +34,8 @@ class Draw(NamedTuple):
 
     def make(self, device: torch.device, steps: int) -> Tensor:
         shape, dtype, order = self.like
-        order = (0, *(dim + 1 for dim in order))
-        return self.fill(torch.empty_permuted((steps, *shape), order, dtype=dtype, device=device))
+        rows = torch.empty_permuted((steps, *shape), stacked(order), dtype=dtype, device=device)
+        return self.fill(rows)
 
 
 Source = int | Callable[[Tensor], Tensor]

@@ -8,7 +8,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fxcast.kernels.scan import aten_ops, values
+from fxcast.kernels.scan import aten_draws, aten_ops, values  # noqa: F401
+from fxcast.kernels.scan.aten_products import Weight
 from fxcast.kernels.scan.inputs import Inputs, Traced
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.kernels.scan.values import Value
@@ -86,7 +87,7 @@ class Translation:
             return args[0][args[1]]
         if note.weight:
             operand, place = note.weight
-            args = [aten_ops.Weight(place) if i == operand else x for i, x in enumerate(args)]
+            args = [Weight(place) if i == operand else x for i, x in enumerate(args)]
         try:
             if (name := rule_name(node.target)) is None:
                 raise Unsupported

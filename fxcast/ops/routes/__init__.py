@@ -16,12 +16,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Gradients, Layer, Needs
 from fxcast.kernels.reference import rnn as reference
 from fxcast.ops import fallback
 from fxcast.torch_internals import dispatcher, inductor
-
-Tensors = Sequence[Tensor]
 
 Tape = Callable[[Layer, Tensor | None, Tensors, Needs, bool], Gradients]
 """Takes the stack, its output if autograd saved that, the results' gradients, what is wanted, and

@@ -1,17 +1,16 @@
 """The routes that run a stack one layer at a time, on a kernel that fills tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Gradients, Layer, Needs, layer_by_layer
 from fxcast.kernels.reference import rnn as reference
 from fxcast.ops.routes import Route, Tape
-
-Tensors = Sequence[Tensor]
 
 
 class Kernel(NamedTuple):

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxcast.cells.cell import Tensors
 from fxcast.torch_internals import dispatcher
-
-Tensors = Sequence[Tensor]
 
 
 @dataclasses.dataclass(slots=True)

@@ -1,18 +1,18 @@
 """The routes through torch's own recurrent functions, which take a whole stack in one dtype."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxcast.cells.cell import Tensors
 from fxcast.cells.layer import Gradients, Layer, Needs
 from fxcast.ops.routes import Route, Tape
 from fxcast.ops.routes.recording import Recording
 from fxcast.torch_internals import aten
 
-Tensors = Sequence[Tensor]
 Visible = Callable[[Layer, Any], Tensors]
 """Of a stack and its output, the tensors that the recording may save but must not keep."""
 

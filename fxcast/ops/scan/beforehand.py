@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fxcast import formats
-from fxcast.kernels.scan import aten_ops, values
+from fxcast.kernels.scan import aten_products, values
+from fxcast.kernels.scan.inputs import stacked
 from fxcast.kernels.scan.translate import rule_name
 from fxcast.ops.scan import graphs, peak
-from fxcast.ops.scan.layouts import in_order, order_of, stacked
+from fxcast.ops.scan.layouts import in_order, order_of
 
 
 def _changing(module: GraphModule, arguments: int) -> set[Node]:
@@ -86,7 +87,7 @@ class Weights:
         """By the name of a product: the operand that is its weight, and that weight's place."""
         self._transposes = list[bool]()
         for node in module.graph.nodes:
-            choices = aten_ops.WEIGHTS.get(rule_name(node.target) or "", {})
+            choices = aten_products.WEIGHTS.get(rule_name(node.target) or "", {})
             operand = next((i for i in choices if node.args[i] not in changing), None)
             if operand is not None:
                 self.places[node.name] = operand, len(weights)

@@ -112,7 +112,8 @@ class Generated:
             node.meta = {"note": note}
         self._graph, self._kernels = module.graph, dict[Program, Kernel]()
         self._kernel_for = functools.lru_cache(maxsize=1024)(self._build)
-        self.program = self._plan(tuple(map(fakes.size_hint, self._sizes.of(examples)))).program
+        self._plan_for = functools.lru_cache(maxsize=1)(self._plan)
+        self._plan_for(tuple(map(fakes.size_hint, self._sizes.of(examples))))
 
     def describe(self) -> str:
         return f"generated {self._generator.describe()}"
@@ -126,7 +127,7 @@ class Generated:
 
     def _build(self, sizes: tuple[int, ...]) -> tuple[Plan, Kernel] | None:
         try:
-            plan = self._plan(sizes)
+            plan = self._plan_for(sizes)
         except Unsupported:
             return None
         if plan.program not in self._kernels:

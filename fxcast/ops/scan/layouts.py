@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxcast.kernels.scan.inputs import stacked
 from fxcast.torch_internals import fakes
 
 
@@ -34,12 +35,6 @@ def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     permuted = tensor.permute(order)
     dense = permuted.contiguous()
     return tensor if dense is permuted else dense.permute(places)
-
-
-@functools.cache
-def stacked(order: tuple[int, ...]) -> tuple[int, ...]:
-    """With a dimension for the steps before the others."""
-    return 0, *(dim + 1 for dim in order)
 
 
 class Layout(NamedTuple):

@@ -57,11 +57,15 @@ class Settings(NamedTuple):
     generates: bool = True
 
 
+def _grouped(states: int, rows: int, arguments: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+    return arguments[:states], arguments[states : states + rows], arguments[states + rows :]
+
+
 class _EachStep:
     """Calls the step from Python, and here op by op."""
 
     def __init__(self, body: GraphModule, states: int, rows: int) -> None:
-        self._body, self._states, self._end = body, states, states + rows
+        self._body, self._states, self._rows = body, states, rows
 
     def describe(self) -> str:
         return "op by op"
@@ -71,8 +75,7 @@ class _EachStep:
         return lambda arguments: forward(*arguments)
 
     def scan(self, arguments: Sequence[Any], length: int, is_reversed: bool) -> list[Tensor]:
-        states, rows = arguments[: self._states], arguments[self._states : self._end]
-        constants = arguments[self._end :]
+        states, rows, constants = _grouped(self._states, self._rows, arguments)
         function = self._function_for([*states, *(tensor[0] for tensor in rows), *constants])
         return reference.scan(function, length, states, rows, constants, is_reversed)
 
@@ -131,7 +134,8 @@ class Step:
     ) -> None:
         """`module` is functional and has traced values."""
         given, self.is_reversed = graphs.placeholders(module), is_reversed
-        self._states, self._rows = states, rows
+        self.grouped = functools.partial(_grouped, states, rows)
+        """Its arguments as states, rows and constants."""
         self.draws = any(map(graphs.draws, module.graph.nodes))
         self.prologue, self.body = _split(module, given[: states + rows])
         self.layouts, inner = (
@@ -146,16 +150,15 @@ class Step:
         if settings.inductor is not None:
             compiled = _Inductor(self.body, states, rows, layouts=inner, options=settings.inductor)
             self._routes.insert(0, compiled)
-        self.obstacle = self._generate(settings) if settings.generates else ""
+        of_rows = range(states, states + rows)
+        self.obstacle = self._generate(of_rows, settings) if settings.generates else ""
         """Why no kernel is generated for it."""
-        self.key = digest(
-            graphs.text_of(module), self.layouts, states, rows, settings[:2], is_reversed
-        )
+        options = settings.inductor, settings.keeps_draws
+        self.key = digest(graphs.text_of(module), self.layouts, states, rows, options, is_reversed)
         graphs.forget_values(self.prologue)
         graphs.forget_values(self.body)
 
-    def _generate(self, settings: Settings) -> str:
-        rows = range(self._states, self._states + self._rows)
+    def _generate(self, rows: range, settings: Settings) -> str:
         try:
             self._routes.insert(
                 0, Generated(self.body, rows, settings.length, settings.keeps_draws)
@@ -168,11 +171,6 @@ class Step:
 
     def describe(self) -> str:
         return self._routes[0].describe()
-
-    def grouped(self, arguments: Sequence[Any]) -> tuple[Sequence[Any], ...]:
-        """As states, rows and constants."""
-        end = self._states + self._rows
-        return arguments[: self._states], arguments[self._states : end], arguments[end:]
 
     def _conform(
         self, states: Sequence[Tensor], rows: Sequence[Tensor], constants: Sequence[Any]

@@ -8,7 +8,7 @@ import fxcast
 from fxcast.ops.routes import cuda
 from tests.kernels.cuda.check_programs import CELLS, decode
 from tests.kernels.cuda.test_models import MODULES, kernels, packing
-from tests.passes.test_scale_gradients import PROGRAMS, worst_error
+from tests.passes.gradients import PROGRAMS, worst_error
 from tests.programs import compiled, error, functionalized, inductor, net, rows, traced
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -8,7 +8,7 @@ import os
 
 import torch
 
-from fxcast import backend
+from fxcast import compilers
 from fxcast.formats import Flat, Panels
 from fxcast.ops import dispatch
 from fxcast.runtime.cache import sampling
@@ -23,8 +23,8 @@ def use_cuda_code_on_the_cpu(monkeypatch):
     monkeypatch.setattr(Flat, "serves", staticmethod(lambda weight: True))
     monkeypatch.setattr(Panels, "serves", staticmethod(lambda weight: False))
     # Or Inductor's disk cache would hand back the graphs of the CPU's own kernels.
-    key = f"{backend._source_hash()} on stand-ins"
-    monkeypatch.setattr(backend, "_source_hash", lambda: key)
+    key = f"{compilers.source_hash()} on stand-ins"
+    monkeypatch.setattr(compilers, "source_hash", lambda: key)
     # oneDNN's LSTM raises on half tensors where the CPU has no half arithmetic.
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     if os.environ.get("TRITON_INTERPRET") == "1":

@@ -164,7 +164,7 @@ def test_a_capture_times_nothing_and_uses_an_earlier_winner(routes, layer, monke
     ],
 )
 def test_max_autotune_times_its_own_model(routes, device, layer, options, kernel, monkeypatch):
-    monkeypatch.setattr("fxcast.backend._inductor", lambda inductor, module, inputs: module)
+    monkeypatch.setattr("fxcast.compilers._inductor", lambda inductor, module, inputs: module)
     model, x = nn.GRU(16, 16).to(device), torch.randn(5, 3, 16, device=device)
     assert error(torch.compile(model, backend="fxcast", **options)(x)[0], model(x)[0]) < 5e-3
     assert [row.kernel for row in fxcast.report().rows if row.family] == [kernel]

@@ -1,0 +1,102 @@
+"""The compiler that gets the rewritten graph, and what Inductor needs to know of fxcast."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.fx import GraphModule
+
+from fxcast import formats
+from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
+from fxcast.ops import library, linear
+from fxcast.ops.scan.step import Settings
+from fxcast.policy.options import Options
+from fxcast.runtime.casts import HALF_DTYPES
+from fxcast.torch_internals import (
+    backends,
+    inductor,
+    lowering,
+    patches,
+    wrappers,
+)
+
+
+def is_set(name: str, options: Options) -> bool:
+    is_inductor = options.compiler == "inductor"
+    return is_inductor and inductor.option(name, options.mode, options.inductor)
+
+
+def step_settings(options: Options) -> Settings:
+    if options.compiler != "inductor":
+        return Settings(inductor=None)
+    step_compiler = inductor.backend(options.mode, options.inductor)
+    inductor.mark_cacheable(step_compiler, (), source_hash())
+    return Settings(step_compiler.config, is_set("fallback_random", options))  # type: ignore[attr-defined]
+
+
+def chosen_by(options: Options) -> Callable[..., Any]:
+    if options.compiler == "inductor":
+        return functools.partial(_inductor, inductor.backend(options.mode, options.inductor))
+    if callable(options.compiler):
+        return options.compiler
+    return backends.lookup_backend(options.compiler)
+
+
+@functools.cache
+def source_hash() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _skip_dispatcher(undo: contextlib.ExitStack) -> None:
+    """A kernel evicts the dispatcher from the CPU's caches, so the next op would wait 0.1 ms."""
+    for op in library.primitives:
+        if op in library.fillers:
+            lowering.call_filler(undo, op, library.fillers[op], "prechecked_on_cpu")
+        else:
+            lowering.call_attribute(undo, op, "prechecked_on_cpu")
+    lowering.fill_products(
+        undo,
+        linear.matmul,
+        linear.linear,
+        "prechecked_on_cpu_into",
+        lambda rank: formats.of_rank(rank).transposing,
+    )
+
+
+def _inductor(
+    compiler: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
+    # Inductor's disk cache skips a graph that calls an unknown function, and keys a known one by
+    # name. What ours trace to depends on their source and on the CPU, so both go in the key.
+    cpu = [(has_half_arithmetic(dtype), multiplies_pairs(dtype)) for dtype in HALF_DTYPES]
+    key = f"{source_hash()} {cpu}"
+    functions = {
+        f"{node.target.__module__}.{node.target.__name__}"
+        for graph_module in module.modules()
+        if isinstance(graph_module, GraphModule)
+        for node in graph_module.graph.nodes
+        if (getattr(node.target, "__module__", None) or "").startswith("fxcast.")
+    }
+    inductor.mark_cacheable(compiler, functions, key)
+    patches.install(_DIRECT_CALLS, wrappers.NO_PROFILER_MARK)
+    try:
+        return wrappers.without_idle_wrappers(compiler(module, example_inputs))
+    except Exception as error:
+        if "InvalidCxxCompiler" not in str(error):
+            raise
+        raise RuntimeError(
+            "Inductor found no C++ compiler. Install one, or do without Inductor by passing "
+            'options={"compiler": "eager"} to torch.compile'
+        ) from error
+
+
+_DIRECT_CALLS = patches.Patch(
+    "Inductor: call CPU kernels directly",
+    "each call of a CPU kernel takes up to 0.1 ms longer",
+    _skip_dispatcher,
+    lowering.RELIES_ON,
+)

@@ -1,0 +1,56 @@
+"""Each subgraph goes through the passes on its own, knowing what the graph around it gives it."""
+
+from torch.fx import GraphModule, Node
+
+from fxcast.analysis import nodes, weight_casts
+from fxcast.analysis.facts import Region
+from fxcast.analysis.loops import Group, Loop, is_loop
+from fxcast.passes.context import Context
+from fxcast.policy import lists
+from fxcast.torch_internals import fx_graphs
+
+# A custom autograd function is absent on purpose: its backward was written for the traced dtypes.
+_PLANNED_BODIES = lists.ops("""
+    cond invoke_subgraph loop map_impl scan tag_activation_checkpoint while_loop wrap
+    wrap_activation_checkpoint wrap_with_autocast wrap_with_set_grad_enabled
+""")
+
+
+def body_contexts(outer: Context) -> list[Context]:
+    """A context for a copy of each subgraph, which takes the original's place in `outer`."""
+    contexts: dict[str, Context] = {}
+    for node in outer.plan:
+        if nodes.op_name(node) not in _PLANNED_BODIES:
+            continue
+        for attribute in nodes.bodies(node):
+            name = str(attribute.target)
+            if name not in contexts and "." not in name:
+                contexts[name] = _body_context(node, nodes.attribute(attribute), outer)
+                setattr(outer.module, name, contexts[name].module)
+    return list(contexts.values())
+
+
+def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
+    module = fx_graphs.copy_graph_module(body)
+    context = Context(module, outer.policy, outer.target, outer.scopes, outer.exact, tensors={})
+    context.outer, context.trains, region = outer, outer.trains, outer.regions.get(call)
+    if nodes.op_name(call) == "wrap_with_autocast":
+        region = Region(str(call.args[0]), bool(call.args[2]))
+    if region:
+        context.regions[None] = region
+    if is_loop(call):
+        # A state or a row is another tensor at each step.
+        context.loop = Loop(call)
+        operands = list(context.loop.operands(Group.CONSTANTS).values())
+    else:
+        operands = [x for x in nodes.nodes_in(call.args) if x not in nodes.bodies(call)]
+    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+    takes_copies = weight_casts.passes_copies_on(call)
+    for inner, operand in zip(reversed(placeholders), reversed(operands), strict=False):
+        if takes_copies:
+            weight_casts.follow_into_body(operand, inner, outer, context)
+        if operand in outer.fixed:
+            context.fixed.add(inner)
+        if operand in outer.tensors:
+            context.tensors[inner] = outer.tensors[operand]
+    return context
