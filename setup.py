@@ -10,6 +10,8 @@ SOURCES = Path("fxcast/kernels/cpu/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"]
 BUILDS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
+    # Here it only serves CPUs without AVX2, and this takes a third off the time to compile it.
+    BUILDS["portable"] = ["-O2"]
     BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512vl", "-mavx512bw"]
     BUILDS["avx512_bf16"] = [*BUILDS["avx512"], "-mavx512bf16"]
