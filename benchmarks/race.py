@@ -50,6 +50,7 @@ class _Task:
         self.leaves = [x for x in (*self.weights, *self.inputs) if train and x.requires_grad]
         self.copies: dict[contenders.Forward, list[Tensor]] = {}
         """The leaves of each contender that has weights of its own."""
+        self._changing = list(self.weights) if train else []
         self.reset()
         with torch.no_grad():
             self.grad_output = torch.randn_like(_first(workload.model(*workload.inputs)))
@@ -57,6 +58,7 @@ class _Task:
     def enter(self, forward: contenders.Forward) -> None:
         if isinstance(forward, contenders.HalfModel) and self.train:
             self.copies[forward] = [*forward.model.parameters(), *self.inputs]
+            self._changing += forward.model.parameters()
 
     def reset(self) -> None:
         self.workload.rewind()
@@ -66,7 +68,7 @@ class _Task:
     def prepare(self) -> None:
         self.reset()
         with torch.no_grad():
-            for weight in self.weights if self.train else ():
+            for weight in self._changing:
                 weight.mul_(_WEIGHT_DECAY)
 
     def step(self, forward: contenders.Forward) -> Tensor:
@@ -108,6 +110,7 @@ class Race:
     """A CUDA route to force, or "tuned" for the one that wins fxcast's own timing."""
     in_bfloat16: tuple[str, ...] = ()
     """Less accurate peers, which are timed too but count for neither the figure nor the targets."""
+    is_stored_in_half: bool = False
 
     def measure(self, device: str, effort: Effort) -> dict[str, Any]:
         if device == "cpu" and self.dtype != torch.float16:
@@ -132,6 +135,8 @@ class Race:
         task = _Task(self.build(device), self.train)
         model, setup = task.workload.model, contenders.Setup(device, self.dtype, effort.compiler)
         forwards, absent = {"fxcast": contenders.fxcast(model, setup)}, {}
+        if self.is_stored_in_half:
+            forwards["fxcast"] = contenders.StoredInHalf(model, setup, task.workload.inputs)
         for peer in (*self.peers, *self.in_bfloat16):
             try:
                 forwards[peer] = contenders.PEERS[peer](model, setup)

@@ -94,6 +94,11 @@ def _on_route(route: str, races: Iterable[Race]) -> list[Race]:
     return [dataclasses.replace(x, name=f"{route}-{x.name}", route=route) for x in races]
 
 
+def _stored(family: str, shapes: Iterable[Shape]) -> list[Race]:
+    races = _races(f"{family}-stored", shapes, ("fxcast on float32",), 0.95, 1.0)
+    return [dataclasses.replace(x, is_stored_in_half=True) for x in races]
+
+
 _SINGLE = [(100, 1, 256), (100, 1, 512)]
 _BATCHED = [(100, 16, 256), (35, 20, 650), (128, 64, 128)]
 _ODD = [(97, 1, 250), (53, 13, 333)]
@@ -154,6 +159,12 @@ _CPU: list[Row] = [
     *_in_bfloat16(_races("linear-infer", _FEW_ROWS, (*_ONEDNN, "FBGEMM"))),
     *_in_auto(_races("minilm-infer", [(8, 128)], _COMPILERS + _INDUCTOR, 1.0, 1.15)),
     *_in_auto(_races("resnet18-infer", [(4,)], _COMPILERS + _INDUCTOR, 1.0, 1.15)),
+    *_stored("lstm-infer", [(100, 1, 256), (100, 16, 256)]),
+    *_stored("lstm-train", [(100, 1, 256), (100, 16, 256)]),
+    *_stored("gru-infer", [(100, 1, 256)]),
+    *_stored("step-infer", [(1, 256)]),
+    *_stored("frame-infer", [(1, 256)]),
+    *_stored("linear-infer", _FEW_ROWS),
     *_races("lstm-train-scale", [(100, 16, 256)], _UNSCALED, 1 / 1.05),
     *_races("minilm-train-scale", [(8, 128)], _UNSCALED, 1 / 1.05),
     *_races("resnet50-train-scale", [(4,)], _UNSCALED, 1 / 1.05),
