@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import importlib.util
 import platform
 import sys
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from tqdm import tqdm
 from fxcast.diagnose.selfcheck import TOLERANCES, Outcome, checks_for, run_checks, workers_for
 from fxcast.kernels import cpu
 from fxcast.policy.names import of_dtype
-from fxcast.torch_internals import patches
+from fxcast.torch_internals import exporting, patches
 
 
 def _version(package: str) -> str:
@@ -34,6 +35,7 @@ def _environment(gpus: Sequence[torch.device]) -> str:
         ("Python", platform.python_version()),
         ("torch", torch.__version__),
         ("Triton", _version("triton")),
+        ("onnxscript", _version("onnxscript")),
         ("CPU", f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"),
         ("CPU half arithmetic", ", ".join(half) or "none"),
         ("CPU kernels", cpu.summary()),
@@ -50,6 +52,8 @@ def _environment(gpus: Sequence[torch.device]) -> str:
 
 def _checked_patches() -> list[patches.Patch]:
     importlib.import_module("fxcast.backend")
+    if importlib.util.find_spec("onnxscript"):  # Without it torch has no exporter to patch.
+        importlib.import_module(exporting.ONNX_EXPORTER)
     for patch in patches.known.values():
         patch.check()
     return sorted(patches.known.values(), key=lambda patch: patch.name.lower())

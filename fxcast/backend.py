@@ -23,6 +23,7 @@ from fxcast.torch_internals import (
     backends,
     frames,
     fx_graphs,
+    guards,
     patches,
     subclasses,
 )
@@ -107,3 +108,4 @@ _RESETS = backends.resetting(fxcast)
 fxcast.reset = _reset  # type: ignore[attr-defined]
 fxcast.gave_up = _gave_up  # type: ignore[attr-defined]
 capture.install(fxcast)
+patches.install(guards.PATCH)

@@ -40,6 +40,8 @@ class Kind(enum.Enum):
     HALF = enum.auto()
     ROWS = enum.auto()
     """As the table of an embedding."""
+    ROUNDED_ROWS = enum.auto()
+    """The same, and the rows are rounded before anything reads them."""
     FLOAT = enum.auto()
 
 

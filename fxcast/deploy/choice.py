@@ -102,9 +102,10 @@ def choose(model: nn.Module, call: Call, policy: Policy) -> Choice:
         reads = readers.find_reads(model, call, policy)
     kinds = {name: {x.kind for x in reads.get(id(weight), ())} for name, weight in weights.items()}
     unread = [name for name in weights if not kinds[name]]
-    halved = [name for name in weights if kinds[name] == {Kind.HALF} and name not in out_of_range]
-    looked_up = (name for name in weights if kinds[name] - {Kind.HALF} == {Kind.ROWS})
-    tables = [name for name in looked_up if name not in out_of_range]
+    candidates = (name for name in weights if kinds[name] and name not in out_of_range)
+    unrounded = {name: kinds[name] - {Kind.HALF, Kind.ROUNDED_ROWS} for name in candidates}
+    halved = [name for name, own in unrounded.items() if not own]
+    tables = [name for name, own in unrounded.items() if own == {Kind.ROWS}]
     tables = tables_to_round(dict(model.named_parameters()), tables, halved)
     keys = {id(weights[name]): _format(reads[id(weights[name])]) for name in (*halved, *tables)}
     cases = (_OUT_OF_RANGE, out_of_range), (_UNREAD, unread), (_ROUNDED_TABLE, tables)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fxcast.analysis import frozen_models
-from fxcast.deploy import choice, frozen_modules, readers
+from fxcast.deploy import choice, frozen_modules, no_training, readers
 from fxcast.diagnose.tracing import Call, as_call, policy_for, settled_for
 from fxcast.enabled import enable
 from fxcast.enabled.entries import session_of
@@ -111,7 +111,7 @@ def _left_in_eval_mode(model: nn.Module) -> Iterator[None]:
 def _prepare(model: nn.Module, mark: frozen_models.Frozen) -> None:
     model.requires_grad_(False).zero_grad()
     frozen_modules.adapt(model)
-    frozen_modules.refuse_training(model)
+    no_training.refuse(model)
     if not readers.is_transformed(model):
         frozen_models.mark(model, mark)
     if (session := session_of(model)) and session.model is model:

@@ -1,4 +1,4 @@
-"""What a module with frozen weights does differently: its state dict, `train` and `to`.
+"""What a module with frozen weights does differently: its state dict, and `to`.
 
 Hooks and shadows are plain functions of the module, so a copy or a pickle gets its own.
 """
@@ -63,12 +63,6 @@ def _keep_frozen(
                 state[key] = FrozenWeight.of(entry, weight.rounded.dtype, weight.key)  # type: ignore[arg-type]
 
 
-def _train(model: nn.Module, mode: bool = True) -> nn.Module:
-    if mode:
-        raise RuntimeError(frozen.NO_TRAINING)
-    return type(model).train(model, mode)
-
-
 def _convert(
     module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
 ) -> Any:
@@ -94,7 +88,3 @@ def adapt(module: nn.Module) -> None:
         vars(module)[nn_modules.CONVERTER] = functools.partial(_convert, module)
         module.register_state_dict_post_hook(_save_plain)
         module.register_load_state_dict_pre_hook(_keep_frozen)
-
-
-def refuse_training(model: nn.Module) -> None:
-    vars(model)["train"] = functools.partial(_train, model)

@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from fxcast.analysis import nodes, weight_reads
 from fxcast.analysis.weight_reads import Kind, Read
+from fxcast.deploy import uses
 from fxcast.diagnose.tracing import Call, Traced, tracing
 from fxcast.policy import Policy, names
 from fxcast.reporting.records import record_of
@@ -29,6 +30,14 @@ def _span(tensor: Tensor) -> range:
     """The addresses between a tensor's first and last value."""
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize)
+
+
+def _reads_of(weight: Node, dtype: torch.dtype) -> list[Read]:
+    """A recurrent op is no rounding of its input, which the CPU's kernels read in float32."""
+    of_rows = list(uses.past_lookups(filter(uses.is_lookup, uses.of(weight))))
+    is_rounded = of_rows and all(uses.is_rounding(use, dtype) for use in of_rows)
+    kind = Kind.ROUNDED_ROWS if is_rounded else Kind.ROWS
+    return [Read(kind) if x.kind is Kind.ROWS else x for x in weight_reads.reads(weight)]
 
 
 class _Survey:
@@ -52,12 +61,10 @@ class _Survey:
     def run_graph(self, traced: Traced, inputs: Sequence[Any]) -> Any:
         with modes.without_dispatch_modes():
             if traced not in self._plans:
-                placeholders = traced.rewrite(inputs, self.policy).graph.find_nodes(
-                    op="placeholder"
-                )
+                graph = traced.rewrite(inputs, self.policy).graph
                 self._plans[traced] = [
-                    list(weight_reads.reads(node)) if isinstance(input, Tensor) else []
-                    for node, input in zip(placeholders, inputs, strict=True)
+                    _reads_of(node, self.policy.dtype) if isinstance(input, Tensor) else []
+                    for node, input in zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
                 ]
             for input, reads in zip(inputs, self._plans[traced], strict=True):
                 self.note(input, reads)

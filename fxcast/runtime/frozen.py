@@ -42,6 +42,7 @@ class FrozenWeight(python_dispatch.Wrapper):
         layout = view or (whole_shape, _whole_strides(rounded, whole_shape), 0)
         self = cls.of_layout(*layout, like=rounded)  # type: ignore[call-arg, misc]
         self.rounded, self.key, self.whole_shape = rounded, key, tuple(whole_shape)
+        self.notes = key, self.whole_shape, layout[2]
         return self
 
     def __init__(self, *args: Any) -> None:
@@ -106,7 +107,7 @@ class FrozenWeight(python_dispatch.Wrapper):
         return op(*args, **kwargs)
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["rounded"], (self.key, self.whole_shape, self.storage_offset())
+        return ["rounded"], self.notes
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], notes: Any, shape: Any, strides: Any) -> Any:

@@ -1,9 +1,10 @@
-"""Intercept `apply` of the user's autograd functions, for which torch has no hook."""
+"""Intercept what autograd has no hook for: `apply` of the user's functions, and its errors."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.autograd import Function
 
 from fxcast.torch_internals import patches, regions
@@ -37,3 +38,23 @@ def intercepting(without: str, wrap: Callable[[Apply, object], Apply]) -> patche
 
     relies_on = ["torch.autograd:Function.apply.__self__"]
     return patches.Patch("autograd: intercept Function.apply", without, apply, relies_on)
+
+
+def hearing_of_errors(without: str, hear: Callable[[RuntimeError], None]) -> patches.Patch:
+    """`hear` gets each error of `backward` and `autograd.grad` on its way to the caller."""
+
+    def apply(undo: contextlib.ExitStack) -> None:
+        original = torch.autograd._engine_run_backward
+
+        @regions.never_a_frame
+        def run_backward(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(*args, **kwargs)
+            except RuntimeError as error:
+                hear(error)
+                raise
+
+        patches.replace(undo, torch.autograd, "_engine_run_backward", run_backward)
+
+    relies_on = ["torch.autograd:_engine_run_backward"]
+    return patches.Patch("autograd: explain a failed backward", without, apply, relies_on)

@@ -15,6 +15,9 @@ Self = TypeVar("Self", bound="Wrapper")
 class Wrapper(Tensor):
     """One of fxcast's own. It computes as a plain float32 tensor does, and takes fxcast's ops."""
 
+    notes: tuple[Any, ...]
+    """What `__tensor_flatten__` gives beside the names of the inner tensors."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod

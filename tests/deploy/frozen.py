@@ -54,7 +54,8 @@ class Tied(nn.Module):
         self.head.weight = self.embed.weight
 
     def forward(self, words):
-        return self.head(self.mix(self.embed(words)).tanh())
+        rows = self.embed(words)
+        return self.head(rows + self.mix(rows).tanh())
 
 
 class Paths(nn.Module):

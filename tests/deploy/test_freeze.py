@@ -260,6 +260,18 @@ def test_a_small_table_stays_exact_and_tied():
     assert_equal(compiled(model)(words), before)
 
 
+def test_a_table_whose_rows_are_rounded_anyway_is_frozen_and_exact():
+    class Words(Tied):
+        def forward(self, words):
+            return self.head(self.mix(self.embed(words).transpose(0, 1)).tanh())
+
+    model, words = Words(), torch.tensor([[3, 49, 0]])
+    before = compiled(model)(words)
+    fxcast.freeze(model, words)
+    assert frozen_names(model) == matrices(model) and model.head.weight is model.embed.weight
+    assert_equal(compiled(model)(words), before)
+
+
 def test_a_large_table_is_rounded_and_stays_tied(never_unpacked):
     model, words = Tied(8200, 32), torch.tensor([[3, 8199, 0]])
     reference = with_rounded(model, matrices(model))
@@ -339,6 +351,29 @@ def test_training_is_refused():
         with pytest.raises(RuntimeError, match=r"frozen by fxcast\.freeze, and cannot be trained"):
             attempt()
     assert model.eval() is model
+
+
+@pytest.mark.parametrize("run", [lambda x: x, compiled], ids=["eager", "compiled"])
+def test_a_training_loop_is_refused_though_it_never_calls_train(run):
+    model, input = mlp(), torch.randn(5, 24)
+    earlier = torch.optim.SGD(model.parameters())
+    model = run(fxcast.freeze(model, input))
+    with torch.enable_grad():
+        assert model(input).numpy().shape == (5, 20)
+        with pytest.raises(RuntimeError, match=r"frozen by fxcast\.freeze.*fresh model"):
+            model(input).sum().backward()
+    for optimizer in (earlier, torch.optim.Adam(model.parameters())):
+        with pytest.raises(RuntimeError, match=r"frozen by fxcast\.freeze.*fresh model"):
+            optimizer.step()
+
+
+def test_a_head_trains_on_a_frozen_model():
+    input, head = torch.randn(5, 24), nn.Linear(20, 1)
+    model, before = nn.Sequential(fxcast.freeze(mlp(), input), head), head.bias.clone()
+    with torch.enable_grad():
+        model(input).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    torch.testing.assert_close(head.bias, before - 5)
 
 
 def test_another_dtype_is_refused():

@@ -194,6 +194,15 @@ def test_a_write_in_a_graph_reaches_the_weight(compiler):
     assert_equal(layer.weight.clone(), values)
 
 
+def test_a_graph_is_guarded_on_the_format_without_a_call_of_python(monkeypatch):
+    run = compiled(lambda weight: F.embedding(INDICES, weight))
+    for format in (Panels(0), Panels(0, 3)):  # Their copies have one shape.
+        weight, values = weights(format)
+        assert_equal(run(weight), values[INDICES])
+    monkeypatch.setattr(FrozenWeight, "__tensor_flatten__", None)
+    assert_equal(run(weight), values[INDICES])
+
+
 def test_copies_are_gathered_into_the_buffer_that_cudnn_reads():
     values = [torch.randn(8, 3).half(), torch.randn(8, 2).half()]
     stack = [FrozenWeight.of(x.clone(), torch.float16, PLAIN.key) for x in values]

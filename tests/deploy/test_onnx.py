@@ -70,6 +70,19 @@ def test_a_transformed_module_keeps_its_length():
     assert_matches(runner(result), model)
 
 
+@pytest.mark.parametrize("route", ["export", "transform"])
+def test_a_batch_norm_after_a_half_layer(route):
+    layers = nn.Sequential(nn.Conv1d(16, 8, 3, padding=1), nn.BatchNorm1d(8), nn.ReLU())
+    model = Net(lambda self, x: self.layers(x.permute(1, 2, 0)), layers=layers)
+    model(*inputs_for(model))
+    if route == "export":
+        result = converted(exported(model.eval(), kernels=False))
+    else:
+        transformed = fxcast.transform(torch.fx.symbolic_trace(model.eval()), kernels=False)
+        result = converted(transformed, inputs_for(model), dynamic_shapes=FREE)
+    assert_matches(runner(result), model)
+
+
 def test_a_transformed_module_of_one_length_is_refused():
     model = Net(lambda self, x: self.fc(x) + torch.ones(6, 1, 1), fc=nn.Linear(16, 4))
     transformed = fxcast.transform(torch.fx.symbolic_trace(model), kernels=False).eval()

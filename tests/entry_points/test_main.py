@@ -1,4 +1,5 @@
 import importlib
+import importlib.util
 import re
 import subprocess
 import sys
@@ -28,6 +29,8 @@ def test_the_command_lists_versions_and_passes_every_kernel():
     assert torch.__version__ in output
     assert re.search("Dynamo: allow recurrent modules +in place", output)
     assert re.search("Inductor: call CPU kernels directly +applied when needed", output)
+    if importlib.util.find_spec("onnxscript"):
+        assert len(re.findall(r"torch\.onnx: .* in place", output)) == 2
     for op in ("linear", "sru", "scan", *CELLS):
         rows = cpu_rows(output, op)
         assert rows

@@ -113,6 +113,24 @@ def replace_ops(module: GraphModule, replacements: Mapping[Op, Op]) -> None:
         inner.recompile()
 
 
+def _in_float32(norm: Op, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = norm(input.float(), *args, **kwargs)
+    if isinstance(result, Tensor):
+        return result.to(input.dtype)
+    return result[0].to(input.dtype), *result[1:]
+
+
+def widen_batch_norms(module: GraphModule) -> None:
+    """ONNX's optimizer folds float32 statistics into a half layer, and the file is then invalid."""
+    for inner in graph_modules(module):
+        for node in inner.graph.nodes:
+            if node.op == "call_function" and nodes.op_name(node) == "batch_norm":
+                operands = nodes.tensors_in([nodes.value(x) for x in node.all_input_nodes])
+                if len({x.dtype for x in operands}) > 1:
+                    _retarget(node, functools.partial(_in_float32, node.target))
+        inner.recompile()
+
+
 def lower(module: GraphModule, keeps_kernels: bool) -> None:
     for inner in graph_modules(module):
         for node in inner.graph.nodes:
@@ -128,4 +146,5 @@ def lower(module: GraphModule, keeps_kernels: bool) -> None:
                 for user in list(node.users):
                     nodes.substitute(user, node, node.args[1])
                 inner.graph.erase_node(node)
+    widen_batch_norms(module)
     replace_ops(module, {} if keeps_kernels else portable.replacements())

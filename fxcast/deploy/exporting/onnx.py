@@ -5,6 +5,7 @@ that `torch.onnx.ops` offers for that computes nothing in torch, so it cannot be
 is put in while the exporter runs. Without fxcast, each layer is a `Scan` with the same results.
 """
 
+import contextvars
 import copy
 import operator
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from torch.fx import GraphModule
 
 from fxcast.analysis import nodes
 from fxcast.cells.layer import Layer
-from fxcast.deploy.exporting.lowering import graph_modules, replace_ops
+from fxcast.deploy.exporting.lowering import graph_modules, replace_ops, widen_batch_norms
 from fxcast.deploy.exporting.request import Request
 from fxcast.diagnose.tracing import as_call
 from fxcast.ops import portable
@@ -40,6 +41,8 @@ _OPS = {
     "rnn_tanh": _Op("RNN", (0,), "Tanh"),
     "rnn_relu": _Op("RNN", (0,), "Relu"),
 }
+_is_transformed = contextvars.ContextVar("is_transformed", default=False)
+"""Of the module that is being exported. Its program need not show that."""
 
 
 def _run_layer(layer: Layer, lengths: Tensor | None) -> Sequence[Tensor]:
@@ -103,10 +106,11 @@ def _is_ours(program: ExportedProgram) -> bool:
 
 
 def _prepare(original: Callable[..., Any], program: ExportedProgram, *args: Any, **kw: Any) -> Any:
-    if _is_ours(program):
+    if _is_transformed.get() or _is_ours(program):
         module = copy.deepcopy(program.graph_module)
         for inner in list(graph_modules(module)):
             _restore_layers(inner)
+        widen_batch_norms(module)
         replace_ops(module, portable.replacements(_run_layer))
         program = exporting.with_graph(program, module)
     return original(program, *args, **kw)
@@ -136,8 +140,12 @@ def _halve_again(model: Any) -> None:
 
 
 def _export(original: Callable[..., Any], model: Any, *call: Any, **options: Any) -> Any:
-    result = original(model, *call, **options)
     is_transformed = isinstance(model, nn.Module) and any(map(record_of, graph_modules(model)))
+    token = _is_transformed.set(is_transformed)
+    try:
+        result = original(model, *call, **options)
+    finally:
+        _is_transformed.reset(token)
     if is_transformed and (shapes := options.get("dynamic_shapes")):
         # The exporter tries again with a fixed size, if that gets it through.
         request = Request.of(model, as_call(*call), shapes)
