@@ -3,10 +3,12 @@
 Hooks and shadows are plain functions of the module, so a copy or a pickle gets its own.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fxcast.runtime import frozen
@@ -88,3 +90,18 @@ def adapt(module: nn.Module) -> None:
         vars(module)[nn_modules.CONVERTER] = functools.partial(_convert, module)
         module.register_state_dict_post_hook(_save_plain)
         module.register_load_state_dict_pre_hook(_keep_frozen)
+
+
+@contextlib.contextmanager
+def thawed(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Inside, the weights of a frozen model are these plain float32 ones."""
+    plain = []
+    with contextlib.ExitStack() as undo:
+        for where in places(model).values():
+            if isinstance(weight := getattr(*where[0]), FrozenWeight):
+                for place in where:
+                    undo.callback(nn_modules.replace_parameter, *place, weight)
+                with torch.inference_mode(False):
+                    replace(where, weight.float_values())
+                plain.append(getattr(*where[0]))
+        yield plain

@@ -240,11 +240,12 @@ def test_a_prepared_model_brings_its_policy(prepare):
     assert_matches(program.module(), model)
 
 
-@pytest.mark.parametrize("prepare", ["compiled", "enabled"])
+@pytest.mark.parametrize("prepare", ["compiled", "enabled", "frozen"])
 def test_torchs_export_of_a_compiled_model_says_what_to_do(prepare):
     model = PREPARED[prepare](Net(lambda self, x: self.mlp(x), mlp=mlp()))
     with pytest.warns(FxcastWarning, match="plain float32.*fxcast.export"):
-        torch.export.export(model, (X,))
+        program = torch.export.export(model, (X,))
+    assert {type(x) for x in program.parameters()} == {nn.Parameter}
 
 
 def test_torchs_export_of_another_backends_model_is_quiet():

@@ -55,6 +55,7 @@ def test_a_program_with_kernels_is_translated_and_left_as_it_is():
     program = exported(model)
     code = program.graph_module.code
     result = converted(program)
+    assert result.ByteSize() < 6000 + 2 * sum(x.numel() for x in model.parameters())
     assert loops_in(result) == {"RNN": 1, "Scan": 1} and program.graph_module.code == code
     assert_matches(runner(result), model)
 
@@ -95,3 +96,10 @@ def test_the_older_exporter_warns_that_it_fixes_an_srus_length():
     transformed = fxcast.transform(torch.fx.symbolic_trace(model), kernels=False)
     with pytest.warns(FxcastWarning, match="fixes the length of an SRU"):
         torch.onnx.export(transformed, inputs_for(model, 2), io.BytesIO(), dynamo=False)
+
+
+def test_the_older_exporter_says_what_to_do_about_kernels():
+    model = Net(lambda self, x: self.rnn(x)[0], rnn=nn.GRU(16, 16)).eval()
+    transformed = fxcast.transform(torch.fx.symbolic_trace(model))
+    with pytest.raises(RuntimeError, match=r"dynamo=False.*fxcast\.export"):
+        torch.onnx.export(transformed, inputs_for(model), io.BytesIO(), dynamo=False)

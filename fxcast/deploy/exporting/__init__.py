@@ -10,6 +10,7 @@ import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -18,6 +19,7 @@ from fxcast import pipeline
 from fxcast.analysis import frozen_models
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
+from fxcast.deploy import frozen_modules
 from fxcast.deploy.exporting import lowering, onnx, program, reminders, tracing, weights
 from fxcast.deploy.exporting.request import Request
 from fxcast.diagnose.tracing import as_call, policy_for, settled_for
@@ -54,7 +56,7 @@ def export(
         chosen = resolve(policy_for(model, policy), fields)
     chosen = frozen_models.policy_for(root, chosen, root.parameters())
     chosen = settled_for(root, chosen, [request.call])
-    with weights.thawed(root) as were_frozen:
+    with torch.inference_mode(False), frozen_modules.thawed(root) as were_frozen:
         if earlier:
             return _finish(request, tracing.by_export(request), chosen, were_frozen)
         return request.attempt(functools.partial(_export, request, chosen, were_frozen))
@@ -98,3 +100,4 @@ def _finish(
 def install() -> None:
     imports.after_import(exporting.EXPORTER, lambda: patches.install(reminders.PATCH))
     imports.after_import(exporting.ONNX_EXPORTER, onnx.install)
+    imports.after_import("torch.onnx", reminders.tell_older_onnx_exporter)

@@ -41,6 +41,8 @@ _OPS = {
     "rnn_tanh": _Op("RNN", (0,), "Tanh"),
     "rnn_relu": _Op("RNN", (0,), "Relu"),
 }
+_SMALLEST_HALVED = 64
+"""In elements. The `Cast` of a smaller weight would take more room than it saves."""
 _is_transformed = contextvars.ContextVar("is_transformed", default=False)
 """Of the module that is being exported. Its program need not show that."""
 
@@ -117,26 +119,30 @@ def _prepare(original: Callable[..., Any], program: ExportedProgram, *args: Any,
 
 
 def _halve_again(model: Any) -> None:
-    """ONNX's optimizer widens a layer's weights for good if they are small."""
+    """ONNX's optimizer widens a half weight for good if it is small."""
     from onnxscript import ir
 
-    graph, names = model.graph, {op.name for op in _OPS.values()}
-    for node in [node for node in graph if node.op_type in names]:
-        for place, weight in enumerate(node.inputs[1:3], 1):
-            if not weight.is_initializer():
-                continue
-            wide = torch.tensor(weight.const_value.numpy())
-            exact = (x for x in map(wide.to, HALF_DTYPES) if torch.equal(x.to(wide.dtype), wide))
-            if (half := next(exact, None)) is None:
-                continue
-            stored = ir.tensor(half, name=f"{weight.name}_half_{node.name}")
-            source = ir.val(stored.name, stored.dtype, half.shape, const_value=stored)
-            graph.register_initializer(source)
-            graph.insert_before(node, cast := ir.node("Cast", [source], {"to": weight.dtype}))
-            cast.name = cast.outputs[0].name = f"{stored.name}_wide"
-            node.replace_input_with(place, cast.outputs[0])
-            if not weight.uses():
-                del graph.initializers[weight.name]
+    for weight in list(model.graph.initializers.values()):
+        if weight.dtype != ir.DataType.FLOAT or len(weight.shape) < 2 or weight.is_graph_output():
+            continue
+        wide = torch.tensor(weight.const_value.numpy())
+        exact = (x for x in map(wide.to, HALF_DTYPES) if torch.equal(x.to(wide.dtype), wide))
+        if wide.numel() < _SMALLEST_HALVED or (half := next(exact, None)) is None:
+            continue
+        stored = ir.tensor(half, name=f"{weight.name}_half")
+        source = ir.val(stored.name, stored.dtype, half.shape, const_value=stored)
+        model.graph.register_initializer(source)
+        cast = ir.node("Cast", [source], {"to": weight.dtype}, name=f"{weight.name}_wide")
+        model.graph.insert_before(model.graph[0], cast)
+        ir.convenience.replace_all_uses_with(weight, cast.outputs[0])
+        del model.graph.initializers[weight.name]
+        cast.outputs[0].name = weight.name
+
+
+def _forget_origins(model: Any) -> None:
+    """A kilobyte for each node, which points into fxcast and not into the user's model."""
+    for node in model.graph.all_nodes():
+        node.metadata_props.clear()
 
 
 def _export(original: Callable[..., Any], model: Any, *call: Any, **options: Any) -> Any:
@@ -152,6 +158,7 @@ def _export(original: Callable[..., Any], model: Any, *call: Any, **options: Any
         request.check(result.exported_program, [_FIXED_BY_A_TRACE])
     if is_transformed or (isinstance(model, ExportedProgram) and _is_ours(model)):
         _halve_again(result.model)
+        _forget_origins(result.model)
     return result
 
 

@@ -1,34 +1,18 @@
 """Which weights a program stores in half: those that only half ops read, and large tables."""
 
-import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
 from fxcast.analysis import weight_reads
 from fxcast.analysis.nodes import op_name, value
-from fxcast.deploy import choice, frozen_modules, uses
+from fxcast.deploy import choice, uses
 from fxcast.deploy.exporting.tracing import Traced
 from fxcast.deploy.uses import Use
 from fxcast.errors import warn
 from fxcast.policy import lists, names, rules
 from fxcast.runtime import casts, frozen
-from fxcast.torch_internals import nn_modules
-
-
-@contextlib.contextmanager
-def thawed(model: nn.Module) -> Iterator[Collection[Tensor]]:
-    """Inside, the weights of a frozen model are these plain float32 ones."""
-    plain = []
-    with contextlib.ExitStack() as undo, torch.inference_mode(False):
-        for places in frozen_modules.places(model).values():
-            if isinstance(weight := getattr(*places[0]), frozen.FrozenWeight):
-                plain.append(frozen.as_parameter(weight.float_values()))
-                for place in places:
-                    undo.callback(nn_modules.replace_parameter, *place, getattr(*place))
-                    nn_modules.replace_parameter(*place, plain[-1])
-        yield plain
 
 
 def _parameters(traced: Traced) -> dict[Tensor, list[Use]]:
