@@ -1,6 +1,5 @@
 """Programs that are hard on a float16 backward, and their gradients' error against float32."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import nn
