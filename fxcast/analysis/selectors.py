@@ -1,5 +1,6 @@
 """Whether a module rule or a pin speaks of a module."""
 
+import unicodedata
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -26,13 +27,18 @@ class Scope(NamedTuple):
                 issubclass(cls, rule) if isinstance(cls, type) else cls in _class_names(rule)
                 for cls in self.classes
             )
-        if any(fnmatchcase(name, rule) for name in lineage(self.name)):
+        if any(fnmatchcase(_composed(name), _composed(rule)) for name in lineage(self.name)):
             return True
         return may_name_class and any(
             _abbreviates(rule, name)
             for cls in self.classes
             for name in (map(qualified, cls.__mro__) if isinstance(cls, type) else [cls])
         )
+
+
+def _composed(name: str) -> str:
+    """An editor may store an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _class_names(root: type) -> set[str]:
@@ -54,9 +60,10 @@ def lineage(name: str) -> list[str]:
 
 def is_pinned_module(name: str, pin: Pin, modules: Collection[str]) -> bool:
     """A pin also holds when a part of its model is compiled, or a wrapper around it."""
-    if pin.module in modules or name == pin.module:
-        return name == pin.module
-    return not name or pin.module.endswith(f".{name}") or name.endswith(f".{pin.module}")
+    pinned = pin.module if pin.module in modules else _composed(pin.module)
+    if pinned in modules or name == pinned:
+        return name == pinned
+    return not name or pinned.endswith(f".{name}") or name.endswith(f".{pinned}")
 
 
 def describe(rule: Selector | Pin) -> str:

@@ -42,6 +42,14 @@ def test_a_class_is_found_by_its_public_name(name, wrap):
     assert dtypes(report, "linear") + dtypes(report, "conv1d") == ["float32", "float16"]
 
 
+@pytest.mark.parametrize(
+    "fields", [{"float_modules": ["de\u0301*"]}, {"pins": [("de\u0301codeur", "linear")]}]
+)
+def test_an_accent_may_be_stored_apart_from_its_letter(fields):
+    model = net(lambda self, x: self.décodeur(self.fc(x)), décodeur=nn.Linear(16, 16))
+    assert dtypes(run(model, compiled, **fields), "linear") == ["float16", "float32"]
+
+
 def test_the_name_of_a_module_goes_before_that_of_a_class():
     model = net(lambda self, x: self.Linear(self.fc(x)), Linear=nn.Linear(16, 16))
     assert dtypes(run(model, compiled, float_modules="Linear"), "linear") == ["float16", "float32"]
