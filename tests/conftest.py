@@ -2,6 +2,7 @@ import gc
 import logging
 import logging.handlers
 import os
+import sys
 
 import pytest
 import torch
@@ -23,6 +24,10 @@ settings.load_profile("seeded")
 
 # By default, Dynamo's many small objects keep the collector busy for a sixth of the time.
 gc.set_threshold(50_000, 20, 20)
+
+# Or each of the many Pythons that the tests start would compile fxcast and hypothesis again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already, and so would the processes that they start.
