@@ -6,7 +6,16 @@ import torch.nn.functional as F
 from torch import nn
 
 from fxcast.analysis.sensitivity import Use
-from tests.programs import EVERY_TRACER, assert_same_program, compiled, net, report_of, rows
+from tests.marks import slow
+from tests.programs import (
+    assert_same_program,
+    compiled,
+    exported,
+    net,
+    report_of,
+    rows,
+    traced,
+)
 
 
 def sample(self, grid):
@@ -102,7 +111,7 @@ def products(report):
     return [row for row in report.rows if row.flops != 0]
 
 
-@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.parametrize("wrap", [compiled, traced, slow(exported)])
 @pytest.mark.parametrize(
     ("use", "forward"), [(use, x) for use in SENSITIVE for x in SENSITIVE[use]]
 )
@@ -111,7 +120,7 @@ def test_a_sensitive_product_is_float32(use, forward, wrap):
     assert use.value in {row.reason for row in products(report)}
 
 
-@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.parametrize("wrap", [compiled, traced, slow(exported)])
 @pytest.mark.parametrize("forward", HARMLESS)
 def test_norms_softmax_and_losses_leave_a_product_in_half(forward, wrap):
     x = rows()

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fxcast.backend import fxcast
 from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch
+from tests.marks import slow, sweep
 
 BATCHES = [[6, 4, 2], [9, 8, 3], [8, 8, 7], [12, 5, 4]]
 
@@ -34,7 +35,7 @@ def shuffled(lengths, is_sorted, turn):
         ("eager", False, torch.tensor, None, 2),
         ("eager", False, list, True, 1),
         ("eager", True, list, None, 2),
-        ("inductor", False, torch.tensor, True, 1),
+        slow("inductor", False, torch.tensor, True, 1),
     ],
 )
 def test_one_graph_packs_any_lengths(compiler, is_sorted, convert, dynamic, graphs):
@@ -121,7 +122,7 @@ USES = {
 }
 
 
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("use", sweep(USES, quick_every=3))
 def test_what_models_do_with_a_packed_sequence(use):
     def run(module, input, lengths):
         return USES[use](module, rnn.pack_padded_sequence(input, lengths, enforce_sorted=False))

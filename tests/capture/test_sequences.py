@@ -11,6 +11,7 @@ from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
 from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch, assert_near
+from tests.marks import slow
 
 KINDS = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
 
@@ -86,15 +87,11 @@ def check_case(case, compiler):
     assert (len(compiled.graphs), compiled.count(kind)) == (1, 1)
 
 
-@settings(max_examples=25)
-@given(cases())
-def test_every_option_matches_float64(case):
-    check_case(case, "eager")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("compiler", "examples"), [("aot_eager", 20), ("inductor", 3)])
-def test_every_option_matches_float64_under_a_compiler(compiler, examples):
+@pytest.mark.parametrize(
+    ("compiler", "examples"),
+    [("eager", 8), slow("eager", 25), slow("aot_eager", 20), slow("inductor", 3)],
+)
+def test_every_option_matches_float64(compiler, examples):
     settings(max_examples=examples)(given(cases())(lambda case: check_case(case, compiler)))()
 
 

@@ -80,6 +80,7 @@ def test_a_patch_that_steps_aside_is_shown(monkeypatch, capsys, arguments, statu
     assert re.search("example +stepped aside: .*'gone'", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.generates
 def test_workers_find_what_one_process_finds():
     checks = list(checks_for(torch.device("cpu")))[::9]

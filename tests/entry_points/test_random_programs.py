@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import fxcast
 from fxcast.runtime import casts
+from tests.marks import slow
 from tests.programs import assert_same_program, compiled, exported, net, rows, traced
 
 # Every value is 16x16, and every op is smooth, so that rounding cannot flip a gradient.
@@ -78,7 +79,7 @@ def assert_no_cast_is_redundant(gm, has_writes):
         assert not {node.args[0] for node in narrows} & {*narrows, *widens}
 
 
-@pytest.mark.parametrize(("wrap", "examples"), [(traced, 150), (compiled, 40), (exported, 15)])
+@pytest.mark.parametrize(("wrap", "examples"), [(traced, 150), (compiled, 40), slow(exported, 15)])
 def test_random_program_is_the_float32_program(wrap, examples):
     @settings(max_examples=examples)
     @given(steps, st.lists(recent, min_size=1, max_size=3))

@@ -21,7 +21,7 @@ WEIGHT = 1e-9
 def curve(model, wrap, loss_of, batches, rate):
     model = copy.deepcopy(model)
     wrapped, losses = wrap(model), []
-    optimizer = torch.optim.Adam(model.parameters(), rate, eps=1e-8 * WEIGHT)
+    optimizer = torch.optim.Adam(model.parameters(), rate, eps=1e-8 * WEIGHT, fused=True)
     for batch in batches:
         optimizer.zero_grad()
         loss = loss_of(wrapped, batch)

@@ -9,6 +9,7 @@ from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fxcast
+from tests.marks import slow
 from tests.programs import (
     EVERY_TRACER,
     assert_same_program,
@@ -43,7 +44,7 @@ def test_checkpointed_body_is_planned(wrap, options):
 
 
 @pytest.mark.parametrize("wrap", [compiled, functionalized, exported])
-@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("sign", [1, slow(-1)])
 def test_branches_of_cond_are_planned(wrap, sign):
     def forward(self, x):
         return torch.cond(x.sum() > 0, lambda h: self.block(h), lambda h: h.cos(), (self.fc(x),))
@@ -108,7 +109,7 @@ def test_values_cross_a_graph_break_in_float32():
     assert (report.graphs, report.half_flops_share) == (2, 1)
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("compiler", ["aot_eager", slow("inductor")])
 def test_one_graph_serves_dynamic_shapes(compiler):
     def forward(self, x):
         h = self.fc(x).view(x.shape[0], -1, 16)
@@ -125,7 +126,7 @@ def test_one_graph_serves_dynamic_shapes(compiler):
     assert fxcast.report().graphs == 1
 
 
-@pytest.mark.parametrize("wrap", [*EVERY_TRACER, inductor])
+@pytest.mark.parametrize("wrap", [*EVERY_TRACER, slow(inductor)])
 def test_channels_last_is_kept(wrap):
     layers = nn.Sequential(
         nn.Conv2d(3, 8, 3), nn.SiLU(), nn.AvgPool2d(2), nn.ConvTranspose2d(8, 4, 2)

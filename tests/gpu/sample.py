@@ -1,8 +1,9 @@
-"""A pytest plugin that keeps every fifth test. That is enough to show that a stage works."""
+"""A pytest plugin that keeps a few tests. That is enough to show that a stage works."""
 
 import pytest
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    items[:] = items[::5]
+    """Every fifth of those that only the stages run, or else the first."""
+    items[:] = [item for item in items if item.path.name.startswith("check_")][::5] or items[:1]

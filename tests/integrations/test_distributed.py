@@ -1,6 +1,7 @@
 """DDP, FSDP2 and tensor parallelism on two gloo ranks on loopback, against one float32 process."""
 
 import copy
+import multiprocessing
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import fxcast
+from tests.marks import slow
 from tests.programs import compiled, error
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -128,36 +130,38 @@ def split_tensors_beside_one_process(shape, keeps_dtensors, enables=False, **opt
     assert {row.dtype for row in fxcast.report().rows if row.op == "linear"} == {"float16"}
 
 
-def run_tensor_parallel_rank(rank, store, compiler):
-    os.environ.update(LOOPBACK)
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    split_tensors_beside_one_process((1, 2), True, compiler=compiler)
-    split_tensors_beside_one_process((1, 2), False, enables=True, compiler=compiler)
-    split_tensors_beside_one_process((2, 1), False, compiler=compiler)
-    if compiler != "inductor":  # These are the products and the scales that a GPU gets.
-        split_tensors_beside_one_process((1, 2), True, compiler=compiler, kernels=False)
-    dist.destroy_process_group()
+def one_of_each_kind(rank):
+    train_beside_one_process(rank, with_ddp, compiler="aot_eager")
+    train_beside_one_process(rank, with_fsdp, enables=True, compiler="aot_eager")
+    # These are the products and the scales that a GPU gets.
+    split_tensors_beside_one_process((1, 2), True, compiler="aot_eager", kernels=False)
 
 
-def run_rank(rank, store, compiler):
-    os.environ.update(LOOPBACK)
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
-    train_beside_one_process(rank, with_ddp, compiler=compiler)
+def all_under_inductor(rank):
+    train_beside_one_process(rank, with_ddp, compiler="inductor")
     for weight_cache in ("auto", "frozen"):
-        train_beside_one_process(rank, with_fsdp, compiler=compiler, weight_cache=weight_cache)
+        train_beside_one_process(rank, with_fsdp, compiler="inductor", weight_cache=weight_cache)
     for parallelize in (with_ddp, with_fsdp):
-        train_beside_one_process(rank, parallelize, enables=True, compiler=compiler)
+        train_beside_one_process(rank, parallelize, enables=True, compiler="inductor")
+    split_tensors_beside_one_process((1, 2), True, compiler="inductor")
+    split_tensors_beside_one_process((1, 2), False, enables=True, compiler="inductor")
+    split_tensors_beside_one_process((2, 1), False, compiler="inductor")
+
+
+def run_rank(rank, store, checks):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    checks(rank)
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
-@pytest.mark.parametrize("run", [run_rank, run_tensor_parallel_rank])
-def test_two_ranks_train_as_one_process(tmp_path, run, compiler):
-    torch.multiprocessing.spawn(run, (tmp_path / "store", compiler), nprocs=2)
+@pytest.mark.parametrize("checks", [one_of_each_kind, slow(all_under_inductor)])
+def test_two_ranks_train_as_one_process(tmp_path, checks):
+    multiprocessing.set_forkserver_preload([__name__, "fxcast.backend"])  # Once for both ranks.
+    torch.multiprocessing.start_processes(
+        run_rank, (tmp_path / "store", checks), nprocs=2, start_method="forkserver"
+    )
 
 
 @pytest.mark.slow

@@ -70,14 +70,17 @@ def test_reduce_overhead_mode():
 
 
 COUNT_CACHE_HITS = """
-import sys, torch, fxcast.backend
-if sys.argv[2:]:
-    fxcast.compilers.source_hash = lambda: "another version"
+import sys, torch, fxcast.compilers
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GRUCell(8, 8))
-compiled = torch.compile(model, backend="fxcast", options={"dtype": sys.argv[1]})
-compiled(torch.ones(2, 8)).sum().backward()
-counters = torch._dynamo.utils.counters
-print(counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"])
+counts = torch._dynamo.utils.counters
+for dtype, _, edit in (run.partition(" ") for run in sys.argv[1:]):
+    if edit:
+        fxcast.compilers.source_hash = lambda: "another version"
+    compiled = torch.compile(model, backend="fxcast", options={"dtype": dtype})
+    compiled(torch.ones(2, 8)).sum().backward()
+    print(counts["aot_autograd"]["autograd_cache_hit"] + counts["inductor"]["fxgraph_cache_hit"])
+    torch.compiler.reset()
+    counts.clear()
 """
 
 
@@ -86,10 +89,11 @@ def test_disk_cache_serves_only_the_same_policy_and_version(tmp_path):
     def hits(*args):
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
         command = [sys.executable, "-c", COUNT_CACHE_HITS, *args]
-        return int(subprocess.check_output(command, env=environment))
+        return list(map(int, subprocess.check_output(command, env=environment).split()))
 
+    assert hits("half") == [0]
     # The whole, its forward and its backward each count one.
-    assert [hits("half"), hits("half"), hits("bf16"), hits("half", "edited")] == [0, 3, 0, 0]
+    assert hits("half", "bf16", "half", "half edited") == [3, 0, 3, 0]
 
 
 @pytest.mark.slow

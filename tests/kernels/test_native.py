@@ -22,6 +22,7 @@ from fxcast.ops.sru_scan import sru_scan
 from tests.kernels.native_support import assert_accurate, kernel_threads
 from tests.kernels.test_rnn import run_fxcast
 from tests.kernels.test_sru import plain_scan
+from tests.marks import slow
 
 ROOT = Path(__file__).parents[2]
 
@@ -88,7 +89,10 @@ NUMERIC_TESTS = (
 )
 
 
-@pytest.mark.parametrize("build", [name for name in runnable_builds() if name != default_build()])
+OTHER_BUILDS = [name for name in runnable_builds() if name != default_build()]
+
+
+@pytest.mark.parametrize("build", [*OTHER_BUILDS[:1], *map(slow, OTHER_BUILDS[1:])])
 def test_other_builds_pass_the_numeric_tests(build):
     others = [f"tests/kernels/test_{name}.py" for name in ("linear", "rnn", "native")]
     run_python("-m", "pytest", *NUMERIC_TESTS, *others, FXCAST_CPU=build)

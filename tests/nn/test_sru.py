@@ -18,6 +18,7 @@ from tests.capture.helpers import (
     assert_near,
     results_and_gradients,
 )
+from tests.marks import slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:Running SRU on CPU", "ignore:.*is deprecated")
 
@@ -169,7 +170,7 @@ def test_autocast_keeps_the_cell_in_float32(dtype, half_output):
     assert_near([hidden.float(), *rest], expected, 4 * torch.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("packed", [slow(False), True])
 def test_one_compiled_graph_serves_every_length(packed):
     model = SRU(5, 4, bidirectional=True, layer_norm=True, nn_rnn_compatible_return=True)
     compiled = Compiled(model, dynamic=True)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 import fxcast
 from fxcast.runtime import casts
+from tests.marks import slow
 from tests.passes.gradients import PROGRAMS
 from tests.programs import (
     compiled,
@@ -112,7 +113,7 @@ def test_a_weight_that_is_swapped_in_later_keeps_its_ops(layer, kind):
     assert error(wrapped(x, x)[0], model(x, x)[0]) < 1e-6
 
 
-@pytest.mark.parametrize("wrap", [traced, compiled, functionalized, inductor])
+@pytest.mark.parametrize("wrap", [traced, compiled, functionalized, slow(inductor)])
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.Linear])
 def test_a_subclass_with_no_ops_of_its_own_runs_in_half(layer, wrap):
     model = net(lambda self, x: self.layer(x)[0], layer=layer(16, 16))
@@ -175,7 +176,7 @@ def sru_that_gives_half():
     return net(lambda self, x: self.fc(self.sru(x[:, None])[0]), sru=sru)
 
 
-@pytest.mark.parametrize("fields", [{}, {"dtype": "bf16"}, {"kernels": False}])
+@pytest.mark.parametrize("fields", [{}, slow({"dtype": "bf16"}), slow({"kernels": False})])
 @pytest.mark.parametrize("program", [*PROGRAMS.values(), sru_that_gives_half])
 def test_plain_operands_are_taken_in_half(program, fields):
     """Taking the float32 ones would pass any test of accuracy."""

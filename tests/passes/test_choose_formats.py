@@ -14,11 +14,12 @@ from torch import nn
 import fxcast
 from fxcast.kernels.cpu import native
 from fxcast.runtime import cache
+from tests.marks import slow
 from tests.programs import (
-    EVERY_TRACER,
     assert_same_program,
     compiled,
     error,
+    exported,
     functionalized,
     inductor,
     net,
@@ -148,7 +149,7 @@ PLAIN = {
 }
 
 
-@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.parametrize("wrap", [compiled, traced, slow(exported)])
 @pytest.mark.parametrize("name", PACKED | PLAIN)
 def test_a_weight_is_packed_if_every_use_reads_a_block_of_it(name, wrap, kernels):
     model, x = with_weight((PACKED | PLAIN)[name]), torch.randn(4, 32, requires_grad=True)
@@ -188,7 +189,7 @@ def test_any_blocks_give_the_same_results_with_and_without_the_cache(blocks, is_
     assert_cache_does_not_show(model, torch.randn(5, 40, requires_grad=True))
 
 
-@pytest.mark.parametrize("wrap", EVERY_TRACER)
+@pytest.mark.parametrize("wrap", [compiled, traced, slow(exported)])
 @pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:The tensor attributes")
 def test_cells_and_sequences_of_any_size_share_their_panels(wrap, kernels):
     def forward(self, x):

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from tests.marks import slow
 from tests.programs import (
     EVERY_TRACER,
     assert_same_program,
@@ -69,7 +70,7 @@ def test_transformer(wrap):
     assert assert_same_program(model, args, wrap).half_flops_share == 1
 
 
-@pytest.mark.parametrize("wrap", [compiled, traced, exported])
+@pytest.mark.parametrize("wrap", [compiled, traced, slow(exported)])
 @pytest.mark.parametrize("norm_first", [False, True])
 @pytest.mark.parametrize("masks", ["none", "padding", "both"])
 def test_encoder_layer_on_its_inference_fast_path(wrap, norm_first, masks):

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fxcast
 from fxcast import amp
 from fxcast.runtime import scales
+from tests.marks import slow
 from tests.passes.gradients import (
     PROGRAMS,
     SIZES,
@@ -32,10 +33,9 @@ def stock_kernels(model, args=(), **options):
     return compiled(model, kernels=False, **options)
 
 
-SWEPT = [pytest.param(wrap, marks=pytest.mark.slow) for wrap in (functionalized, exported)]
-
-
-@pytest.mark.parametrize("wrap", [compiled, stock_kernels, traced, *SWEPT])
+@pytest.mark.parametrize(
+    "wrap", [compiled, stock_kernels, traced, slow(functionalized), slow(exported)]
+)
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_size_of_the_loss_does_not_matter(name, wrap):
     assert worst_error(PROGRAMS[name](), [rows()], wrap) < 1e-2
@@ -177,7 +177,7 @@ def test_a_bias_gradient_stays_in_float32_without_the_scale_too(wrap, monkeypatc
     assert model[0].bias.grad.eq(70_001).all()
 
 
-@pytest.mark.parametrize("wrap", [compiled, stock_kernels, functionalized])
+@pytest.mark.parametrize("wrap", [compiled, stock_kernels, slow(functionalized)])
 @pytest.mark.parametrize("name", ["residual", "convolutions", "attention", "lstm"])
 def test_zeros_stay_zeros_and_a_bad_batch_shows(name, wrap):
     model, x = PROGRAMS[name](), rows()

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.marks import slow
 from tests.programs import (
-    HALVES,
     Casts,
     assert_same_program,
     compiled,
@@ -31,17 +31,19 @@ def test_repeated_weight_and_activation_are_cast_once(wrap, kernels):
     assert report_of(wrapped).casts_shared >= 9 + 4 + 4
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("dtype", "uses"), [(torch.bfloat16, 301), slow(torch.float16, 2101)])
 @pytest.mark.parametrize("weight_cache", ["off", "auto"])
-def test_gradient_of_3000_uses_is_3000(dtype, weight_cache):
+def test_gradient_of_many_uses_is_their_count(dtype, uses, weight_cache):
+    """A sum of ones stops at 256 in bfloat16, and at 2048 in float16."""
+
     def forward(self, x):
-        return torch.stack([self.one(x) for _ in range(3000)]).sum()
+        return torch.stack([self.one(x) for _ in range(uses)]).sum()
 
     model = net(forward, one=nn.Linear(1, 1, bias=False))
     nn.init.ones_(model.one.weight)
     x = torch.ones(1, 1, requires_grad=True)
     traced(model, dtype=dtype, weight_cache=weight_cache)(x).backward()
-    assert model.one.weight.grad.item() == x.grad.item() == 3000
+    assert model.one.weight.grad.item() == x.grad.item() == uses
 
 
 @pytest.mark.parametrize("kernels", [True, False])

@@ -9,6 +9,7 @@ from torch import nn
 
 import fxcast
 from fxcast.kernels.cpu import has_half_arithmetic
+from tests.marks import slow
 from tests.programs import (
     EVERY_TRACER,
     HALVES,
@@ -33,7 +34,7 @@ def model_in(dtype):
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")
-@pytest.mark.parametrize("wrap", [*EVERY_TRACER, inductor])
+@pytest.mark.parametrize("wrap", [*EVERY_TRACER, slow(inductor)])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_it_is_the_same_program_on_faster_kernels(dtype, wrap):
     x, tolerance = rows(dtype=dtype, requires_grad=True), 8 * torch.finfo(dtype).eps

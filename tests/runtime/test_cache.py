@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxcast.runtime import cache
+from tests.marks import slow
 
 
 @pytest.fixture(autouse=True, params=["host", "device"])
@@ -292,7 +293,9 @@ def test_a_new_weight_never_gets_the_copy_of_a_dead_one():
     assert cache.statistics() == (0, 50, 0, 0)
 
 
-@pytest.mark.parametrize("shape", [(768, 768), (64, 1000), (3072, 768), (7, 4096), (100, 147)])
+@pytest.mark.parametrize(
+    "shape", [(768, 768), (64, 1000), slow((3072, 768)), (7, 4096), (100, 147)]
+)
 def test_a_write_to_any_block_of_over_a_twentieth_is_seen(shape):
     weight = parameter(*shape)
     for dim, size in enumerate(shape):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fxcast.runtime import cache
+from tests.marks import slow
 from tests.runtime.test_cache_models import (
     Computed,
     assert_equal,
@@ -46,7 +47,8 @@ def test_100_calls_before_one_backward_hold_one_copy(compiler, kind):
 
 
 @each_route
-def test_memory_is_flat_over_1000_steps(route):
+@pytest.mark.parametrize("many", [50, slow(1000)])
+def test_memory_is_flat_over_many_steps(route, many):
     model, x = mlp(), torch.randn(4, 16)
     function, optimizer = route(model), torch.optim.SGD(model.parameters(), 1e-3, fused=True)
 
@@ -60,7 +62,7 @@ def test_memory_is_flat_over_1000_steps(route):
         gc.collect()
         return cache.statistics().bytes, sum(type(x) is torch.Tensor for x in gc.get_objects())
 
-    assert live_tensors_after(2) == live_tensors_after(1000)
+    assert live_tensors_after(2) == live_tensors_after(many)
 
 
 @each_route

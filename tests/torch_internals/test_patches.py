@@ -12,6 +12,7 @@ import fxcast.backend
 from fxcast import amp
 from fxcast.errors import FxcastWarning
 from fxcast.torch_internals import patches
+from tests.marks import sweep
 from tests.programs import error, net
 
 OURS = [patch for patch in patches.known.values() if patch.relies_on]
@@ -68,7 +69,7 @@ class Doubling(torch.autograd.Function):
 
 
 @pytest.mark.filterwarnings("ignore:.*Dynamo does not know how")
-@pytest.mark.parametrize("patch", OURS, ids=lambda patch: patch.name)
+@pytest.mark.parametrize("patch", sweep(OURS, quick_every=6), ids=lambda patch: patch.name)
 def test_results_hold_without_a_patch(withdrawn, patch):
     def forward(self, x):
         with amp.disable_casts():

@@ -27,6 +27,7 @@ from tests.kernels.cuda.cases import (
 from tests.kernels.cuda.compiler import SHARED_MEMORY, TENSOR_CORES, Driver
 from tests.kernels.cuda.stand_ins import use_cuda_code_on_the_cpu
 from tests.kernels.scan import bodies
+from tests.marks import slow
 
 PACKED = {"batch_sizes": [3, 2], "directions": 2}
 BFLOAT16 = {"dtype": torch.bfloat16}
@@ -34,8 +35,7 @@ EVERY_SRU_OPTION = dict.fromkeys(["step_weights", "scale", "dropout", "padding",
 
 
 def cases(quick, sweep):
-    slow = [pytest.param(*case, marks=pytest.mark.slow) for case in sweep if case not in quick]
-    return quick + slow
+    return quick + [slow(*case) for case in sweep if case not in quick]
 
 
 @pytest.fixture
@@ -71,8 +71,9 @@ def assert_fits(launched, architecture, names):
 @pytest.mark.parametrize(
     ("architecture", "kind", "options"),
     cases(
-        [(75, "lstm", {"projection": 3, **PACKED}), (100, "gru", {"steps": 1, "size": 1})],
+        [(100, "gru", {"steps": 1, "size": 1})],
         [
+            (75, "lstm", {"projection": 3, **PACKED}),
             *((architecture, "lstm", {"size": 256}) for architecture in (75, 80, 90, 100)),
             (75, "gru", {"bias": False, **BFLOAT16}),
             (80, "rnn_tanh", {"dtype": torch.float32}),
@@ -137,7 +138,7 @@ def test_sru_kernels_load_ahead_and_do_not_spill(launched, architecture, options
         assert len(binary.stalled_loads("STG")) < len(binary.loads()) / 4, binary.name
 
 
-@pytest.mark.parametrize("architecture", [pytest.param(90, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("architecture", [slow(90)])
 def test_kernels_compile_for_inference(launched, architecture):
     for route in ("on_chip", "per_step"):
         for kind in CELLS:
@@ -214,7 +215,7 @@ def test_generated_kernels_do_not_spill(launched, architecture, step, shapes):
 
 
 @pytest.mark.generates
-@pytest.mark.parametrize("architecture", [pytest.param(90, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("architecture", [slow(90)])
 def test_every_op_of_a_step_compiles(launched, architecture):
     x = Access(Buffer(0, Role.STATE, 5), 0, (1,))
     outputs = [Buffer(1 + i, Role.STATE, 5) for i in range(len(pointwise.OPS))]

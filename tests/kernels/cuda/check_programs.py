@@ -46,9 +46,9 @@ def decode(self, x):
 
 
 CELLS = {
+    "stack": lambda: nn.LSTM(16, 12, 2, bidirectional=True, proj_size=8),
     "lstm": lambda: nn.LSTMCell(16, 16),
     "gru": lambda: nn.GRUCell(16, 16, bias=False),
-    "stack": lambda: nn.LSTM(16, 12, 2, bidirectional=True, proj_size=8),
 }
 
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.marks import slow
+
 HERE = Path(__file__).parent
 
 
@@ -46,9 +48,15 @@ def triton():
     require(importlib.util.find_spec("triton"), "Triton")
 
 
-def test_kernels_match_float64_in_the_interpreter(triton):
+def quick_and_slow(quick):
+    """Runs the checks that match this expression, and under `-m slow` all others."""
+    return pytest.mark.parametrize("matching", [quick, slow(f"not ({quick})")], ids=["few", "rest"])
+
+
+@quick_and_slow("not (test_any_ or every_option or packed_bidirectional)")
+def test_kernels_match_float64_in_the_interpreter(triton, matching):
     files = "check_interpreted.py", HERE / "check_generated.py"
-    run_checks(*files, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    run_checks(*files, "-k", matching, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
 def test_kernels_compile_to_good_code(triton):
@@ -71,11 +79,12 @@ def build_fake_cuda(library):
     )
 
 
-def test_models_trace_and_launch_little_with_fake_cuda_tensors(tmp_path, triton):
+@quick_and_slow("at_any_length and lstm or one_cudnn_call or three_launches and RNNCell")
+def test_models_trace_and_launch_little_with_fake_cuda_tensors(tmp_path, triton, matching):
     setup = "pass"
     if not torch.cuda.is_available():
         build_fake_cuda(library := str(tmp_path / "fake_cuda.so"))
         setup = (
             f"import ctypes; c = ctypes.CDLL({library!r}); import torch; c.install_idle_device()"
         )
-    run_checks("check_traced.py", HERE / "check_launches.py", setup=setup)
+    run_checks("check_traced.py", HERE / "check_launches.py", "-k", matching, setup=setup)

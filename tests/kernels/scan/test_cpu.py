@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from tests.kernels.native_support import kernel_threads
 from tests.kernels.scan.accuracy import assert_ops_match_torch
 from tests.kernels.scan.bodies import assert_matches_float64, random_case, register
-from tests.kernels.test_native import default_build, run_python, runnable_builds
+from tests.kernels.test_native import OTHER_BUILDS, run_python
 
 pytestmark = pytest.mark.generates
 
@@ -51,7 +51,7 @@ def test_each_op_has_torchs_accuracy_and_its_nan_and_infinities():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("build", [name for name in runnable_builds() if name != default_build()])
+@pytest.mark.parametrize("build", OTHER_BUILDS)
 def test_other_builds_pass_these_tests(build):
     tests = "each_op or random_step or with_products"
     run_python("-m", "pytest", "-qx", "-pno:cacheprovider", "-k", tests, __file__, FXCAST_CPU=build)
