@@ -51,6 +51,19 @@ def test_it_gives_what_the_plain_loop_gives_at_any_strides(key, length):
     assert torch.autograd.grad(actual[0].sum(), constants, allow_unused=True)[1] is None
 
 
+def test_a_large_output_is_stacked_like_a_small_one():
+    def running(total, row):
+        return total + row, total * row
+
+    total, rows = torch.zeros(300_000, dtype=torch.float64), torch.randn(3, 300_000).double()
+    with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
+        fake = mode.from_tensor(total)
+    body = Body(running, [fake, fake], states=1, rows=1, outputs=[fake])
+    key = scan.register(body, functools.partial(loop, running), Settings(None, generates=False))
+    expected = loop(running, 3, [total], [rows], [])
+    torch.testing.assert_close(scan.scan(key, 3, [total], [rows], [], []), list(expected))
+
+
 def test_its_derivatives_match_finite_differences(key):
     (hidden, count), (rows,), (weight, unused) = operands()
 

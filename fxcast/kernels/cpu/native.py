@@ -21,6 +21,8 @@ _BUILDS = {
 }
 """The CPU features that each build needs, fastest first."""
 
+_HUGE_PAGE = 2 << 20
+
 _HALF_FEATURES = {
     torch.float16: ("amx_fp16", "avx512_fp16", "fp16_arith"),
     torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"),
@@ -114,6 +116,19 @@ def library() -> ModuleType:
     if module is None:
         raise RuntimeError(detail)
     return module
+
+
+def new_result(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Memory that torch's ops will fill. Its page faults can take longer than a scan's steps."""
+    result = like.new_empty(shape)
+    if (
+        type(result) is torch.Tensor
+        and result.is_cpu
+        and result.nbytes > _HUGE_PAGE
+        and is_loaded()
+    ):
+        library().prefer_huge_pages(result.data_ptr(), result.nbytes)
+    return result
 
 
 def describe() -> str:

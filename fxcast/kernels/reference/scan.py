@@ -17,6 +17,7 @@ def scan(
     rows: Sequence[Tensor],
     constants: Sequence[Any],
     is_reversed: bool,
+    new_empty: Callable[[Tensor, tuple[int, ...]], Tensor] = Tensor.new_empty,
 ) -> list[Tensor]:
     """The last states, and each output stacked in the order of the rows. All are new tensors.
 
@@ -30,7 +31,7 @@ def scan(
             results = step([*states, *row, *constants])
             states = results[:count]
             steps.append(results[count:])
-        stacks = stacks or [output.new_empty((length, *output.shape)) for output in steps[0]]
+        stacks = stacks or [new_empty(output, (length, *output.shape)) for output in steps[0]]
         for stack, outputs in zip(stacks, zip(*steps[::direction], strict=True), strict=True):
             torch.stack(outputs, out=stack[run])
     return [*(state.clone() for state in states), *stacks]

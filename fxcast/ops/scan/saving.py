@@ -22,6 +22,7 @@ _CHEAP_NAMES = """
 """
 _CHEAP = frozenset(f"aten::{name}" for name in _CHEAP_NAMES.split()) | {"fxcast::peak"}
 """Beside views and pointwise ops."""
+_ACTIVATIONS = ("aten::sigmoid", "aten::tanh")
 _SOURCE, _SINK = -1, -2
 
 
@@ -38,11 +39,16 @@ def _is_cheap(node: Node) -> bool:
 
 
 def _cost(node: Node, rows: Collection[Node]) -> float:
-    """A view would keep all of its base. A row needs no copy, so it wins a tie."""
+    """A view would keep all of its base. In a tie, a row wins, since it needs no copy.
+
+    Next comes an activation in float64, which is slow to compute again.
+    """
     if not graphs.is_tensor(node) or graphs.is_view(node):
         return math.inf
     traced = node.meta["val"]
-    return fakes.size_hint(traced.numel()) * traced.element_size() + (node not in rows)
+    is_slow = traced.dtype == torch.float64 and aten.operator_name(node.target) in _ACTIVATIONS
+    rank = -2 if node in rows else -1 if is_slow else 1
+    return 4 * fakes.size_hint(traced.numel()) * traced.element_size() + rank
 
 
 def cheapest(

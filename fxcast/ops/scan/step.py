@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from fxcast.errors import summary
+from fxcast.kernels.cpu.native import new_result
 from fxcast.kernels.reference import scan as reference
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.ops import fallback
@@ -77,7 +78,7 @@ class _EachStep:
     def scan(self, arguments: Sequence[Any], length: int, is_reversed: bool) -> list[Tensor]:
         states, rows, constants = _grouped(self._states, self._rows, arguments)
         function = self._function_for([*states, *(tensor[0] for tensor in rows), *constants])
-        return reference.scan(function, length, states, rows, constants, is_reversed)
+        return reference.scan(function, length, states, rows, constants, is_reversed, new_result)
 
 
 class _Inductor(_EachStep):

@@ -117,6 +117,11 @@ inline void call_scan(Arguments args) {
   });
 }
 
+inline void call_prefer_huge_pages(Arguments args) {
+  void* data = reinterpret_cast<void*>(args.index());
+  prefer_huge_pages(data, args.index());
+}
+
 inline bool call_are_as_noted(Arguments args) {
   PyObject *version_of = args.take(), *notes = args.take(), *copies = args.take();
   return are_as_noted(version_of, notes, copies, args.take());
@@ -150,6 +155,7 @@ inline PyObject* create_module(const char* name) {
       method<call_sru_forward>("sru_forward"),
       method<call_sru_backward>("sru_backward"),
       method<call_scan>("scan"),
+      method<call_prefer_huge_pages>("prefer_huge_pages"),
       method<call_are_as_noted>("are_as_noted"),
       {"uses_openmp", [](PyObject*, PyObject*) { return PyBool_FromLong(bool(pool)); }, METH_NOARGS,
        nullptr},
