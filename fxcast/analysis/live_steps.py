@@ -147,7 +147,6 @@ def live_steps(loop: Loop) -> dict[Node, Span | None]:
                 read = _steps_read(item, 0, 1, reached)
                 sources += [(result, _span(*ends, loop.traced_length)) for ends in read]
     updates = dict(zip(loop.operands(Group.STATES), loop.results, strict=False))
-    updates = dict(zip(loop.operands(Group.STATES), loop.results, strict=False))
     entered = step.spread([(loop.graph.output_node(), EVERY_STEP)], {})
     spans = step.spread(sources, updates)
     return {node: spans.get(node) for node in entered}

@@ -110,6 +110,16 @@ def entropy_and_a_head_that_leaves_the_step(cell, x):
     return torch.stack(outputs[1:])
 
 
+@into(LOOPS)
+def popped_output_of_a_hypotenuse(cell, x):
+    h, outputs = x[0] * 0, []
+    for step in x:
+        outputs.append(torch.hypot(h[0], h[1]))
+        h = cell(step, h)
+    outputs.pop(0)
+    return torch.stack(outputs)
+
+
 class _Penalized(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

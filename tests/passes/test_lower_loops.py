@@ -254,6 +254,24 @@ def test_an_operand_may_be_written_after_the_loop():
     assert is_one_scan()
 
 
+def test_the_rows_may_come_from_inference_mode():
+    def forward(self, inputs):
+        voltage = self.fc.bias.expand_as(inputs[0])
+        for row in inputs:
+            voltage = (voltage / 2 + row).tanh()
+        return voltage
+
+    with torch.inference_mode():
+        inputs = steps()
+    model = net(forward)
+    compiled = torch.compile(model, backend="fxcast", options={"compiler": "eager"})
+    found, expected = (
+        torch.autograd.grad(run(inputs).sum(), model.fc.bias) for run in (compiled, model)
+    )
+    torch.testing.assert_close(found, expected)
+    assert is_one_scan()
+
+
 def test_a_float_that_changes_between_calls_is_not_stale():
     model = looping(lambda self, h, x: (F.leaky_relu(h + x, self.slope), h))
     call = torch.compile(model, backend="fxcast", dynamic=True, options={"compiler": "eager"})

@@ -172,6 +172,20 @@ def _set_item(tx: Any, instruction: Any) -> bool:
     return False
 
 
+def _delete_item(tx: Any, instruction: Any) -> bool:
+    if not symbolic(outputs := tx.stack[-2], Outputs):
+        return False
+    outputs.pop(tx.popn(2)[1])
+    return True
+
+
+def _delete_local(tx: Any, instruction: Any) -> bool:
+    """Dynamo would ask for its value."""
+    if is_ours := symbolic(tx.symbolic_locals.get(instruction.argval)):
+        del tx.symbolic_locals[instruction.argval]
+    return is_ours
+
+
 def _resolve_key(tx: Any, container: Variable, key: Variable) -> bool:
     if not (moving := list(filter(indexing.moves, indexing.parts_of(key)))):
         return False
@@ -243,6 +257,8 @@ _HANDLERS: dict[str, Handler] = {
     "BUILD_SLICE": _build_slice,
     "BINARY_SUBSCR": _get_item,
     "STORE_SUBSCR": _set_item,
+    "DELETE_SUBSCR": _delete_item,
+    "DELETE_FAST": _delete_local,
     "LOAD_ATTR": _load_attribute,
     "LOAD_METHOD": _load_attribute,
     "STORE_ATTR": _store_attribute,

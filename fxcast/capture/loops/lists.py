@@ -15,6 +15,9 @@ from fxcast.capture.loops.escaping import EscapingList
 from fxcast.reporting import unrolled
 from fxcast.reporting.unrolled import Reason
 
+_MOST_POPS = 3
+"""More are the sign of a loop that empties the list, and so is traced for one length."""
+
 
 class Block(NamedTuple):
     """Consecutive items, stacked."""
@@ -47,7 +50,7 @@ class Outputs(Symbolic):
     def __init__(self, site: Site, parts: Sequence[Part]) -> None:
         super().__init__()
         self.site, self.parts = site, tuple(parts)
-        self.is_iterated = False
+        self.is_iterated, self._pops = False, 0
 
     def misfit(self) -> Misfit:
         return Misfit(self.site, Reason.OUTPUTS)
@@ -94,6 +97,23 @@ class Outputs(Symbolic):
         self._check_whole()
         flipped = (self._flipped(x) if type(x) is Block else x for x in reversed(self.parts))
         self._become(list(flipped))
+
+    def pop(self, position: Variable | None = None) -> Variable:
+        """The first item or the last, once the loops have ended."""
+        index = -1 if position is None else dynamo.int_in(position)
+        self._pops += 1
+        if index not in (0, -1) or attempts.current().bodies or self._pops > _MOST_POPS:
+            raise self.misfit()
+        item, parts = self.item(index), list(self.parts)
+        if type(end := parts.pop(index)) is Block and length_of([end]) > 1:
+            self._check_gradients()
+            rows = emit(operator.getitem, _lent(end), slice(-1) if index else slice(1, None))
+            parts = [*parts, Block(rows)] if index else [Block(rows, end.last), *parts]
+        self._become(parts)
+        return item
+
+    def copy(self) -> Variable:
+        return Outputs(self.site, self.parts)
 
     def _flipped(self, block: Block) -> Block:
         return Block(self._watched(emit("flip", _lent(block), 0)))
@@ -153,7 +173,7 @@ class Outputs(Symbolic):
 class Method(variables.VariableTracker):
     """One of `Outputs`, bound."""
 
-    NAMES = ("append", "extend", "insert", "reverse")
+    NAMES = ("append", "copy", "extend", "insert", "pop", "reverse")
 
     def __init__(self, outputs: Outputs, name: str) -> None:
         super().__init__()
@@ -161,9 +181,11 @@ class Method(variables.VariableTracker):
 
     def call_function(self, tx: Any, args: Any, kwargs: Any) -> Variable:
         method = getattr(self.outputs, self.name)
-        if kwargs or len(args) != method.__code__.co_argcount - 1:
+        spare = method.__code__.co_argcount - 1 - len(args)
+        if kwargs or not 0 <= spare <= len(method.__defaults__ or ()):
             raise self.outputs.misfit()
-        return dynamo.constant(method(*args))
+        result = method(*args)
+        return dynamo.constant(None) if result is None else result
 
     def reconstruct(self, codegen: Any) -> None:
         raise self.outputs.misfit()

@@ -43,8 +43,13 @@ class _Draws:
             yield
 
 
+def _savable(tensor: Tensor) -> Tensor:
+    """Autograd refuses an inference tensor, which the user's own ops may have had no need of."""
+    return tensor.clone() if tensor.is_inference() else tensor
+
+
 def _save(ctx: Any, values: Sequence[Any]) -> None:
-    ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
+    ctx.save_for_backward(*(_savable(x) if isinstance(x, Tensor) else None for x in values))
     ctx.sizes = [None if isinstance(x, Tensor) else x for x in values]
 
 

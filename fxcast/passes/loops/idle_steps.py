@@ -21,9 +21,10 @@ from fxcast.passes.loops import edits, purity
 from fxcast.policy import lists
 
 _SINGULAR = lists.ops("""
-    acos acosh asin atan2 atanh autograd_function_apply div exp expm1 linalg_norm linalg_vector_norm
-    log log10 log1p log2 log_softmax logaddexp logit logsumexp norm pow reciprocal rsqrt softmax
-    sqrt std xlogy
+    acos acosh addcdiv asin atan2 atanh autograd_function_apply cosh cross_entropy digamma div entr
+    erfinv exp exp2 expm1 float_power hypot kl_div lgamma linalg_norm linalg_vector_norm log log10
+    log1p log2 log_softmax logaddexp logaddexp2 logcumsumexp logit logsumexp norm pow reciprocal
+    rsqrt sinh softmax sqrt std xlog1py xlogy
 """)
 
 

@@ -188,6 +188,7 @@ AFTERWARDS = [
     "torch._dynamo.graph_break()\nh.add_(1)",
     "torch._dynamo.graph_break()\nfor o in outputs + others:\n    o.add_(1)",
     "outputs = [h, *outputs]",
+    "if len(outputs) > 2:\n    h = h + outputs.pop()\n    del outputs[0]",
     "outputs, others = outputs[1:], others[:-1]",
     "if len(others) > 2:\n    h, others = h + others[1] * others[-2], []",
     "if len(outputs) > 2:\n    h = h + torch.stack(outputs[::-1][1:]).mean(0)\noutputs = same = []",

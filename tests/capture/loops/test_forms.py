@@ -364,6 +364,19 @@ def lists_that_are_bound_anew_or_returned(cell, x):
     return outputs, torch.stack([x[0], *earlier]), h
 
 
+@into(FORMS, lengths=(7, 11))
+def items_and_names_that_are_dropped_afterwards(cell, x):
+    outputs = [x[0]]
+    for t in range(len(x)):
+        outputs.append(cell(x[t], outputs[-1]))
+    whole = outputs.copy()
+    del outputs[0], t
+    ends = outputs.pop(), outputs.pop(0), outputs[-1]
+    rest = torch.stack(outputs)
+    del outputs
+    return ends, rest, torch.stack(whole)
+
+
 @into(FORMS)
 def list_as_the_only_result(cell, x):
     h, outputs = x[0], []

@@ -83,6 +83,16 @@ def older_output(cell, x):
 
 
 @into(MISFITS, reason=Reason.OUTPUTS)
+def list_that_is_emptied_afterwards(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        outputs.append(h := cell(step, h))
+    while outputs:
+        h = cell(outputs.pop(), h)
+    return h
+
+
+@into(MISFITS, reason=Reason.OUTPUTS)
 def returned_list_of_views(cell, x):
     h, outputs = x[0], []
     for step in x:
