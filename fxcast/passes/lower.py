@@ -66,19 +66,25 @@ def _lower(node: Node) -> None:
         node.target, node.args, node.kwargs = recurrent.OPS[op], call.args, {}
 
 
-def _drop_zero_state(node: Node) -> None:
+def drop_zero_state(node: Node) -> None:
     """The ops make their own zeros. Only a traced state is known to have had the right shape."""
     call = recurrences.call_of(node)
-    parts = list(dict.fromkeys(nodes.nodes_in(call.state)))
-    if call.batch_sizes is None and all(
-        op_name(part) in ("zeros", "new_zeros")
-        and list(part.users) == [node]
-        and value(part).dtype == value(nodes.nodes_in(call.weights)[0]).dtype
-        and not value(part).requires_grad
-        for part in parts
+    parts = dict.fromkeys(nodes.nodes_in(call.state))
+    views = [part for part in parts if op_name(part) == "unsqueeze"]
+    made = dict.fromkeys(x.all_input_nodes[0] if x in views else x for x in parts)
+    if (
+        call.batch_sizes is None
+        and not recurrences.is_on_cuda(node)  # There the graph may want them in half.
+        and all({node, *views}.issuperset(x.users) for x in (*views, *made))
+        and all(
+            op_name(part) in ("zeros", "new_zeros")
+            and value(part).dtype == value(nodes.nodes_in(call.weights)[0]).dtype
+            and not value(part).requires_grad
+            for part in made
+        )
     ):
         node.args = call._replace(state=[]).args
-        for part in parts:
+        for part in (*views, *made):
             if not part.users:
                 node.graph.erase_node(part)
 
@@ -113,10 +119,8 @@ def lower(graph: Graph, context: Context) -> None:
     for node in context.walk(graph.nodes):
         if op_name(node) in lowerable and node.op == "call_function":
             _lower(node)
-            # On CUDA the zeros stay in the graph, which may want them in half.
             if context.exact and keeps_ours and nodes.is_fxcast_op(node):
-                if not recurrences.is_on_cuda(node):
-                    _drop_zero_state(node)
+                drop_zero_state(node)
     for node in context.walk(filter(nodes.is_fxcast_op, graph.nodes)):
         if not keeps_ours or context.has_subclass(node):
             _replace_with_stock(node)

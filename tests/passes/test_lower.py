@@ -114,3 +114,14 @@ def test_a_zero_state_that_is_written_is_kept():
         return self.rnn(x, state)
 
     assert_same_program(net(forward, rnn=nn.GRU(16, 16)), (torch.randn(5, 16),))
+
+
+@pytest.mark.parametrize("through_the_view", [False, True])
+def test_a_zero_state_that_is_written_beside_its_view_is_kept(through_the_view):
+    def forward(self, x):
+        zeros = x.new_zeros(16)
+        state = zeros.unsqueeze(0)
+        (state if through_the_view else zeros).add_(1)
+        return self.rnn(x, state)
+
+    assert_same_program(net(forward, rnn=nn.GRU(16, 16)), (torch.randn(5, 16),))

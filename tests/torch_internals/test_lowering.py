@@ -185,6 +185,23 @@ def test_a_step_in_inference_takes_the_cells_own_tensors(
     torch.testing.assert_close(function(x, state), found, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+@pytest.mark.parametrize("batch", [(), (3,)])
+@torch.no_grad()
+def test_a_loop_over_a_stock_cell_from_no_state_needs_no_compiler(kind, batch):
+    def forward(self, inputs):
+        state, outputs = None, []
+        for x in inputs:
+            state = self.cell(x, state)
+            outputs.append(state[0] if kind is nn.LSTMCell else state)
+        return torch.stack(outputs)
+
+    model, inputs = net(forward, cell=kind(16, 20)), torch.randn(7, *batch, 16)
+    found, [code] = run_and_get_code(inductor(model), inputs)
+    assert "rnn_layer_into" in code and "cpp_pybinding" not in code
+    assert error(found, model(inputs)) < 2e-3
+
+
 @pytest.mark.falls_back
 @torch.no_grad()
 def test_the_reference_takes_over_a_compiled_step(monkeypatch, calls_skip_the_dispatcher):

@@ -15,6 +15,7 @@ from fxcast.cells.call import Call
 from fxcast.ops import recurrent
 from fxcast.passes import builder
 from fxcast.passes.loops import edits, moves, parts, purity
+from fxcast.passes.lower import drop_zero_state
 from fxcast.torch_internals import fx_graphs
 
 
@@ -78,8 +79,8 @@ def _can_leave(loop: Loop, cell: Node, early: list[Node], keeps_draws: bool) -> 
     )
 
 
-def _whole_sequence(call: Call, splicer: builder.Splicer) -> tuple[Any, list[Any]]:
-    """The output of every step, and the last state, each in the shape that a step gave it."""
+def _whole_sequence(call: Call, splicer: builder.Splicer) -> tuple[Node, Any, list[Any]]:
+    """The op; then the output of every step and the last state, as a step would shape them."""
     dim = 1 + call.batch_first
     one_step = call._replace(batch_first=False)
     whole = (
@@ -87,7 +88,9 @@ def _whole_sequence(call: Call, splicer: builder.Splicer) -> tuple[Any, list[Any
     )
     results = splicer.call(recurrent.OPS[whole.op], *whole.args)
     output, *last = (results[index] for index in range(2 + call.cell.has_cell_state))
-    return (output, [x.squeeze(0) for x in last]) if call.is_step else (output.unsqueeze(dim), last)
+    if call.is_step:
+        return results.node, output, [x.squeeze(0) for x in last]
+    return results.node, output.unsqueeze(dim), last
 
 
 def _move_out(loop: Loop, cell: Node) -> None:
@@ -95,7 +98,7 @@ def _move_out(loop: Loop, cell: Node) -> None:
     splicer, indices = builder.Splicer(cell, graph), [list(operands).index(x) for x in state]
     with graph.inserting_before(loop.node):
         call = Call.of(op_name(cell), splicer.proxies(map_arg(cell.args, operands.__getitem__)))
-        output, last = _whole_sequence(call, splicer)
+        sequence, output, last = _whole_sequence(call, splicer)
         for index, part in zip(indices, last, strict=True):
             edits.replace_result(loop, index, part.node)
     outputs, _ = _results_of(cell)
@@ -106,6 +109,7 @@ def _move_out(loop: Loop, cell: Node) -> None:
     for node in (*cell.users, cell):
         loop.graph.erase_node(node)
     edits.drop_operands(loop, state)
+    drop_zero_state(sequence)
 
 
 def move_cells_out(loop: Loop, keeps_draws: bool) -> list[str]:
