@@ -242,15 +242,21 @@ def _loops_in(program, seed, has_gradients):
     return check(program, _model(), lengths, has_gradients, is_dynamic, captured).loops
 
 
-def compare(seed):
-    """How many loops were rolled. None if eager code refuses the program."""
-    source, file = source_of(seed), f"<loop {seed}>"
+def _defined(source, file):
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     scope = {"__name__": __name__, "torch": torch, "random": random, "Spike": Spike}
     exec(compile(source, file, "exec"), scope)
+    return scope["program"]
+
+
+def compare(seed):
+    """How many loops were rolled. None if eager code refuses the program."""
+    source = source_of(seed)
+    # Eager gradients are wrong after a write to a saved tensor, which `.data` hides from autograd.
+    watched = _defined(source.replace(".data.", ".detach()."), f"<watched loop {seed}>")
     for has_gradients in (True, False)[seed % 4 == 0 :]:
-        if _runs(scope["program"], has_gradients):
-            return _loops_in(scope["program"], seed, has_gradients)
+        if _runs(watched, has_gradients):
+            return _loops_in(_defined(source, f"<loop {seed}>"), seed, has_gradients)
     return None
 
 
