@@ -60,6 +60,17 @@ def test_a_program_with_kernels_is_translated_and_left_as_it_is():
     assert_matches(runner(result), model)
 
 
+def test_a_loop_of_a_derived_length_carries_booleans():
+    def forward(self, x):
+        h, is_done = x[0], x[0] > 1
+        for step in x[1:]:
+            h, is_done = self.fc(h).masked_fill(is_done, 0) + step, is_done | (step > 1)
+        return h
+
+    model = Net(forward, fc=nn.Linear(16, 16))
+    assert_matches(runner(converted(exported(model, kernels=False))), model)
+
+
 def test_a_transformed_module_keeps_its_length():
     def forward(self, x):
         return self.sru(self.rnn(x)[0])[0]

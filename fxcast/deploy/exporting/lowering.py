@@ -26,6 +26,14 @@ def graph_modules(module: torch.nn.Module) -> Iterator[GraphModule]:
     return (inner for inner in module.modules() if isinstance(inner, GraphModule))
 
 
+def _either(is_new: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """ONNX Runtime has no `Where` of booleans, nor of the narrowest integers."""
+    is_new = is_new.to(old.device)
+    if old.dtype in (torch.bool, torch.int8, torch.int16):
+        return torch.where(is_new, new.int(), old.int()).to(old.dtype)
+    return torch.where(is_new, new, old)
+
+
 def _scan_of_any_length(
     step: Callable[..., Sequence[Tensor]],
     length: int,
@@ -39,10 +47,7 @@ def _scan_of_any_length(
     def masked(*args: Any) -> list[Tensor]:
         is_real, results = args[count], step(*args[:count], *args[count + 1 :])
         pairs = zip(results[:count], args[:count], strict=True)
-        return [
-            *(torch.where(is_real.to(old.device), new, old) for new, old in pairs),
-            *results[count:],
-        ]
+        return [*(_either(is_real, new, old) for new, old in pairs), *results[count:]]
 
     is_real = torch.arange(length + 1, device=rows[0].device) < length
     padded = [torch.cat([x, x.new_zeros(1, *x.shape[1:])]) for x in rows]
