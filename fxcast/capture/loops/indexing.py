@@ -120,6 +120,10 @@ class _Rows:
         if not self.is_slice:
             rows = emit("to", rows, whole.device, whole.dtype)
         emit(operator.setitem, self.whole, self._key(), rows)
+        if whole._is_view() and whole.requires_grad:
+            # Autograd takes a view that has just got a history for a leaf, and refuses writes to
+            # it, until it is indexed again. An empty write does that, and is never dead code.
+            emit(operator.setitem, self.whole, slice(0, 0), 0)
         self.whole.requires_grad = whole.requires_grad
 
 

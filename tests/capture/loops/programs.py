@@ -224,10 +224,13 @@ def _model():
     return cell
 
 
-def _runs(program, has_gradients):
+def _runs(program, seed, has_gradients):
+    """On the values that `_loops_in` will draw, since a branch may depend on them."""
+    torch.manual_seed(seed)
+    model = _model().double()
     try:
         for length in LENGTHS:
-            observe(program, _model().double(), torch.randn(length, 3, 4).double(), has_gradients)
+            observe(program, model, torch.randn(length, 3, 4, dtype=torch.float64), has_gradients)
     except (RuntimeError, IndexError, AttributeError):
         return False
     return True
@@ -255,7 +258,7 @@ def compare(seed):
     # Eager gradients are wrong after a write to a saved tensor, which `.data` hides from autograd.
     watched = _defined(source.replace(".data.", ".detach()."), f"<watched loop {seed}>")
     for has_gradients in (True, False)[seed % 4 == 0 :]:
-        if _runs(watched, has_gradients):
+        if _runs(watched, seed, has_gradients):
             return _loops_in(_defined(source, f"<loop {seed}>"), seed, has_gradients)
     return None
 

@@ -280,6 +280,14 @@ def written_into_tensors(cell, x):
     return out, sums, parts
 
 
+@into(FORMS)
+def written_into_part_of_a_view_that_is_then_scaled(cell, x):
+    h, out = x[0], x.new_zeros(3, len(x), 4).transpose(0, 1)
+    for t in range(len(x) - 1):
+        out[t] = h = cell(x[t], h)
+    return out.mul_(2)
+
+
 @into(FORMS, loops=2)
 def running_total_written_into_a_tensor(cell, x):
     total, before, after = torch.zeros_like(x[0]), torch.empty_like(x), torch.empty_like(x)
