@@ -53,7 +53,7 @@ def _listed(weights: Sequence[str]) -> str:
     return ", ".join(weights[:_MOST_WEIGHTS_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
-def _is_out_of_range(weight: torch.Tensor, dtype: torch.dtype) -> bool:
+def is_out_of_range(weight: torch.Tensor, dtype: torch.dtype) -> bool:
     largest = frozen.largest(weight.detach())
     return bool(largest.to(dtype).isinf() or 0 < largest < torch.finfo(dtype).smallest_normal)
 
@@ -94,7 +94,7 @@ def choose(model: nn.Module, call: Call, policy: Policy) -> Choice:
         name
         for name, weight in weights.items()
         if any(read.kind is not Kind.FLOAT for read in reads.get(id(weight), ()))
-        and _is_out_of_range(weight, policy.dtype)
+        and is_out_of_range(weight, policy.dtype)
     ]
     huge = [name for name in out_of_range if frozen.largest(weights[name].detach()) > 1]
     if huge and not readers.is_transformed(model):

@@ -144,6 +144,14 @@ def test_a_weight_outside_the_range_of_half_stays_float32():
     assert_matches(program.module(), model)
 
 
+def test_a_weight_that_half_would_lose_stays_float32():
+    model = nn.Linear(16, 4, bias=False)
+    model.weight.data *= 1e-7
+    with pytest.warns(FxcastWarning, match="weight is outside the range of float16"):
+        program = exported(model)
+    assert_matches(program.module(), model)
+
+
 def test_a_large_table_is_rounded_unless_it_is_pinned():
     model, tokens = nn.Sequential(nn.Embedding(2**14, 16), nn.LayerNorm(16)), torch.arange(9)
     with pytest.warns(FxcastWarning, match="rounds the embedding 0.weight"):

@@ -25,6 +25,9 @@ def _parameters(traced: Traced) -> dict[Tensor, list[Use]]:
 
 
 def _fits(weight: Tensor, dtype: torch.dtype) -> bool:
+    """A tiny bias is lost beside its product anyway."""
+    if weight.dim() > 1:
+        return not choice.is_out_of_range(weight, dtype)
     return not frozen.largest(weight.detach()).to(dtype).isinf()
 
 
