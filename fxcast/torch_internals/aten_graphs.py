@@ -125,7 +125,7 @@ class Compiled:
             output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
             with V.set_fake_mode(mode):
                 compiled = compile_fx_inner(decomposed, examples, is_inference=True)
-            self._guards = self._shapes.produce_guards_expression(symbols, ignore_static=False)
+            self._guards = fakes.guards_of(self._shapes, symbols)
         self.call: Callable[[list[Any]], Any] = compiled.current_callable  # type: ignore[attr-defined]
 
     def _symbol(self, index: int, size: int) -> Any:

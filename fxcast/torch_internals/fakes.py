@@ -1,7 +1,7 @@
 """Fake tensors and symbolic sizes."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -30,6 +30,13 @@ def substitute(expression: Any, sizes: dict[Any, int]) -> float | None:
     if found.free_symbols:
         return None
     return bool(found) if found.is_Boolean else int(found) if found.is_Integer else float(found)
+
+
+def guards_of(shapes: ShapeEnv, sizes: Sequence[Any]) -> str:
+    """For `evaluate_guards_expression`. torch's own has no brackets, so an `or` hides the rest."""
+    sources = [torch._dynamo.source.LocalSource(f"t{index}") for index in range(len(sizes))]
+    guards = shapes.produce_guards(sizes, sources, ignore_static=False)
+    return " and ".join(f"({guard})" for guard in guards)
 
 
 def fake_mode_of(value: object) -> torch._subclasses.FakeTensorMode | None:
