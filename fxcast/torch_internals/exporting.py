@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 
-from fxcast.torch_internals import patches
+from fxcast.torch_internals import fakes, patches
 
 flatten = _pytree.tree_flatten
 leaves = _pytree.tree_leaves
@@ -171,12 +171,24 @@ def guards_on(sizes: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     if not places:
         return lambda others: True
     shapes = sizes[places[0]].node.shape_env
-    code = shapes.produce_guards_expression([sizes[x] for x in places], ignore_static=False)
+    code = fakes.guards_of(shapes, [sizes[x] for x in places])
     # Dynamo knows a symbol to be at least 2. A program is taken to hold for 0 and 1 as well.
-    code = re.sub(r"\b2 <= L\['t\d+'\](?= and |$)", "True", code or "")
-    return lambda others: bool(
-        not code or shapes.evaluate_guards_expression(code, [others[x] for x in places])
-    )
+    code = re.sub(r"(?<=\()2 <= L\['t\d+'\](?= and |\))", "True", code)
+
+    def holds(others: Sequence[Any]) -> bool:
+        with contextlib.suppress(ZeroDivisionError):
+            operands = [others[x] for x in places]
+            return bool(not code or shapes.evaluate_guards_expression(code, operands))
+        return False
+
+    return holds
+
+
+def sizes_at(sizes: Sequence[Any], symbols: Sequence[Any], value: int) -> list[int]:
+    """A trace's sizes if these symbols had this value, and the others those of the example."""
+    nodes = [x.node for x in sizes if isinstance(x, torch.SymInt)]
+    values = {x.expr: x.hint for x in nodes if x.expr.is_Symbol} | dict.fromkeys(symbols, value)
+    return [int(x.node.expr.subs(values)) if isinstance(x, torch.SymInt) else x for x in sizes]
 
 
 def with_graph(program: ExportedProgram, module: GraphModule) -> ExportedProgram:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxcast
 from fxcast.errors import FxcastWarning
+from fxcast.reporting import records
 from tests.deploy.exported import (
     BATCH,
     FREE,
@@ -188,9 +189,55 @@ def test_a_size_that_auto_lets_go_gets_a_warning():
     assert program.module()(X[:4]).shape == (4, 3, 4)
 
 
+def test_a_size_that_a_branch_narrows_gets_a_warning():
+    model = Net(lambda self, x: self.fc(x) if x.shape[0] < 9 else x, fc=nn.Linear(16, 16))
+    with pytest.warns(FxcastWarning, match="every size of dimension 0 of x, such as 9, 10"):
+        fxcast.export(model, X, dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FxcastWarning)
+        program = fxcast.export(model, X, dynamic_shapes=({0: Dim.DYNAMIC(max=8), 1: Dim.AUTO},))
+    assert_matches(program.module(), model, [(8, 2), (1, 1)])
+
+
+def test_a_guard_with_an_alternative_does_not_hide_the_next():
+    def forward(self, x):
+        x = x.tanh() if (x.shape[0] > x.shape[1]) | (x.shape[0] > 2) else x
+        return self.fc(x) if x.shape[1] < 9 else x
+
+    model, shapes = Net(forward, fc=nn.Linear(16, 16)), ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},)
+    with pytest.warns(FxcastWarning, match="every size of dimension 1 of x, such as 9"):
+        program = fxcast.export(model, X, dynamic_shapes=shapes)
+    with pytest.raises(AssertionError, match="Guard failed"):
+        program.module()(torch.randn(20, 9, 16))
+
+
+def test_a_dim_without_a_name_takes_a_loop_of_one_step():
+    def forward(self, x):
+        h = x[0]
+        for step in x[1:]:
+            h = self.fc(h).tanh() + step
+        return h
+
+    model, before = Net(forward, fc=nn.Linear(16, 16)), len(records.compiled_graphs)
+    program = fxcast.export(model, X, dynamic_shapes=({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+    assert_matches(program.module(), model)
+    assert len(records.compiled_graphs) == before + 1
+
+
 def test_the_example_may_have_a_batch_of_one():
     model = MODELS["gru"]()
     assert_matches(fxcast.export(model, X[:, :1], dynamic_shapes=FREE).module(), model)
+
+
+@pytest.mark.parametrize("dims", [(LENGTH, BATCH), (Dim.DYNAMIC,) * 2], ids=["named", "dynamic"])
+def test_an_example_of_one_row_may_be_transposed(dims):
+    def forward(self, x):
+        return self.fc(self.rnn(x.transpose(0, 1).contiguous())[0])
+
+    model = Net(forward, rnn=nn.GRU(16, 16, batch_first=True), fc=nn.Linear(16, 4))
+    with pytest.warns(FxcastWarning, match="repeated the example"):
+        program = fxcast.export(model, X[:, :1], dynamic_shapes=(dict(enumerate(dims)),))
+    assert_matches(program.module(), model)
 
 
 def test_a_model_that_dynamo_cannot_trace_keeps_its_length_too():

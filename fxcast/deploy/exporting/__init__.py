@@ -47,6 +47,8 @@ def export(
         policy, fields: a `Policy`, and fields that override it. With `kernels=False` the program
             holds only torch's ops.
     """
+    from fxcast.backend import hear_of_resets
+
     request = Request.of(model, as_call(args, kwargs), dynamic_shapes)
     root = request.model
     earlier = records.record_of(root) if isinstance(root, GraphModule) else None
@@ -56,10 +58,20 @@ def export(
         chosen = resolve(policy_for(model, policy), fields)
     chosen = frozen_models.policy_for(root, chosen, root.parameters())
     chosen = settled_for(root, chosen, [request.call])
-    with torch.inference_mode(False), frozen_modules.thawed(root) as were_frozen:
+    rows: dict[ExportedProgram, Any] = {}
+
+    def attempt(request: Request) -> ExportedProgram:
         if earlier:
             return _finish(request, tracing.by_export(request), chosen, were_frozen)
-        return request.attempt(functools.partial(_export, request, chosen, were_frozen))
+        return request.attempt(functools.partial(_export, request, chosen, were_frozen, rows))
+
+    with torch.inference_mode(False), frozen_modules.thawed(root) as were_frozen:
+        result = request.on_either_example(attempt)
+    if result in rows:
+        records.compiled_graphs.append(rows[result])
+        hear_of_resets()
+    request.warn_of_refusals(result)
+    return result
 
 
 def _policy_of_transformed(own: Policy, given: Policy) -> Policy:
@@ -71,10 +83,13 @@ def _policy_of_transformed(own: Policy, given: Policy) -> Policy:
 
 
 def _export(
-    request: Request, policy: Policy, were_frozen: Collection[Tensor], keeps_ones: bool
+    request: Request,
+    policy: Policy,
+    were_frozen: Collection[Tensor],
+    rows: dict[ExportedProgram, Any],
+    keeps_ones: bool,
 ) -> ExportedProgram:
-    from fxcast.backend import hear_of_resets
-
+    """`rows` gets the program's record: of several attempts, only one is reported."""
     model, traced = request.model, tracing.trace(request, keeps_ones)
     weights.protect_large(traced, model, policy.dtype)
     uncached = dataclasses.replace(policy, weight_cache="off")
@@ -84,8 +99,7 @@ def _export(
     record = traced.module.meta.pop("fxcast_record")
     coverage.warn_of_unmatched(record.unmatched_rules, model)
     result = _finish(request, traced, policy, were_frozen)
-    records.compiled_graphs.append(record)
-    hear_of_resets()
+    rows[result] = record
     return result
 
 

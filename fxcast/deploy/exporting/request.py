@@ -15,6 +15,10 @@ from fxcast.diagnose.tracing import Call
 from fxcast.errors import warn
 from fxcast.torch_internals import exporting
 
+_SHORT = 8
+"""The checks of strides that a trace can do without refuse no size from here on."""
+_TRIED_SIZES = (*range(1, 18), *(2**power + 1 for power in range(5, 21)))
+
 
 class Free(NamedTuple):
     """A size that `dynamic_shapes` names."""
@@ -24,6 +28,8 @@ class Free(NamedTuple):
     """None for an argument that is an int."""
     name: str
     may_be_fixed: bool
+    unchecked: Sequence[int] = ()
+    """Sizes to try. torch checks the guards of a named `Dim`, and lets any narrow another."""
 
     def size_in(self, leaves: Sequence[Any]) -> Any:
         leaf = leaves[self.leaf]
@@ -58,8 +64,14 @@ def _free_sizes(leaves: list[Any], requested: Iterable[tuple[str, Any, Any]]) ->
                     f"dynamic_shapes names dimension {dimension} of {name}, which has {value.dim()}"
                 )
             label = name if dimension is None else f"dimension {dimension} of {name}"
-            found.append(Free(places[id(value)], dimension, label, _is_like(dim, Dim.AUTO)))
+            is_auto = _is_like(dim, Dim.AUTO)
+            unchecked = _sizes_within(dim) if is_auto or _is_like(dim, Dim.DYNAMIC) else ()
+            found.append(Free(places[id(value)], dimension, label, is_auto, unchecked))
     return found
+
+
+def _sizes_within(dim: Any) -> list[int]:
+    return [size for size in _TRIED_SIZES if (dim.min or 0) <= size <= (dim.max or size)]
 
 
 def _is_like(dim: Any, hint: Any) -> bool:
@@ -104,12 +116,87 @@ class Request:
         """Whether the example is 1 where it must stay free. torch would fix such a size."""
         return any(x.size_in(self.leaves) == 1 and not x.may_be_fixed for x in self.free)
 
+    def without_ones(self) -> "Request":
+        """With the example repeated along each such size."""
+        leaves, structure = exporting.flatten(tuple(self.call))
+        for free in self.free:
+            if free.size_in(leaves) == 1 and not free.may_be_fixed:
+                leaf = leaves[free.leaf]
+                is_int = free.dimension is None
+                leaves[free.leaf] = 2 if is_int else torch.cat([leaf, leaf], free.dimension or 0)
+        return dataclasses.replace(self, call=Call(*exporting.unflatten(leaves, structure)))
+
+    def on_either_example(self, export: Callable[["Request"], ExportedProgram]) -> ExportedProgram:
+        """A trace at a size of 1 often takes it for granted, as in the strides of a transpose."""
+        if not self.has_one:
+            return export(self)
+        try:
+            first = export(self)
+        except GuardError as error:
+            try:
+                result = export(self.without_ones())
+            except Exception:
+                raise error from None  # It is about the user's own example.
+        else:
+            if (result := self._better(first, lambda: export(self.without_ones()))) is first:
+                return first
+        warn(
+            "export repeated the example where a dynamic size is 1, to keep that size free. If the "
+            "model has a branch for a size of 1, the program lacks it. Give an example in which "
+            "each dynamic size is at least 2 to end this warning."
+        )
+        return result
+
     def attempt(self, trace: Callable[[bool], ExportedProgram]) -> ExportedProgram:
         """`trace` is told whether 1 is like any size. Either way has needless guards of its own."""
-        if not self.has_one:
-            with contextlib.suppress(GuardError):
-                return trace(False)
-        return trace(True)
+        if self.has_one:
+            return trace(True)
+        try:
+            first = trace(False)
+        except GuardError:
+            first = None
+        return self._better(first, lambda: trace(True)) if first else trace(True)
+
+    def _better(
+        self, first: ExportedProgram, again: Callable[[], ExportedProgram]
+    ) -> ExportedProgram:
+        """The program that refuses fewer short sizes."""
+        if self._short_refusals(first):
+            with contextlib.suppress(Exception):  # The first will do.
+                return min(first, again(), key=self._short_refusals)
+        return first
+
+    def _refusals(self, program: ExportedProgram) -> Iterator[tuple[Free, list[int]]]:
+        """The values of each free size that fail a guard."""
+        if not any(free.unchecked for free in self.free):
+            return
+        traced = traced_arguments(program)
+        sizes = [free.size_in(traced) for free in self.free]
+        holds, equal = exporting.guards_on(sizes), dict[Any, list[Free]]()
+        for free, size in zip(self.free, sizes, strict=True):
+            if not is_fixed(size) and size.node.expr.is_Symbol:
+                equal.setdefault(size.node.expr, []).append(free)
+        for symbol, group in equal.items():
+            tried = (n for n in _TRIED_SIZES if all(n in free.unchecked for free in group))
+            # A guard may only relate it to other sizes, as a mask's length to that of its input.
+            moved = [*([symbol, other] for other in equal), list(equal)]
+            refused = [
+                n for n in tried if not any(holds(exporting.sizes_at(sizes, x, n)) for x in moved)
+            ]
+            if refused:
+                yield group[0], refused
+
+    def _short_refusals(self, program: ExportedProgram) -> int:
+        return sum(size < _SHORT for _, sizes in self._refusals(program) for size in sizes)
+
+    def warn_of_refusals(self, program: ExportedProgram) -> None:
+        for free, sizes in self._refusals(program):
+            warn(
+                f"The program does not hold for every size of {free.name}, such as "
+                f"{', '.join(map(str, sizes[:3]))}. Its module() refuses those, but ONNX drops the "
+                "check, and may give wrong results. A named Dim shows the guards, and a min or a "
+                "max within them ends this warning."
+            )
 
     def export(self, module: nn.Module, notes: Sequence[str] = ()) -> ExportedProgram:
         return self.attempt(functools.partial(self._export, module, notes))
