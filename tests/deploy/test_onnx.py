@@ -60,6 +60,11 @@ def test_a_program_with_kernels_is_translated_and_left_as_it_is():
     assert_matches(runner(result), model)
 
 
+def test_a_decomposed_program_with_kernels_says_what_to_do():
+    with pytest.raises(ValueError, match="before run_decompositions"):
+        converted(exported(MODELS["gru"]()).run_decompositions())
+
+
 def test_a_loop_of_a_derived_length_carries_booleans():
     def forward(self, x):
         h, is_done = x[0], x[0] > 1

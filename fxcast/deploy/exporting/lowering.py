@@ -101,14 +101,14 @@ def _retarget(node: Node, function: Op) -> None:
     node.target = call
 
 
-def _op_of(node: Node) -> Any:
+def op_of(node: Node) -> Any:
     return getattr(node.target, "default", node.target) if nodes.is_fxcast_op(node) else None
 
 
 def replace_ops(module: GraphModule, replacements: Mapping[Op, Op]) -> None:
     for inner in graph_modules(module):
         for node in inner.graph.nodes:
-            if (op := _op_of(node)) is None:
+            if (op := op_of(node)) is None:
                 continue
             function, name = replacements.get(op, op), nodes.op_name(node)
             if name in CELL_OF:

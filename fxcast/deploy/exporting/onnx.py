@@ -18,7 +18,7 @@ from torch.fx import GraphModule
 
 from fxcast.analysis import nodes
 from fxcast.cells.layer import Layer
-from fxcast.deploy.exporting.lowering import graph_modules, replace_ops, widen_batch_norms
+from fxcast.deploy.exporting.lowering import graph_modules, op_of, replace_ops, widen_batch_norms
 from fxcast.deploy.exporting.request import Request
 from fxcast.diagnose.tracing import as_call
 from fxcast.ops import portable
@@ -107,6 +107,17 @@ def _is_ours(program: ExportedProgram) -> bool:
     return any(any(map(nodes.is_fxcast_op, x.nodes)) or any(layers.marked_in(x)) for x in graphs)
 
 
+def _refuse_opened_kernels(program: ExportedProgram) -> None:
+    """`run_decompositions` leaves the ops behind fxcast's own, which have no portable form."""
+    graphs = (module.graph for module in graph_modules(program.graph_module))
+    ops = {op_of(node) for graph in graphs for node in graph.nodes} - {None}
+    if opened := sorted(map(str, ops - set(portable.replacements()))):
+        raise ValueError(
+            f"ONNX has no form of {', '.join(opened)}. Give torch.onnx.export the program from "
+            "fxcast.export before run_decompositions, or export with kernels=False"
+        )
+
+
 def _prepare(original: Callable[..., Any], program: ExportedProgram, *args: Any, **kw: Any) -> Any:
     if _is_transformed.get() or _is_ours(program):
         module = copy.deepcopy(program.graph_module)
@@ -147,6 +158,8 @@ def _forget_origins(model: Any) -> None:
 
 def _export(original: Callable[..., Any], model: Any, *call: Any, **options: Any) -> Any:
     is_transformed = isinstance(model, nn.Module) and any(map(record_of, graph_modules(model)))
+    if isinstance(model, ExportedProgram):
+        _refuse_opened_kernels(model)
     token = _is_transformed.set(is_transformed)
     try:
         result = original(model, *call, **options)
