@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from fxcast.analysis import nodes
 from fxcast.analysis.loops import is_loop
 from fxcast.cells.call import CELL_OF, Call
-from fxcast.deploy.exporting.request import is_fixed
+from fxcast.deploy.exporting.sizes import is_fixed
 from fxcast.ops import portable
 from fxcast.ops.library import Op
 from fxcast.ops.portable import layers

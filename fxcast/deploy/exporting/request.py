@@ -1,81 +1,26 @@
-"""What is to be exported, and which of its sizes must stay free."""
+"""What is to be exported, and the attempts at a trace that keeps its sizes free."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.export import Dim, ExportedProgram
-from torch.export.graph_signature import InputKind
+from torch import nn
+from torch.export import ExportedProgram
 
+from fxcast.deploy.exporting.sizes import Free, free_sizes, is_fixed, refusals, traced_arguments
 from fxcast.diagnose.tracing import Call
 from fxcast.errors import warn
 from fxcast.torch_internals import exporting
 
 _SHORT = 8
 """The checks of strides that a trace can do without refuse no size from here on."""
-_TRIED_SIZES = (*range(1, 18), *(2**power + 1 for power in range(5, 21)))
-
-
-class Free(NamedTuple):
-    """A size that `dynamic_shapes` names."""
-
-    leaf: int
-    dimension: int | None
-    """None for an argument that is an int."""
-    name: str
-    may_be_fixed: bool
-    unchecked: Sequence[int] = ()
-    """Sizes to try. torch checks the guards of a named `Dim`, and lets any narrow another."""
-
-    def size_in(self, leaves: Sequence[Any]) -> Any:
-        leaf = leaves[self.leaf]
-        return leaf if self.dimension is None else leaf.shape[self.dimension]
 
 
 class GuardError(ValueError):
     """A trace holds for only some of the sizes that `dynamic_shapes` allows."""
-
-
-def is_fixed(size: Any) -> bool:
-    return not isinstance(size, torch.SymInt) or bool(size.node.expr.is_number)
-
-
-def traced_arguments(program: ExportedProgram) -> list[Any]:
-    inputs = zip(program.graph_signature.input_specs, program.graph.nodes, strict=False)
-    return [node.meta.get("val") for spec, node in inputs if spec.kind is InputKind.USER_INPUT]
-
-
-def _free_sizes(leaves: list[Any], requested: Iterable[tuple[str, Any, Any]]) -> list[Free]:
-    places, found = {id(leaf): place for place, leaf in enumerate(leaves)}, []
-    for name, value, spec in requested:
-        if isinstance(value, Tensor):
-            entries: Any = spec.items() if isinstance(spec, dict) else enumerate(spec or ())
-        else:
-            entries = [(None, spec)]
-        for dimension, dim in entries:
-            if dim is None or isinstance(dim, int) or _is_like(dim, Dim.STATIC):
-                continue
-            if dimension is not None and not -value.dim() <= dimension < value.dim():
-                raise ValueError(
-                    f"dynamic_shapes names dimension {dimension} of {name}, which has {value.dim()}"
-                )
-            label = name if dimension is None else f"dimension {dimension} of {name}"
-            is_auto = _is_like(dim, Dim.AUTO)
-            unchecked = _sizes_within(dim) if is_auto or _is_like(dim, Dim.DYNAMIC) else ()
-            found.append(Free(places[id(value)], dimension, label, is_auto, unchecked))
-    return found
-
-
-def _sizes_within(dim: Any) -> list[int]:
-    return [size for size in _TRIED_SIZES if (dim.min or 0) <= size <= (dim.max or size)]
-
-
-def _is_like(dim: Any, hint: Any) -> bool:
-    return getattr(dim, "type", None) is hint.type
 
 
 @dataclasses.dataclass
@@ -105,7 +50,7 @@ class Request:
             leaves = [x.detach().contiguous().clone() if torch.is_tensor(x) else x for x in leaves]
         call = Call(*exporting.unflatten(leaves, structure))
         requested = exporting.requested_shapes(model, *call, dynamic_shapes)
-        return cls(model, call, dynamic_shapes, _free_sizes(leaves, requested))
+        return cls(model, call, dynamic_shapes, free_sizes(leaves, requested))
 
     @property
     def leaves(self) -> list[Any]:
@@ -166,31 +111,11 @@ class Request:
                 return min(first, again(), key=self._short_refusals)
         return first
 
-    def _refusals(self, program: ExportedProgram) -> Iterator[tuple[Free, list[int]]]:
-        """The values of each free size that fail a guard."""
-        if not any(free.unchecked for free in self.free):
-            return
-        traced = traced_arguments(program)
-        sizes = [free.size_in(traced) for free in self.free]
-        holds, equal = exporting.guards_on(sizes), dict[Any, list[Free]]()
-        for free, size in zip(self.free, sizes, strict=True):
-            if not is_fixed(size) and size.node.expr.is_Symbol:
-                equal.setdefault(size.node.expr, []).append(free)
-        for symbol, group in equal.items():
-            tried = (n for n in _TRIED_SIZES if all(n in free.unchecked for free in group))
-            # A guard may only relate it to other sizes, as a mask's length to that of its input.
-            moved = [*([symbol, other] for other in equal), list(equal)]
-            refused = [
-                n for n in tried if not any(holds(exporting.sizes_at(sizes, x, n)) for x in moved)
-            ]
-            if refused:
-                yield group[0], refused
-
     def _short_refusals(self, program: ExportedProgram) -> int:
-        return sum(size < _SHORT for _, sizes in self._refusals(program) for size in sizes)
+        return sum(size < _SHORT for _, sizes in refusals(program, self.free) for size in sizes)
 
     def warn_of_refusals(self, program: ExportedProgram) -> None:
-        for free, sizes in self._refusals(program):
+        for free, sizes in refusals(program, self.free):
             warn(
                 f"The program does not hold for every size of {free.name}, such as "
                 f"{', '.join(map(str, sizes[:3]))}. Its module() refuses those, but ONNX drops the "

@@ -20,7 +20,8 @@ from fxcast.analysis import nodes
 from fxcast.capture import sequences
 from fxcast.cells import CELLS
 from fxcast.deploy.exporting import reminders
-from fxcast.deploy.exporting.request import Request, is_fixed, traced_arguments
+from fxcast.deploy.exporting.request import Request
+from fxcast.deploy.exporting.sizes import is_fixed, traced_arguments
 from fxcast.diagnose.snapshot import Snapshot
 from fxcast.errors import warn
 from fxcast.reporting import unrolled
