@@ -23,18 +23,7 @@ class RunningSum(nn.Module):
         return self.head(self.rnn(input)[0])
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fsdp", action="store_true")
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--compiler", default="inductor")
-    args = parser.parse_args()
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("nccl" if device == "cuda" else "gloo")
-
+def train(args, device):
     torch.manual_seed(0)
     model = RunningSum().to(device)
     model = fully_shard(model) if args.fsdp else DistributedDataParallel(model)
@@ -51,6 +40,21 @@ def main():
         optimizer.step()
         if dist.get_rank() == 0 and (step == 1 or step % 20 == 0):
             print(f"step {step:4}  loss {loss.item():.4f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fsdp", action="store_true")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--compiler", default="inductor")
+    args = parser.parse_args()
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    # DDP must be freed before its group, or it can deadlock with gloo's threads.
+    train(args, device)
     dist.destroy_process_group()
 
 

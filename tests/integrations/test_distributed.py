@@ -171,7 +171,7 @@ def test_example_learns_under_torchrun(flags):
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     options = ["--nproc-per-node=2", example, "--steps=40", "--compiler=aot_eager", *flags]
     output = subprocess.check_output(
-        [sys.executable, *launch, *options], text=True, env=os.environ | LOOPBACK
+        [sys.executable, *launch, *options], text=True, env=os.environ | LOOPBACK, timeout=300
     )
     first, *_, last = map(float, re.findall(r"loss (\S+)", output))
     assert last < first / 3
