@@ -141,6 +141,37 @@ class ConvGRU(nn.Module):
         return torch.stack(outputs)
 
 
+class Forecaster(nn.Module):
+    """With the layers and sizes of PyTorch's `time_sequence_prediction` example."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lower, self.upper = nn.LSTMCell(1, 51), nn.LSTMCell(51, 51)
+        self.head = nn.Linear(51, 1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        zeros, outputs = inputs.new_zeros(inputs.shape[1], 51), []
+        lower = upper = zeros, zeros
+        for input in inputs:
+            lower = self.lower(input, lower)
+            upper = self.upper(lower[0], upper)
+            outputs.append(self.head(upper[0]))
+        return torch.stack(outputs)
+
+
+class RunningMaximum(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.start = nn.Parameter(torch.rand(size))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        peak, outputs = self.start.expand_as(inputs[0]), []
+        for input in inputs:
+            peak = torch.maximum(peak, input)
+            outputs.append(peak)
+        return torch.stack(outputs)
+
+
 def _workload(model: nn.Module, flops: int, device: str, *inputs: Tensor) -> Workload:
     return Workload(model.to(device), tuple(x.to(device).requires_grad_() for x in inputs), flops)
 

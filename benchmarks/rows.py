@@ -182,6 +182,8 @@ _CPU: list[Row] = [
     Cost("cost-loop-compile", scans.compile_time, "x", 0.5),
     Cost("cost-loop-length", scans.compile_growth, "x", 1.2),
     Cost("cost-loop-saved", scans.saved_bytes, "x", 1.1),
+    Cost("cost-loop-float64", scans.long_float64_loop, "x", 1),
+    Cost("cost-loop-one-op", scans.step_of_one_op, "x", 1),
     Cost("cost-cache-hit", costs.cache_hit, "us a weight", 3),
     Cost("cost-enable", costs.enable_overhead, "us a call", 10),
     Cost("cost-backward-memory", costs.backward_memory, "weights a use", 0.1),

@@ -1,14 +1,14 @@
-"""What the scan of a handwritten loop costs in compile time and in memory."""
+"""What the scan of a handwritten loop costs in compile time, in memory and without a kernel."""
 
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmarks import costs
 from benchmarks.costs import Figure
-from benchmarks.loops import layer_norm_lstm
-from benchmarks.timing import Effort, seconds
+from benchmarks.loops import Forecaster, RunningMaximum, layer_norm_lstm
+from benchmarks.timing import Effort, interleave, seconds
 
 
 def print_first_training_step(steps: int, backend: str, compiler: str) -> None:
@@ -53,3 +53,25 @@ def saved_bytes(effort: Effort) -> Figure:
     )
     ours, eager = (_saved_megabytes(x, *workload.inputs) for x in (compiled, workload.model))
     return ours / eager, f"fxcast {ours:.1f} MB, eager {eager:.1f} MB"
+
+
+def _float64_training(model: nn.Module, input: Tensor, effort: Effort) -> Figure:
+    """No kernel is generated for float64, so the step is called for each row."""
+    model, input = model.double(), input.double()
+    compiled = torch.compile(model, backend="fxcast", options={"compiler": effort.compiler})
+    steps = {
+        "fxcast": lambda: compiled(input).square().mean().backward(),
+        "eager": lambda: model(input).square().mean().backward(),
+    }
+    for step in steps.values():
+        step()
+    ours, eager = (x.median for x in interleave(steps, model.zero_grad, "cpu", effort).values())
+    return ours / eager, f"fxcast {1e3 * ours:.1f} ms, eager {1e3 * eager:.1f} ms"
+
+
+def long_float64_loop(effort: Effort) -> Figure:
+    return _float64_training(Forecaster(), torch.randn(999, 97, 1), effort)
+
+
+def step_of_one_op(effort: Effort) -> Figure:
+    return _float64_training(RunningMaximum(16), torch.randn(200, 2, 16), effort)

@@ -96,14 +96,14 @@ def _apart_from_running_code(options: dict[str, Any]) -> Iterator[None]:
 
 
 class Compiled:
-    """Inductor's code for a graph, without the checks and wrappers that surround each call.
+    """Inductor's code for a function of ATen ops, without the wrappers that surround each call.
 
-    `make_examples` gets a symbol for each of `sizes`, and gives the graph's fake arguments.
+    `make_examples` gets a symbol for each of `sizes`, and gives the function's fake arguments.
     """
 
     def __init__(
         self,
-        module: GraphModule,
+        function: Callable[..., Sequence[Tensor]],
         sizes: Sequence[int],
         make_examples: Callable[[Sequence[Any]], Sequence[Any]],
         options: dict[str, Any],
@@ -118,9 +118,10 @@ class Compiled:
         context = torch._guards.TracingContext(mode)
         with _apart_from_running_code(options), torch._guards.tracing(context):
             symbols = [self._symbol(index, size) for index, size in enumerate(sizes)]
+            self._symbols = list(map(fakes.expression, symbols))
             with mode, fakes.keeping_sizes_symbolic():
-                examples = make_examples(symbols)
-                decomposed = make_fx(module, {**select_decomp_table(), **opened})(*examples)
+                self.examples = examples = make_examples(symbols)
+                decomposed = make_fx(function, {**select_decomp_table(), **opened})(*examples)
             output = decomposed.graph.output_node()
             output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
             with V.set_fake_mode(mode):
@@ -137,3 +138,9 @@ class Compiled:
 
     def serves(self, sizes: Sequence[int]) -> bool:
         return not self._guards or self._shapes.evaluate_guards_expression(self._guards, sizes)
+
+    def at(self, sizes: Sequence[int], shape: Sequence[Any]) -> tuple[Any, ...]:
+        """What the shape of one of the examples is in a call with `sizes`."""
+        known = dict(zip(self._symbols, sizes, strict=True))
+        found = map(fakes.expression, shape)
+        return tuple(x if isinstance(x, int) else fakes.substitute(x, known) for x in found)

@@ -85,6 +85,17 @@ def test_what_would_dwarf_the_rows_stays_in_the_step():
     assert products_in_step(model, steps()) == 2
 
 
+@pytest.mark.parametrize(("batch", "products"), [(3, 1), (100, 2)])
+def test_a_float64_product_that_dwarfs_its_weight_stays_in_the_step(batch, products):
+    def step(self, h, x):
+        h = (self.fc(x) + self.recur(h)).tanh()
+        return h, h
+
+    model = looping(step, recur=nn.Linear(16, 16))
+    model.fc = nn.Linear(1, 16)
+    assert products_in_step(model.double(), torch.randn(5, batch, 1).double()) == products
+
+
 def test_a_product_without_a_gradient_or_with_a_write_stays_right():
     def step(self, h, x):
         gates = self.recur(h)

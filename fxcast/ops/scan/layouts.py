@@ -1,7 +1,7 @@
 """A step is traced for dense operands, and gets them so whatever the strides of the scan's."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +9,13 @@ from torch import Tensor
 
 from fxcast.kernels.scan.inputs import stacked
 from fxcast.torch_internals import fakes
+
+
+def grouped(
+    states: int, rows: int, arguments: Sequence[Any]
+) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
+    """A step's arguments as states, rows and constants."""
+    return arguments[:states], arguments[states : states + rows], arguments[states + rows :]
 
 
 def order_of(tensor: Tensor) -> tuple[int, ...]:
@@ -62,6 +69,9 @@ class Layout(NamedTuple):
             for size, given in zip(self.sizes, shape, strict=True)
             if isinstance(size, int) and isinstance(given, int)
         )
+
+    def stacked(self, length: str) -> "Layout":
+        return self._replace(sizes=(length, *self.sizes), order=stacked(self.order))
 
     def conform(self, argument: Any) -> Any:
         return in_order(argument, self.order) if self.dtype else argument

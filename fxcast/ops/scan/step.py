@@ -1,13 +1,11 @@
 """What a scan runs for each row: a graph of ATen ops, and the routes that can run it."""
 
-import collections
 import functools
 import hashlib
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -16,18 +14,13 @@ from fxcast.kernels.cpu.native import new_result
 from fxcast.kernels.reference import scan as reference
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.ops import fallback
-from fxcast.ops.scan import graphs, peak, small_convolutions
+from fxcast.ops.scan import graphs
+from fxcast.ops.scan.compiled import CompiledStep, InductorOptions
 from fxcast.ops.scan.generated import Generated
-from fxcast.ops.scan.layouts import Layout
-from fxcast.torch_internals import aten_graphs
+from fxcast.ops.scan.layouts import Layout, grouped
 
 LAYER = "the step of a loop"
 """In the words of the report."""
-
-InductorOptions = dict[str, Any]
-# A step is small. With Inductor's 512, a kernel of 2,048 elements would start threads.
-_DEFAULT_OPTIONS = {"cpp.min_chunk_size": 4096}
-Boxed = Callable[[list[Any]], Sequence[Tensor]]
 
 
 def _split(module: GraphModule, varying: list[Node]) -> tuple[GraphModule, GraphModule]:
@@ -58,68 +51,16 @@ class Settings(NamedTuple):
     generates: bool = True
 
 
-def _grouped(states: int, rows: int, arguments: Sequence[Any]) -> tuple[Sequence[Any], ...]:
-    return arguments[:states], arguments[states : states + rows], arguments[states + rows :]
-
-
-class _EachStep:
-    """Calls the step from Python, and here op by op."""
-
+class _OpByOp:
     def __init__(self, body: GraphModule, states: int, rows: int) -> None:
-        self._body, self._states, self._rows = body, states, rows
+        self._body, self._grouped = body, functools.partial(grouped, states, rows)
 
     def describe(self) -> str:
         return "op by op"
 
-    def _function_for(self, arguments: Sequence[Any]) -> Boxed:
-        forward = self._body.forward
-        return lambda arguments: forward(*arguments)
-
     def scan(self, arguments: Sequence[Any], length: int, is_reversed: bool) -> list[Tensor]:
-        states, rows, constants = _grouped(self._states, self._rows, arguments)
-        function = self._function_for([*states, *(tensor[0] for tensor in rows), *constants])
-        return reference.scan(function, length, states, rows, constants, is_reversed, new_result)
-
-
-class _Inductor(_EachStep):
-    """Compiles again only for sizes that its code cannot serve, such as a batch of one."""
-
-    def __init__(self, *step: Any, layouts: list[Layout], options: InductorOptions) -> None:
-        super().__init__(*step)
-        self._layouts, self._options = layouts, _DEFAULT_OPTIONS | options
-        self._places = {
-            size: (index, dim)
-            for index, layout in enumerate(layouts)
-            for dim, size in enumerate(layout.sizes)
-            if isinstance(size, str)
-        }
-        self._versions: dict[Hashable, list[aten_graphs.Compiled]] = collections.defaultdict(list)
-        self._function_for_sizes = functools.lru_cache(maxsize=1024)(self._find_or_compile)
-
-    def describe(self) -> str:
-        return "Inductor"
-
-    def _function_for(self, arguments: Sequence[Any]) -> Boxed:
-        named = ((arguments[index], dim) for index, dim in self._places.values())
-        sizes = tuple(x.shape[dim] if isinstance(x, Tensor) else x for x, dim in named)
-        # Inductor builds both into its code, and here no guard of Dynamo's looks after that.
-        settings = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-        return self._function_for_sizes(sizes, settings)
-
-    def _find_or_compile(self, sizes: tuple[int, ...], settings: Hashable) -> Boxed:
-        versions = self._versions[settings]
-        found = next((version for version in versions if version.serves(sizes)), None)
-        if found is None:
-            opened: dict[Any, Any] = {peak.op: peak.plain}
-            if all(x.device is None or x.device.type == "cpu" for x in self._layouts):
-                opened |= small_convolutions.DECOMPOSITIONS
-            found = aten_graphs.Compiled(self._body, sizes, self._examples, self._options, opened)
-            versions.append(found)
-        return found.call
-
-    def _examples(self, sizes: Sequence[Any]) -> list[Any]:
-        named = dict(zip(self._places, sizes, strict=True))
-        return [layout.empty(named) for layout in self._layouts]
+        operands = self._grouped(arguments)
+        return reference.scan(self._body.forward, length, *operands, is_reversed, new_result)
 
 
 class Step:
@@ -135,7 +76,7 @@ class Step:
     ) -> None:
         """`module` is functional and has traced values."""
         given, self.is_reversed = graphs.placeholders(module), is_reversed
-        self.grouped = functools.partial(_grouped, states, rows)
+        self.grouped = functools.partial(grouped, states, rows)
         """Its arguments as states, rows and constants."""
         self.draws = any(map(graphs.draws, module.graph.nodes))
         self.prologue, self.body = _split(module, given[: states + rows])
@@ -147,10 +88,9 @@ class Step:
         constants, steady = graphs.placeholders(self.prologue), graphs.results(self.prologue)
         is_idle = set(steady) <= set(constants)
         self._passed_on = list(map(constants.index, steady)) if is_idle else None
-        self._routes: list[Generated | _EachStep] = [_EachStep(self.body, states, rows)]
+        self._routes: list[Generated | CompiledStep | _OpByOp] = [_OpByOp(self.body, states, rows)]
         if settings.inductor is not None:
-            compiled = _Inductor(self.body, states, rows, layouts=inner, options=settings.inductor)
-            self._routes.insert(0, compiled)
+            self._routes.insert(0, CompiledStep(self.body, states, rows, settings.inductor))
         of_rows = range(states, states + rows)
         self.obstacle = self._generate(of_rows, settings) if settings.generates else ""
         """Why no kernel is generated for it."""

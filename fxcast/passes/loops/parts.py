@@ -6,6 +6,7 @@ and outside it a pass over memory, so they go only where those need them.
 
 from collections.abc import Collection, Iterable
 
+import torch
 from torch.fx import Node
 
 from fxcast.analysis import nodes
@@ -18,6 +19,8 @@ from fxcast.torch_internals import fakes
 _GAINS = lists.PRODUCTS | lists.ops("embedding layer_norm rms_norm")
 # An LSTM's gates are 4 times its state, and two of them run side by side.
 _MOST_GROWTH = 8
+# At 32 times its weight, a result took as long either way. At 97, leaving the step cost 20%.
+_MOST_RESULT_PER_WEIGHT = 64
 
 
 def _size(node: Node) -> int:
@@ -33,6 +36,17 @@ def _is_per_step_work(node: Node) -> bool:
     return op_name(node) in lists.CONVOLUTIONS and value(node.all_input_nodes[0]).requires_grad
 
 
+def _is_bound_by_its_result(node: Node, steady: Collection[Node]) -> bool:
+    """As a projection of one feature is. It gains nothing, unless the rest then gets a kernel."""
+    weights = [x for x in node.all_input_nodes if x in steady]
+    return (
+        op_name(node) in lists.MATMULS
+        and value(node).is_cpu
+        and value(node).dtype == torch.float64
+        and 0 < _MOST_RESULT_PER_WEIGHT * _largest(weights) < _size(node)
+    )
+
+
 def of_rows_alone(loop: Loop, keeps_draws: bool) -> list[Node]:
     """Those that depend on no state, unless all steps of one would dwarf what the loop holds."""
     steady, found = purity.steady_nodes(loop), dict.fromkeys(rows := loop.operands(Group.ROWS))
@@ -41,7 +55,8 @@ def of_rows_alone(loop: Loop, keeps_draws: bool) -> list[Node]:
         given = batching.data_operands(node)
         if all(x in steady or x in found for x in given) and batching.rule_for(node, found):
             room = limit if op_name(node) in _GAINS else sum(_size(x) for x in given if x in found)
-            if _size(node) <= room and not _is_per_step_work(node):
+            stays = _is_per_step_work(node) or _is_bound_by_its_result(node, steady)
+            if _size(node) <= room and not stays:
                 found[node] = None
     return [node for node in found if node not in rows]
 

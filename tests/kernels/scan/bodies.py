@@ -15,7 +15,7 @@ from fxcast.runtime.loops import loop
 from tests.kernels.native_support import LAYOUTS, laid_out
 
 
-def register(step, states, rows, constants, is_dynamic=False, **settings):
+def register(step, states, rows, constants, is_dynamic=False, inductor=None, **settings):
     """The key of `step`, which gives the next states and then the outputs."""
     first = [*states, *(x[0] for x in rows), *constants]
     with torch.no_grad(), torch.random.fork_rng([]):
@@ -24,7 +24,7 @@ def register(step, states, rows, constants, is_dynamic=False, **settings):
     leaves = [x.detach().clone().requires_grad_(x.requires_grad) for x in (*first, *outputs)]
     fakes = list(map(mode.from_tensor, leaves))
     body = Body(step, fakes[: len(first)], len(states), len(rows), fakes[len(first) :])
-    return scan.register(body, functools.partial(loop, step), Settings(None, **settings))
+    return scan.register(body, functools.partial(loop, step), Settings(inductor, **settings))
 
 
 def obstacles(key):
