@@ -13,9 +13,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.traceback import preserve_node_meta
 
-from fxcast.torch_internals import aten, dispatcher, fakes, modes
+from fxcast.torch_internals import aten, dispatcher, fakes, modes, patches
 
 Decompositions = dict[Any, Callable[..., Any]]
+
+# Up to torch 2.13, loops fused that way can share one row's buffer between the rows of a vector.
+_SEPARATE_LOOPS = patches.wrapping(
+    "Inductor: keep a step's outer loops apart",
+    "a compiled step with reductions over transposed operands can give wrong results",
+    "torch._inductor.codegen.cpp:CppScheduling.can_fuse_vertical_outer_loop",
+    lambda original, scheduling, first, second: False,
+)
 
 
 def _writes(module: GraphModule) -> bool:
@@ -91,6 +99,7 @@ def _apart_from_running_code(options: dict[str, Any]) -> Iterator[None]:
         utils.preserve_rng_state(),
         utils.get_metrics_context(),
         config.patch(options | overrides),
+        _SEPARATE_LOOPS.held(),
     ):
         yield
 

@@ -83,8 +83,9 @@ def test_code_that_holds_for_one_step_alone_is_not_used(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [1, 6, 48])
 def test_random_steps_match_float64(seed):
+    """Inductor's fusion of outer loops gets 6 wrong on torch 2.13, and 48 on 2.11."""
     function, *groups = bodies.random_case(seed)
     key = bodies.register(function, *groups, is_dynamic=seed % 2, inductor={}, generates=False)
     bodies.assert_matches_float64(function, *groups, key=key)
