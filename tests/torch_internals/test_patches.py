@@ -51,8 +51,8 @@ def hide(monkeypatch, path):
     [pytest.param(x, path, id=f"{x.name}, {path}") for x in OURS for path in x.relies_on],
 )
 def test_a_patch_steps_aside_without_its_hook_point(withdrawn, patch, path):
+    pkgutil.resolve_name(path)  # First, since importing torch's exporter installs its patch.
     withdrawn(patch)
-    pkgutil.resolve_name(path)
     with pytest.MonkeyPatch.context() as hiding, pytest.warns(FxcastWarning) as caught:
         hide(hiding, path)
         patches.install(patch)
