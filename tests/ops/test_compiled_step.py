@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxcast.errors import FxcastWarning
 from fxcast.ops import scan
-from fxcast.ops.scan.compiled import CompiledStep
+from fxcast.ops.scan.compiled import CompiledStep, _aligned
 from fxcast.ops.scan.joint import Body
 from fxcast.ops.scan.step import Settings
 from fxcast.runtime.loops import loop
@@ -89,3 +89,23 @@ def test_random_steps_match_float64(seed):
     function, *groups = bodies.random_case(seed)
     key = bodies.register(function, *groups, is_dynamic=seed % 2, inductor={}, generates=False)
     bodies.assert_matches_float64(function, *groups, key=key)
+
+
+@pytest.mark.parametrize(
+    "window",
+    [lambda row: row.as_strided((3,), (1,)), lambda row: row.clone().as_strided((3,), (1,), 0)],
+)
+def test_as_strided_reads_the_row_of_its_own_step(window):
+    def function(hidden, previous, row, weight):
+        return hidden + window(row), previous
+
+    arguments = operands(4, 5)
+    with torch.no_grad():
+        actual = scan.scan(register(function), 4, *arguments, [])
+    torch.testing.assert_close(actual, list(loop(function, 4, *arguments)))
+
+
+def test_only_rows_that_a_gpu_would_copy_at_each_step_are_copied_once():
+    rows, on_cpu = torch.empty(6, 3, device="meta"), torch.empty(6, 3)[1:]
+    assert _aligned(rows) is rows and _aligned(on_cpu) is on_cpu
+    assert _aligned(rows[1:]).storage_offset() == 0

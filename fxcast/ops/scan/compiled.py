@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from fxcast.kernels.cpu.native import new_result
 from fxcast.ops.scan import graphs, peak, small_convolutions
 from fxcast.ops.scan.layouts import Layout, grouped
-from fxcast.torch_internals import aten_graphs
+from fxcast.torch_internals import aten, aten_graphs
 
 InductorOptions = dict[str, Any]
 
@@ -52,6 +52,18 @@ def _default_options(body: GraphModule, layouts: Sequence[Layout]) -> InductorOp
     return options
 
 
+def can_compile(body: GraphModule, rows: range) -> bool:
+    """Inductor would count the offset of an `as_strided` from the first row, even in a copy."""
+    from_rows = graphs.descendants(body, graphs.placeholders(body)[rows.start : rows.stop])
+    return not any("as_strided" in (aten.operator_name(node.target) or "") for node in from_rows)
+
+
+def _aligned(argument: Any) -> Any:
+    """Or Inductor's code for a GPU would copy all of it at each step."""
+    is_off = isinstance(argument, Tensor) and not argument.is_cpu and argument.data_ptr() % 16
+    return argument.clone() if is_off else argument
+
+
 def _serves(code: aten_graphs.Compiled, sizes: Sequence[int]) -> bool:
     """`sizes` start with the length."""
     return all(code.serves((_FIRST + index, *sizes)) for index in (1, sizes[0] - 1))
@@ -80,7 +92,7 @@ class CompiledStep:
         code, outputs = self._call_for(shapes, length, settings)
         stacks = [new_result(like, (length, *shape)) for shape, like in outputs]
         call, states = code.call, arguments[: self._states]
-        others = [*arguments[self._states :], *stacks]
+        others = [*map(_aligned, arguments[self._states :]), *stacks]
         for number in range(_FIRST, _FIRST + length)[:: -1 if is_reversed else 1]:
             states = call([number, *states, *others])
         return [*(state.clone() for state in states), *stacks]

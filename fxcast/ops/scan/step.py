@@ -15,7 +15,7 @@ from fxcast.kernels.reference import scan as reference
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.ops import fallback
 from fxcast.ops.scan import graphs
-from fxcast.ops.scan.compiled import CompiledStep, InductorOptions
+from fxcast.ops.scan.compiled import CompiledStep, InductorOptions, can_compile
 from fxcast.ops.scan.generated import Generated
 from fxcast.ops.scan.layouts import Layout, grouped
 
@@ -89,9 +89,9 @@ class Step:
         is_idle = set(steady) <= set(constants)
         self._passed_on = list(map(constants.index, steady)) if is_idle else None
         self._routes: list[Generated | CompiledStep | _OpByOp] = [_OpByOp(self.body, states, rows)]
-        if settings.inductor is not None:
-            self._routes.insert(0, CompiledStep(self.body, states, rows, settings.inductor))
         of_rows = range(states, states + rows)
+        if settings.inductor is not None and can_compile(self.body, of_rows):
+            self._routes.insert(0, CompiledStep(self.body, states, rows, settings.inductor))
         self.obstacle = self._generate(of_rows, settings) if settings.generates else ""
         """Why no kernel is generated for it."""
         options = settings.inductor, settings.keeps_draws

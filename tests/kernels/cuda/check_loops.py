@@ -20,3 +20,23 @@ def test_one_scan_trains_at_any_length_under_a_small_loss(device, compiler, dtyp
         )
         assert_close(actual, expected, 5 * torch.finfo(dtype).eps)
     assert is_one_scan()
+
+
+def test_a_compiled_step_takes_rows_that_are_not_aligned(device):
+    def forward_algorithm(scores, transitions):
+        total, totals = scores[0], []
+        for t in range(1, len(scores)):
+            total = (total[:, :, None] + transitions).logsumexp(1) + scores[t]
+            totals.append(total)
+        return torch.stack(totals)
+
+    call = torch.compile(forward_algorithm, backend="fxcast", dynamic=True)
+    options = {"dtype": torch.float64, "device": device, "requires_grad": True}
+    for length in (6, 40):
+        given = torch.randn(length, 3, 9, **options), torch.randn(9, 9, **options)
+        actual, expected = (
+            [output, *torch.autograd.grad(output.sin().sum(), given)]
+            for output in (call(*given), forward_algorithm(*given))
+        )
+        torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+    assert is_one_scan()
