@@ -49,6 +49,9 @@ def _default_options(body: GraphModule, layouts: Sequence[Layout]) -> InductorOp
         # With Inductor's 512, a kernel of 2,048 elements would start threads. Only in float64 is
         # that enough work for them.
         options["cpp.min_chunk_size"] = 4096
+    elif any(x.meta["val"].dtype == torch.bool for x in graphs.results(body)):
+        # ATen's vectors take 12 ns an element to store a comparison of float64, on Zen 3.
+        options["cpp.simdlen"] = 1
     return options
 
 
