@@ -17,6 +17,7 @@ from fxcast.policy.options import Options
 from fxcast.runtime.casts import HALF_DTYPES
 from fxcast.torch_internals import (
     backends,
+    dispatcher,
     inductor,
     lowering,
     patches,
@@ -53,16 +54,21 @@ def source_hash() -> str:
 
 def _skip_dispatcher(undo: contextlib.ExitStack) -> None:
     """A kernel evicts the dispatcher from the CPU's caches, so the next op would wait 0.1 ms."""
+    imports = [
+        "from fxcast.kernels.cpu.native import quickened",
+        "from fxcast.ops.library import prechecked",
+    ]
+    lowering.extend_header(undo, imports, "quickened")
     for op in library.primitives:
-        if op in library.fillers:
-            lowering.call_filler(undo, op, library.fillers[op], "prechecked_on_cpu")
+        if filler := library.fillers.get(op):
+            lowering.call_filler(undo, op, filler, f"prechecked.{dispatcher.name_of(filler)}")
         else:
-            lowering.call_attribute(undo, op, "prechecked_on_cpu")
+            lowering.call_function(undo, op, f"prechecked.{dispatcher.name_of(op)}")
     lowering.fill_products(
         undo,
         linear.matmul,
         linear.linear,
-        "prechecked_on_cpu_into",
+        "prechecked.matmul_into",
         lambda rank: formats.of_rank(rank).transposing,
     )
 

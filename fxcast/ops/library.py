@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ _cpu_kernels: dict[Op, Op] = {}
 primitives = _cpu_kernels.keys()
 fillers: dict[Op, Op] = {}
 """For a primitive, the op that writes its results into tensors that it is given."""
+prechecked = SimpleNamespace()
+"""By an op's name, what code that was compiled for the CPU calls in its place."""
 
 
 def _define(schema: str, *tags: torch.Tag) -> tuple[str, Op]:
@@ -45,7 +48,7 @@ def primitive(
     """An op that no compiler looks into. `run` takes the type of device before the arguments.
 
     `check` comes before `run` and `fake`, and reads only shapes, dtypes and devices. So code that
-    was compiled for those may skip it, and the dispatcher too, by calling `op.prechecked_on_cpu`.
+    was compiled for those may skip it, and the dispatcher too, by way of `prechecked`.
 
     `layout` tells Inductor which strides to give the operands. An op that `reads_host_data` is
     kept out of CUDA graphs, which would replay the values that they were captured with. One that
@@ -73,7 +76,7 @@ def primitive(
         _LIBRARY.impl(name, functools.partial(checked_run, device), key)
     _cpu_kernels[op] = functools.partial(checked_run, "cpu")
     torch.library.register_fake(f"fxcast::{name}", checked_fake, lib=_LIBRARY)
-    op.prechecked_on_cpu = prechecked_on_cpu  # type: ignore[attr-defined]
+    setattr(prechecked, name, prechecked_on_cpu)
     _LIBRARY.impl(name, outside_autocast, "AutocastCPU")
     _LIBRARY.impl(name, outside_autocast, "AutocastCUDA")
     return op
@@ -92,7 +95,7 @@ def add_filler(op: Any, fill: Op, direct: Op = lambda *args: False) -> None:
 
     `fill` takes the type of device, the contiguous results, and then the op's arguments.
     """
-    name, arguments = dispatcher.name_and_arguments(op)
+    name, arguments = dispatcher.name_of(op), dispatcher.arguments_of(op)
     name, filler = _define(f"{name}_into(Tensor(a!)[] results, {arguments}) -> ()", *op.tags)
 
     def by_copying(results: Sequence[Tensor], *args: Any) -> None:
@@ -107,7 +110,7 @@ def add_filler(op: Any, fill: Op, direct: Op = lambda *args: False) -> None:
 
     _LIBRARY.impl(name, by_copying, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxcast::{name}", lambda *args: None, lib=_LIBRARY)
-    filler.prechecked_on_cpu = prechecked_on_cpu  # type: ignore[attr-defined]
+    setattr(prechecked, name, prechecked_on_cpu)
     fillers[op] = filler
 
 

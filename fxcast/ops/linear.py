@@ -71,7 +71,7 @@ def _matmul_into(left: Tensor, right: Tensor, bias: Tensor | None = None, *, out
         out.copy_(linear(left, weight, bias, transposed(right)))
 
 
-matmul.prechecked_on_cpu_into = _matmul_into  # type: ignore[attr-defined]
+library.prechecked.matmul_into = _matmul_into
 
 
 def _check(input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor) -> None:

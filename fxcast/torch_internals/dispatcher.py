@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch._C import (
@@ -54,10 +55,13 @@ def needs_dispatcher() -> bool:
     )
 
 
-def name_and_arguments(op: torch._ops.OpOverload) -> tuple[str, str]:
+def name_of(op: Any) -> str:
+    return op._opname
+
+
+def arguments_of(op: Any) -> str:
     """As they stand in its schema."""
-    head, _, rest = str(op._schema).partition("(")
-    return head.partition("::")[2], rest.rpartition(") -> ")[0]
+    return str(op._schema).partition("(")[2].rpartition(") -> ")[0]
 
 
 def without_autocast() -> contextlib.AbstractContextManager[object]:

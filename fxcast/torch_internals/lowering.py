@@ -1,8 +1,8 @@
-"""Make the Python code that Inductor generates call an attribute of an op, and not the op.
+"""Make the Python code that Inductor generates call a function, and not an op.
 
-The code names `torch.ops.<op>.<attribute>`, so another process can load it from Inductor's cache
-wherever the op exists. The op itself is still called for another backend, for a tensor off the CPU,
-from a C++ wrapper, and when Inductor does not assert that sizes are as they were traced.
+The code imports the function, so another process can load it from Inductor's cache. The op itself
+is still called for another backend, for a tensor off the CPU, from a C++ wrapper, and when Inductor
+does not assert that sizes are as they were traced.
 """
 
 import contextlib
@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from fxcast.torch_internals import patches
 from fxcast.torch_internals.inductor import compiles_for_fxcast
 
 RELIES_ON = [
+    "torch._C:_dynamo.guards.assert_size_stride",
     "torch._inductor.config:size_asserts",
     "torch._inductor.ir:ExternKernel.set_python_kernel_name",
     "torch._inductor.ir:ExternKernelOut",
@@ -26,6 +28,24 @@ RELIES_ON = [
     "torch._inductor.lowering:tag_to_layout_constraint",
     "torch._inductor.utils:convert_shape_to_inductor",
 ]
+
+
+def extend_header(undo: contextlib.ExitStack, imports: list[str], quicken: str) -> None:
+    """`quicken` is among the `imports`. On the CPU, it replaces the function that asserts sizes.
+
+    The asserts cannot go: a guard filter may drop Dynamo's checks of parameters, and nothing else
+    checks what a hook hands to a backward.
+    """
+
+    def write_header(original: Callable[[Any], None], codegen: Any) -> None:
+        original(codegen)
+        if compiles_for_fxcast():
+            codegen.header.writelines(imports)
+            if torch._inductor.virtualized.V.graph.device_types <= {"cpu"}:
+                codegen.header.writeline(f"assert_size_stride = {quicken}(assert_size_stride)")
+
+    path = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.write_header"
+    patches.wrap(undo, path, write_header)
 
 
 def _may_skip_op(args: Any) -> bool:
@@ -60,7 +80,7 @@ def _lower_with(undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any]) 
     )
 
 
-def _call_attribute(op: Any, attribute: str, call_op: Callable[..., Any], *args: Any) -> Any:
+def _call_function(op: Any, function: str, call_op: Callable[..., Any], *args: Any) -> Any:
     from torch._inductor import ir, virtualized
 
     operations = virtualized.V.graph.operations
@@ -68,17 +88,17 @@ def _call_attribute(op: Any, attribute: str, call_op: Callable[..., Any], *args:
     results = call_op(*args)
     for call in operations[first_new:]:
         if isinstance(call, ir.FallbackKernel) and call.op_overload is op:
-            call.set_python_kernel_name(f"torch.ops.{op}.{attribute}")
+            call.set_python_kernel_name(function)
     return results
 
 
-def call_attribute(undo: contextlib.ExitStack, op: Any, attribute: str) -> None:
-    """The attribute takes the op's arguments and returns its results."""
-    _lower_with(undo, op, functools.partial(_call_attribute, op, attribute))
+def call_function(undo: contextlib.ExitStack, op: Any, function: str) -> None:
+    """The function takes the op's arguments and returns its results."""
+    _lower_with(undo, op, functools.partial(_call_function, op, function))
 
 
-def call_filler(undo: contextlib.ExitStack, op: Any, filler: Any, attribute: str) -> None:
-    """`filler`'s attribute takes room for the op's results, and then the op's arguments."""
+def call_filler(undo: contextlib.ExitStack, op: Any, filler: Any, function: str) -> None:
+    """The function, like `filler`, takes room for the op's results and then the op's arguments."""
     from torch._inductor import lowering, utils, virtualized
 
     def lower(_: object, *args: Any) -> Any:
@@ -86,23 +106,23 @@ def call_filler(undo: contextlib.ExitStack, op: Any, filler: Any, attribute: str
             lowering.empty(utils.convert_shape_to_inductor(x.shape), dtype=x.dtype, device=x.device)
             for x in virtualized.V.graph.current_node.meta["val"]
         ]
-        _call_attribute(filler, attribute, _lowering(filler), results, *args)
+        _call_function(filler, function, _lowering(filler), results, *args)
         return results
 
     _lower_with(undo, op, lower)
 
 
 def fill_products(
-    undo: contextlib.ExitStack, matmul: Any, linear: Any, attribute: str, transposing: Any
+    undo: contextlib.ExitStack, matmul: Any, linear: Any, function: str, transposing: Any
 ) -> None:
-    """`matmul`'s attribute takes `left, right[, bias], out=`, and Inductor reuses `out`."""
+    """The function takes `left, right[, bias], out=`, and Inductor reuses `out`."""
     from torch._inductor import ir, lowering
 
     def fill(left: Any, right: Any, bias: Any, columns: Any, dtype: torch.dtype) -> Any:
         operands = [ir.ExternKernel.realize_input(x) for x in (left, right, bias) if x is not None]
         layout = ir.FixedLayout(left.get_device(), dtype, [*left.get_size()[:-1], columns])
-        name = f"torch.ops.{matmul}.{attribute}"
-        return ir.TensorBox.create(ir.ExternKernelOut(layout, operands, python_kernel_name=name))
+        call = ir.ExternKernelOut(layout, operands, python_kernel_name=function)
+        return ir.TensorBox.create(call)
 
     def lower_matmul(_: object, left: Any, right: Any, bias: Any, dtype: torch.dtype) -> Any:
         return fill(left, right, bias, right.get_size()[1], dtype)

@@ -103,28 +103,28 @@ def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object)
     setattr(owner, name, value)
 
 
+def wrap(undo: contextlib.ExitStack, path: str, hook: Callable[..., Any]) -> None:
+    """Calls of the method at `path` go to `hook(original, *args)`."""
+    owner, _, method = path.rpartition(".")
+    original = pkgutil.resolve_name(path)
+    if not inspect.isfunction(original):  # Every class has a `__call__`: that of `type`.
+        raise TypeError(f"{path} is no Python function")
+    try:
+        inspect.signature(hook).bind(original, *inspect.signature(original).parameters)
+    except TypeError:
+        raise TypeError(f"{path} takes {inspect.signature(original)}") from None
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return hook(original, *args, **kwargs)
+
+    replace(undo, pkgutil.resolve_name(owner), method, wrapper)
+
+
 def wrapping(
     name: str, without: str, path: str, hook: Callable[..., Any], relies_on: Sequence[str] = ()
 ) -> Patch:
-    """Calls of the method at `path` go to `hook(original, *args)`."""
-
-    def apply(undo: contextlib.ExitStack) -> None:
-        owner, _, method = path.rpartition(".")
-        original = pkgutil.resolve_name(path)
-        if not inspect.isfunction(original):  # Every class has a `__call__`: that of `type`.
-            raise TypeError(f"{path} is no Python function")
-        try:
-            inspect.signature(hook).bind(original, *inspect.signature(original).parameters)
-        except TypeError:
-            raise TypeError(f"{path} takes {inspect.signature(original)}") from None
-
-        @functools.wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return hook(original, *args, **kwargs)
-
-        replace(undo, pkgutil.resolve_name(owner), method, wrapper)
-
-    return Patch(name, without, apply, (path, *relies_on))
+    return Patch(name, without, lambda undo: wrap(undo, path, hook), (path, *relies_on))
 
 
 class Swap:

@@ -72,7 +72,7 @@ def test_products_of_any_rank_and_layout_match_float64(calls_skip_the_dispatcher
 
     found, codes = run_and_get_code(results, inductor(products), inputs, weight, bias)
     assert len(codes) == 2
-    assert all("matmul.default.prechecked_on_cpu_into(" in code for code in codes)
+    assert all("prechecked.matmul_into(" in code for code in codes)
     for actual, expected in zip(found, results(exact), strict=True):
         assert_accurate(actual, expected.double())
 
@@ -86,7 +86,7 @@ def test_recurrent_ops_serve_every_length(calls_skip_the_dispatcher):
 
     _, codes = run_and_get_code(gradient, function, torch.randn(5, 3, 16))
     for op in ("rnn_layer_into", "rnn_layer_backward_into", "sru_scan", "sru_scan_backward"):
-        assert f"fxcast.{op}.default.prechecked_on_cpu(" in "".join(codes)
+        assert f"prechecked.{op}(" in "".join(codes)
     x = torch.randn(50, 2, 16)
     assert error(gradient(function, x), gradient(model, x)) < 5e-3
     with pytest.raises(RuntimeError, match="must be equal to input_size"):
@@ -151,14 +151,53 @@ def test_a_lazily_negated_gradient_keeps_its_sign(calls_skip_the_dispatcher):
 def test_ops_check_sizes_when_inductor_does_not():
     function = inductor(products, inductor={"size_asserts": False})
     _, [code] = run_and_get_code(function, [torch.randn(3, 20)], torch.randn(9, 20), None)
-    assert "fxcast.linear.default(" in code and "prechecked" not in code
+    assert "fxcast.linear.default(" in code and "prechecked." not in code
+
+
+@torch.no_grad()
+def test_a_parameter_that_dynamo_does_not_guard_still_has_its_size_asserted():
+    model, x = net(lambda self, x: self.cell(x, x), cell=nn.GRUCell(16, 16)), rows(3)
+    options = {"guard_filter_fn": torch.compiler.skip_guard_on_all_nn_modules_unsafe}
+    function = torch.compile(model, backend="fxcast", options=options)
+    _, [code] = run_and_get_code(function, x)
+    assert "quickened(assert_size_stride)" in code
+    model.cell.bias_hh.data = torch.zeros(47)
+    with pytest.raises(AssertionError, match="47==48"):
+        function(x)
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        *(torch.ones(shape) for shape in [(), (6,), (2, 3), (3, 2), (1, 3), (0, 3), (2, 3, 1)]),
+        torch.ones(3, 2).t(),
+        torch.ones(3).expand(2, 3),
+        torch.ones(2, 7)[:1, :3],
+        torch.ones(2, 3, dtype=torch.cfloat),
+        torch.ones(2, 3, device="meta"),
+        torch.ones(2, 3).to_sparse(),
+        torch.ones(2, 3).to_mkldnn(),
+        None,
+    ],
+)
+def test_the_quick_assert_agrees_with_torchs(tensor):
+    def outcome(check, *args):
+        try:
+            check(tensor, *args)
+        except Exception as error:
+            return type(error), str(error)
+
+    stock = torch._C._dynamo.guards.assert_size_stride
+    layouts = [((), ()), ((2, 3), (3, 1)), ((2, 3), (1, 2)), ((2, 3), (0, 1)), ((1, 3), (3, 1))]
+    for args in [*layouts, ((0, 3), (9, 1)), ((2, 3), (3,)), ([2, 3], [3, 1]), ((6,), (2,), "op")]:
+        assert outcome(native.quickened(stock), *args) == outcome(stock, *args)
 
 
 def test_another_backend_calls_the_ops_themselves():
     operands = [torch.randn(3, 20)], torch.randn(9, 20), None
     _, [ours] = run_and_get_code(inductor(products), *operands)
     _, [stock] = run_and_get_code(torch.compile(products), *operands)
-    assert "prechecked" in ours and "prechecked" not in stock
+    assert "prechecked." in ours and "prechecked" not in stock
 
 
 @pytest.mark.slow
@@ -179,7 +218,7 @@ def test_a_step_in_inference_takes_the_cells_own_tensors(
     model, x = net(forward, cell=kind(16, 20)), rows(3)
     state, function = model.cell(rows(3)), inductor(model)
     found, [code] = run_and_get_code(function, x, state)
-    assert "rnn_step_into.default.prechecked_on_cpu(" in code and "reinterpret_tensor(" not in code
+    assert "prechecked.rnn_step_into(" in code and "reinterpret_tensor(" not in code
     torch.testing.assert_close(found, model(x, state), atol=2e-3, rtol=0)
     monkeypatch.setattr(dispatch, "run", None)
     torch.testing.assert_close(function(x, state), found, atol=0, rtol=0)

@@ -4,6 +4,7 @@ import functools
 import importlib
 import os
 import platform
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -129,6 +130,13 @@ def new_result(like: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     ):
         library().prefer_huge_pages(result.data_ptr(), result.nbytes)
     return result
+
+
+def quickened(assert_size_stride: Callable[..., object]) -> Callable[..., object]:
+    """torch's sets up a stream for its message in every call, which takes a microsecond."""
+    if not is_loaded():
+        return assert_size_stride
+    return functools.partial(library().assert_layout, assert_size_stride)
 
 
 def describe() -> str:

@@ -5,6 +5,7 @@
 // Python.h must come before any standard header.
 #include "arguments.h"
 
+#include "layout.h"
 #include "matmul.h"
 #include "rnn_backward.h"
 #include "rnn_forward.h"
@@ -157,6 +158,7 @@ inline PyObject* create_module(const char* name) {
       method<call_scan>("scan"),
       method<call_prefer_huge_pages>("prefer_huge_pages"),
       method<call_are_as_noted>("are_as_noted"),
+      {"assert_layout", (PyCFunction)(void (*)())assert_layout, METH_FASTCALL, nullptr},
       {"uses_openmp", [](PyObject*, PyObject*) { return PyBool_FromLong(bool(pool)); }, METH_NOARGS,
        nullptr},
       {},
