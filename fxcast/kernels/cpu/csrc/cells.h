@@ -3,23 +3,50 @@
 // A cell reads `kSums` sums per unit. Gate g of the input's product is added to sum g, and gate g
 // of the hidden state's product to sum `hidden_sum(g)`. `carried` is the one value of a unit's
 // past that it reads directly: an LSTM's cell, or a GRU's hidden state.
+//
+// Forward is `begin` for many units and then `finish`. In one loop, activations that wait for each
+// other would keep the next units from starting, which takes 30% longer on Zen 3.
 #pragma once
 
 #include "activations.h"
 
 namespace fxcast {
 
+// Where a vector of units keeps its values in a forward step. What stores a value returns it too.
+template <bool Saves>
+struct Units {
+  Lanes at;
+  float *sums, *past, *saved;
+  Index sums_stride, saved_stride;
+
+  Vector sum(Index i) const { return at.load(sums + i * sums_stride); }
+  Vector carried() const { return at.load(past); }
+
+  Vector replace_sum(Index i, Vector value) const { return put(sums + i * sums_stride, value); }
+  Vector carry(Vector value) const { return put(past, value); }
+  Vector save(Index i, Vector value) const {
+    return Saves ? put(saved + i * saved_stride, value) : value;
+  }
+
+  Vector put(float* line, Vector value) const { return at.store(line, value), value; }
+};
+
 struct Lstm {
   static constexpr Index kGates = 4, kSums = 4, kSaved = 5;
   static constexpr bool kHasCell = true;
   static constexpr Index hidden_sum(Index gate) { return gate; }
 
-  static Vector forward(const Vector* sums, Vector& carried, Vector* saved) {
-    Vector admit = saved[0] = sigmoid(sums[0]), forget = saved[1] = sigmoid(sums[1]);
-    Vector candidate = saved[2] = tanh(sums[2]), emit = saved[3] = sigmoid(sums[3]);
-    saved[4] = carried;
-    carried = forget * carried + admit * candidate;
-    return emit * tanh(carried);
+  template <class Units>
+  static void begin(const Units& units) {
+    Vector admit = units.save(0, sigmoid(units.sum(0)));
+    Vector forget = units.save(1, sigmoid(units.sum(1)));
+    Vector candidate = units.save(2, tanh(units.sum(2)));
+    units.carry(forget * units.save(4, units.carried()) + admit * candidate);
+  }
+
+  template <class Units>
+  static Vector finish(const Units& units) {
+    return units.save(3, sigmoid(units.sum(3))) * tanh(units.carried());
   }
 
   static void backward(const Vector* saved, Vector grad, Vector& grad_carried, Vector* grad_sums) {
@@ -39,12 +66,17 @@ struct Gru {
   static constexpr bool kHasCell = false;
   static constexpr Index hidden_sum(Index gate) { return gate == 2 ? 3 : gate; }
 
-  static Vector forward(const Vector* sums, Vector& carried, Vector* saved) {
-    Vector reset = saved[0] = sigmoid(sums[0]), keep = saved[1] = sigmoid(sums[1]);
-    Vector candidate = saved[2] = tanh(sums[2] + reset * sums[3]);
-    saved[3] = sums[3];
-    saved[4] = carried - candidate;
-    return carried = candidate + keep * saved[4];
+  template <class Units>
+  static void begin(const Units& units) {
+    Vector reset = units.save(0, sigmoid(units.sum(0)));
+    units.replace_sum(1, units.save(1, sigmoid(units.sum(1))));
+    units.replace_sum(2, units.sum(2) + reset * units.save(3, units.sum(3)));
+  }
+
+  template <class Units>
+  static Vector finish(const Units& units) {
+    Vector keep = units.sum(1), candidate = units.save(2, tanh(units.sum(2)));
+    return units.carry(candidate + keep * units.save(4, units.carried() - candidate));
   }
 
   static void backward(const Vector* saved, Vector grad, Vector& grad_carried, Vector* grad_sums) {
@@ -65,8 +97,12 @@ struct Plain {
   static constexpr bool kHasCell = false;
   static constexpr Index hidden_sum(Index gate) { return gate; }
 
-  static Vector forward(const Vector* sums, Vector&, Vector* saved) {
-    return saved[0] = IsRelu ? relu(sums[0]) : tanh(sums[0]);
+  template <class Units>
+  static void begin(const Units&) {}
+
+  template <class Units>
+  static Vector finish(const Units& units) {
+    return units.save(0, IsRelu ? relu(units.sum(0)) : tanh(units.sum(0)));
   }
 
   static void backward(const Vector* saved, Vector grad, Vector&, Vector* grad_sums) {

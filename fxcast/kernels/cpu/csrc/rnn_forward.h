@@ -131,20 +131,16 @@ class ForwardShare {
     auto own = [&](Rows all) { return all.from(rows.start, units.start); };
     const Rows sums = own(tile.sums), results = own(tile.results), saved = own(tile.saved);
     const Rows carried = own(carried_);
-    for_vectors(units.size, [=](Lanes at) {
-      for (Index row = 0; row < rows.size; ++row) {
-        Vector values[Cell::kSums], kept[Cell::kSaved], past = at.load(carried[row]);
-        FXCAST_UNROLL
-        for (Index i = 0; i < Cell::kSums; ++i) values[i] = at.load(sums[row] + i * padded);
-        const Vector result = Cell::forward(values, past, kept);
-        at.store(results[row], result);
-        at.store(carried[row], past);
-        if constexpr (Saves) {
-          FXCAST_UNROLL
-          for (Index i = 0; i < Cell::kSaved; ++i) at.store(saved[row] + i * hidden_size, kept[i]);
-          if (projects) at.store(saved[row] + Cell::kSaved * hidden_size, result);
-        }
-      }
+    auto for_units = [=](auto body) {
+      for_vectors(units.size, [=](Lanes at) {
+        for (Index row = 0; row < rows.size; ++row)
+          body(Units<Saves>{at, sums[row], carried[row], saved[row], padded, hidden_size}, row);
+      });
+    };
+    for_units([](const Units<Saves>& some, Index) { Cell::begin(some); });
+    for_units([=](const Units<Saves>& some, Index row) {
+      const Vector result = some.put(results[row], Cell::finish(some));
+      if (projects) some.save(Cell::kSaved, result);
     });
   }
 
