@@ -91,8 +91,8 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, Right right, Sum sum, const Matri
   using T = typename Right::Element;
   constexpr Index kTileColumns = std::min(kPanel, 2 * kLanes);
   constexpr Index kPerPanel = kTileColumns / kLanes, kVectors = kPerPanel * Width;
-  // How many vectors of the right operand are in registers at once.
-  constexpr Index kHeld = kLanes == kPanel ? kVectors : kPerPanel;
+  // How many vectors of the right operand are in registers at once. Three rows hold their own.
+  constexpr Index kHeld = kLanes == kPanel ? kVectors : Height == 3 ? 1 : kPerPanel;
   // One row is bound by its loads, and the hardware foresees packed panels.
   constexpr bool kPrefetches = Height > 1 || !Right::kIsPacked;
   // Short vectors take a panel in several passes.
@@ -152,7 +152,7 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, Right right, Sum sum, const Matri
 // How many panels a tile takes, so that it has enough independent sums to hide their latency.
 constexpr Index tile_width(Index rows) {
   if (kLanes == kPanel) return rows == 1 ? 8 : 4;
-  return rows == 1 ? 4 : rows == 2 ? 2 : 1;
+  return rows == 1 ? 4 : rows <= 3 ? 2 : 1;
 }
 
 // Up to `kTileRows` rows times all the panels.
@@ -245,7 +245,7 @@ FXCAST_OUT_OF_LINE void dot_tiles(Rows left, const Weight& right, Range tiles, S
 // `Height` rows times panels that are packed along the depth, as backward reads a forward's weight.
 template <Index Height, class T>
 FXCAST_OUT_OF_LINE void crosswise_tiles(Rows left, const Weight& right, Sum sum) {
-  constexpr Index kWidth = 4, kAhead = 256 / sizeof(T);
+  constexpr Index kWidth = Height == 1 ? 8 : 4, kAhead = 256 / sizeof(T);
   const Index depth = right.size[0], count = right.size[1], whole = depth / kPanel * kPanel;
   float last[Height][kPanel] = {};
   for (Index row = 0; row < Height; ++row)
@@ -270,8 +270,9 @@ FXCAST_OUT_OF_LINE void crosswise_tiles(Rows left, const Weight& right, Sum sum)
       }
     };
     for (Index k = 0, offset = 0; k < whole; k += kPanel, offset += right.jump[0]) {
-      __builtin_prefetch(columns[0] + offset + kAhead);
-      __builtin_prefetch(columns[kWidth / kStep<T> / 2] + offset + kAhead);
+      FXCAST_UNROLL
+      for (Index i = 0; i < kWidth; i += 2)
+        __builtin_prefetch(columns[i / kStep<T>] + offset + kAhead);
       FXCAST_UNROLL
       for (Index i = 0; i < kPanel; i += kLanes)
         add({left.data + k + i, left.stride}, offset + kStep<T> * i,
@@ -286,10 +287,14 @@ FXCAST_OUT_OF_LINE void crosswise_tiles(Rows left, const Weight& right, Sum sum)
 
     FXCAST_UNROLL
     for (Index row = 0; row < Height; ++row) {
-      Four totals = sum_each(sums[row][0], sums[row][1], sums[row][2], sums[row][3]), start{};
-      if (sum.start.data) std::memcpy(&start, sum.start[row] + first, sizeof start);
-      totals += start;
-      std::memcpy(sum.result[row] + first, &totals, sizeof totals);
+      FXCAST_UNROLL
+      for (Index i = 0; i < kWidth; i += 4) {
+        const Vector* four = sums[row] + i;
+        Four totals = sum_each(four[0], four[1], four[2], four[3]), start{};
+        if (sum.start.data) std::memcpy(&start, sum.start[row] + first + i, sizeof start);
+        totals += start;
+        std::memcpy(sum.result[row] + first + i, &totals, sizeof totals);
+      }
     }
   }
 }
