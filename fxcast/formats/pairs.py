@@ -7,6 +7,7 @@ multiplies, forward and backward. Every build of the kernels reads them.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,9 +28,9 @@ class Pairs(Panels):
     def is_private(self) -> bool:
         return True  # A block of it could end in the middle of a pair.
 
-    def cut(self, matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    def cut(self, matrix: Tensor, dtype: torch.dtype, ops: Any = None) -> Tensor:
         right = matrix.detach().t() if self.side == 0 else matrix.detach()
-        panels = torch.ops.fxcast.pack_pairs.default(right, dtype, self.gates)
+        panels = (ops or torch.ops.fxcast).pack_pairs(right, dtype, self.gates)
         by_lane = panels.unflatten(2, (WIDTH, 2))
         return by_lane.permute((0, 2, 1, 3) if self.side == 0 else (1, 3, 0, 2))
 

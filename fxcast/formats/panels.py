@@ -10,6 +10,7 @@ A recurrent layer's weight has panels of rows, and each of its gates is padded, 
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -51,9 +52,9 @@ class Panels(WeightFormat):
         return dataclasses.replace(self, side=1 - self.side)
 
     def pack(self, weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        return [self.cut(x, dtype) if self._fits(x) else x.to(dtype) for x in weights]
+        return [self.cut(x, dtype) if self.fits(x) else x.to(dtype) for x in weights]
 
-    def _fits(self, weight: Tensor) -> bool:
+    def fits(self, weight: Tensor) -> bool:
         return (
             weight.layout == torch.strided
             and weight.dim() == 2
@@ -63,11 +64,13 @@ class Panels(WeightFormat):
             and not torch.compiler.is_exporting()
         )
 
-    def cut(self, matrix: Tensor, dtype: torch.dtype) -> Tensor:
-        op = torch.ops.fxcast.pack_weight.default
+    def cut(self, matrix: Tensor, dtype: torch.dtype, ops: Any = None) -> Tensor:
+        """`ops` stands in for `torch.ops.fxcast`."""
+        ops = ops or torch.ops.fxcast
         if self.side == 0:
-            return op(matrix.detach().t(), dtype, self.gates).transpose(1, 2).unsqueeze(2)
-        return op(matrix.detach(), dtype, self.gates).transpose(0, 1).unsqueeze(0)
+            panels = ops.pack_weight(matrix.detach().t(), dtype, self.gates)
+            return panels.transpose(1, 2).unsqueeze(2)
+        return ops.pack_weight(matrix.detach(), dtype, self.gates).transpose(0, 1).unsqueeze(0)
 
     def window(self, copy: Tensor, spans: Spans) -> Tensor:
         (start, end), depth = spans[self.side], slice(*spans[1 - self.side])

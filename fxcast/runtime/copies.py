@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from fxcast import formats
+from fxcast.formats.panels import Panels
 from fxcast.formats.plain import Key, Spans
+from fxcast.ops import library
 from fxcast.runtime import casts
 from fxcast.runtime.frozen import FrozenWeight
 
@@ -20,6 +22,17 @@ def fresh_copies(weights: Sequence[Tensor], dtype: torch.dtype, key: Key) -> lis
     if all(casts.is_narrowed(weight) and format.serves(weight) for weight in weights):
         return format.pack(weights, dtype)
     return [casts.narrow(weight, dtype) for weight in weights]
+
+
+def copies_to_keep(weights: Sequence[Tensor], dtype: torch.dtype, key: Key) -> list[Tensor]:
+    """`fresh_copies` of dense float32 parameters, outside autocast and tracers.
+
+    Each optimizer step calls for them, and the dispatcher takes as long as packing a small one.
+    """
+    format = formats.named(key)
+    if isinstance(format, Panels) and all(format.serves(x) and format.fits(x) for x in weights):
+        return [format.cut(weight, dtype, library.prechecked) for weight in weights]
+    return fresh_copies(weights, dtype, key)
 
 
 @casts.traceable

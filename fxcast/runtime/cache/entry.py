@@ -101,7 +101,8 @@ class Entry:
         if use.is_sampled and copy.sample is None:
             if copy.held is not None or not use.trains(weight):
                 return "its copy has no sample to compare"
-        self.keep(key, tensor, weight, use)
+        if copy.held is None or use.is_recording:
+            self.keep(key, tensor, weight, use)
         return tensor
 
     def keep(self, key: Hashable, tensor: Tensor, weight: Tensor, use: Use) -> None:

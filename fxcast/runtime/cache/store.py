@@ -20,7 +20,7 @@ from fxcast.locks import fork_safe_lock
 from fxcast.runtime.cache import sampling
 from fxcast.runtime.cache.entry import Copy, Entry, Use
 from fxcast.runtime.cache.shortcut import Shortcut
-from fxcast.runtime.copies import fresh_copies
+from fxcast.runtime.copies import copies_to_keep, fresh_copies
 
 Layout = tuple[Key, Sequence[int]]
 """A format, and the indices of the weights that it packs together."""
@@ -64,7 +64,7 @@ class Store:
         use = Use(dtype, stream, is_sampled, torch.is_grad_enabled())
         chosen = layout_of_each(weights, layouts)
         results, stale = self._look_up(weights, chosen, use)
-        if stale or any(map(use.trains, weights)):
+        if stale or (use.is_recording and any(map(use.trains, weights))):
             self.drop_shortcuts()
             self._renew(weights, chosen, use, stale, results)
         return results
@@ -165,7 +165,7 @@ class Store:
             copies.append(entry.new_copy(weight, use))
         # Always new tensors, which autograd may save: an earlier backward may need the old ones.
         with torch.inference_mode(False):
-            tensors = fresh_copies(weights, use.dtype, format)
+            tensors = copies_to_keep(weights, use.dtype, format)
         for weight, entry, copy, tensor in zip(weights, entries, copies, tensors, strict=True):
             entry.copies[key] = copy
             copy.watch(tensor)
