@@ -101,14 +101,15 @@ void multiply_strip(const Matrix& left, Range strip, const Panels<T>& panels, co
   }
 }
 
-// `T` is `float` or `Paired`.
+// `T` is `float` or `Paired`. It `has_neighbours` if another thread may be filling the same rows.
 template <class T>
-void multiply_block(const Product& product) {
+void multiply_block(const Product& product, bool has_neighbours) {
   constexpr Index kBlockDepth = kStep<T> * kBlockSteps;
   const auto [rows, columns] = product.result.size;
   const Index depth = product.left.size[1], count = ceil_div(columns, kPanel);
   const Index layers = std::max<Index>(1, ceil_div(depth, kBlockDepth));
-  const bool in_place = product.result.dtype == Dtype::float32 && columns % kPanel == 0;
+  const bool in_place = product.result.dtype == Dtype::float32 && columns % kPanel == 0 &&
+                        !(has_neighbours && layers > 1);
   Scratch scratch;
   T* packed = scratch.allocate<T>(count * panel_size<T>(kBlockDepth));
   Panel* list = scratch.allocate<Panel>(count);
@@ -146,6 +147,10 @@ inline void matmul(Index threads, const Product& product) {
   constexpr Index kFewRowsColumns = 2048;
   Index down = ceil_div(rows, few_rows ? kMostFewRows : kBlockRows);
   Index across = ceil_div(columns, few_rows ? kFewRowsColumns : kBlockColumns);
+  // Threads that fill parts of one row take its cache lines from each other, as their prefetchers
+  // run past the ends. Where the cores share no L3, as on an EPYC, that makes it 25% slower.
+  constexpr Index kLeastOwnRows = 192;
+  if (!few_rows && rows >= wanted * kLeastOwnRows) down = round_up(down, wanted);
   // Cut the longer side until the threads get equal shares, or so many that it does not matter.
   while (down * across % wanted && down * across < 8 * wanted) {
     if (!few_rows && rows / down > columns / across)
@@ -154,11 +159,12 @@ inline void matmul(Index threads, const Product& product) {
       ++across;
   }
   for_tasks(threads, wanted, down * across, [&](Index task) {
-    Product part = product.part(split(rows, down, task / across, kTileRows),
-                                split(columns, across, task % across, kPanel));
+    Product part = product.part(split(rows, down, task % down, kTileRows),
+                                split(columns, across, task / down, kPanel));
     if (part.result.size[0] == 0 || part.result.size[1] == 0) return;
     if (few_rows) return multiply_few_rows(part);
-    part.right.rounds ? multiply_block<Paired>(part) : multiply_block<float>(part);
+    const bool has_neighbours = across > 1 && down < wanted;
+    (part.right.rounds ? multiply_block<Paired> : multiply_block<float>)(part, has_neighbours);
   });
 }
 
