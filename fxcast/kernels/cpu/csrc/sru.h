@@ -274,7 +274,7 @@ void for_scan_blocks(Index threads, const Scan& scan, Body body) {
   const Index wanted =
       useful_threads(threads, 1.0 * kUnitWork * scan.gates.size[0] * lines * units);
   const Index blocks = std::max(ceil_div(units, kScanUnits), ceil_div(wanted, lines));
-  for_tasks(threads, wanted, lines * blocks, [&](Index task) {
+  for_distant_tasks(threads, wanted, lines * blocks, [&](Index task) {
     const Index line = task / blocks;
     const Range part = split(units, blocks, task % blocks, kCacheLine / 2);
     if (part.size) body(ScanBlock(scan, line / directions, line % directions, part));

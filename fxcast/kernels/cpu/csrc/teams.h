@@ -37,12 +37,14 @@ inline Teams form_teams(const Recurrence& recurrence, Index all_threads) {
   const Index threads = all_threads / sides, batch = recurrence.batch;
   // A member's step must outweigh the meetings in it.
   const Index least_work = recurrence.meetings << 14;
-  // Every team reads all the weights. That is cheap if they fit L2, if they fit L3 and serve a
-  // whole tile of rows for many steps, or if it has many rows.
-  constexpr Index kInL2 = 384 << 10, kInL3 = 2 << 20, kManySteps = 24, kManyRows = 24;
-  Index least_rows = kManyRows;
-  if (recurrence.bytes <= kInL3 && recurrence.steps >= kManySteps) least_rows = kTileRows;
-  if (recurrence.bytes <= kInL2) least_rows = kDotRows;
+  // Every team reads all the weights. That is cheap if it has many rows; or if they fit L2, or fit
+  // L3 and serve many steps, and it has a row for every `kBytesARow` of them or a whole tile.
+  constexpr Index kInL2 = 384 << 10, kInL3 = 2 << 20, kBytesARow = 128 << 10;
+  constexpr Index kManySteps = 24, kManyRows = 24;
+  const bool is_cached = recurrence.bytes <= (recurrence.steps >= kManySteps ? kInL3 : kInL2);
+  const Index least_rows =
+      is_cached ? std::clamp<Index>(ceil_div(recurrence.bytes, kBytesARow), 1, kTileRows)
+                : kManyRows;
   const Index cheap_teams = batch / least_rows;
   Teams best{sides, 1, 1};
   for (Index count = 1; count <= std::min(threads, batch); ++count) {

@@ -149,4 +149,13 @@ void for_tasks(Index threads, Index wanted, Index tasks, Body body) {
   });
 }
 
+// The same, for tasks whose results lie side by side. Those that run at once are far apart.
+template <class Body>
+void for_distant_tasks(Index threads, Index wanted, Index tasks, Body body) {
+  for_tasks(threads, wanted, tasks, [&](Index turn) {
+    const Index run = turn % wanted;
+    body(run * (tasks / wanted) + std::min(run, tasks % wanted) + turn / wanted);
+  });
+}
+
 }  // namespace fxcast
