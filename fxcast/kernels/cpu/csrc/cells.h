@@ -12,20 +12,27 @@
 
 namespace fxcast {
 
+// Where a vector of units saves value `i` of `Count`, for its `load` and `store`. Its values lie
+// together, so that a thread's share of a row is one run, away from the other threads' prefetchers.
+template <Index Count, class T>
+T* saved_line(T* row, Lanes at, Index i) {
+  return row + (Count - 1) * at.start + i * at.count;
+}
+
 // Where a vector of units keeps its values in a forward step. What stores a value returns it too.
-template <bool Saves>
+template <Index Saved>
 struct Units {
   Lanes at;
   float *sums, *past, *saved;
-  Index sums_stride, saved_stride;
+  Index stride;  // Of the sums.
 
-  Vector sum(Index i) const { return at.load(sums + i * sums_stride); }
+  Vector sum(Index i) const { return at.load(sums + i * stride); }
   Vector carried() const { return at.load(past); }
 
-  Vector replace_sum(Index i, Vector value) const { return put(sums + i * sums_stride, value); }
+  Vector replace_sum(Index i, Vector value) const { return put(sums + i * stride, value); }
   Vector carry(Vector value) const { return put(past, value); }
   Vector save(Index i, Vector value) const {
-    return Saves ? put(saved + i * saved_stride, value) : value;
+    return Saved ? put(saved_line<Saved>(saved, at, i), value) : value;
   }
 
   Vector put(float* line, Vector value) const { return at.store(line, value), value; }

@@ -74,8 +74,8 @@ class BackwardShare {
     Rows from_input = step_rows(io_.grad_from_input, turn);
     Rows from_hidden = step_rows(io_.grad_from_hidden, turn);
     for (Index row = 0; row < rows; ++row)
-      differentiate(saved[row] + layer_.output_size() + first, unprojected_[row], carried_[row],
-                    from_input[row] + first, from_hidden[row] + first);
+      differentiate(saved[row] + layer_.output_size() + Cell::kSaved * first, unprojected_[row],
+                    carried_[row], from_input[row] + first, from_hidden[row] + first);
     share_.meet(from_hidden, rows, Cell::kGates * layer_.hidden_size());
     const bool backwards = turn % 2;
     for (Index i = 0; i < Cell::kGates; ++i) {
@@ -91,7 +91,8 @@ class BackwardShare {
     for_vectors(share_.units.size, [=](Lanes at) {
       Vector kept[Cell::kSaved], sums[Cell::kSums], past = at.load(carried);
       FXCAST_UNROLL
-      for (Index i = 0; i < Cell::kSaved; ++i) kept[i] = at.load(saved + i * hidden_size);
+      for (Index i = 0; i < Cell::kSaved; ++i)
+        kept[i] = at.load(saved_line<Cell::kSaved>(saved, at, i));
       Cell::backward(kept, at.load(grad), past, sums);
       at.store(carried, past);
       FXCAST_UNROLL

@@ -101,14 +101,18 @@ class ForwardShare {
     const Rows saved =
         io_.saved ? share_.step_rows(rows_of(io_.saved[share_.direction]), turn) : Rows{};
     auto apply_cell = [&](Range tile, Range units) {
-      const Tile operands{sums, results, saved.from(0, layer_.output_size() + share_.units.start)};
-      saved.data ? activate<true>(operands, tile, units) : activate<false>(operands, tile, units);
+      if (!saved.data) return activate<0>({sums, results}, tile, units);
+      const Index first = layer_.output_size() + Cell::kSaved * share_.units.start;
+      activate<Cell::kSaved>({sums, results, saved.from(0, first)}, tile, units);
     };
     share_.meet(hidden, rows, layer_.output_size());
     from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, std::cref(apply_cell));
     for (Index row = 0; saved.data && row < rows; ++row)
       std::copy_n(hidden[row] + outputs.start, outputs.size, saved[row] + outputs.start);
     if (layer_.projects()) {
+      const Index first = layer_.output_size() + Cell::kSaved * layer_.hidden_size();
+      for (Index row = 0; saved.data && row < rows; ++row)
+        std::copy_n(results[row], share_.units.size, saved[row] + first + share_.units.start);
       share_.meet();
       projection_.multiply(unprojected_, rows, {next.from(0, outputs.start), {}});
     }
@@ -124,24 +128,20 @@ class ForwardShare {
     Rows sums, results, saved;
   };
 
-  template <bool Saves>
+  template <Index Saved>
   void activate(const Tile& tile, Range rows, Range units) const {
-    const Index padded = padded_, hidden_size = layer_.hidden_size();
-    const bool projects = layer_.projects();
+    const Index padded = padded_;
     auto own = [&](Rows all) { return all.from(rows.start, units.start); };
-    const Rows sums = own(tile.sums), results = own(tile.results), saved = own(tile.saved);
-    const Rows carried = own(carried_);
+    const Rows sums = own(tile.sums), results = own(tile.results), carried = own(carried_);
+    const Rows saved = tile.saved.from(rows.start, Saved * units.start);
     auto for_units = [=](auto body) {
       for_vectors(units.size, [=](Lanes at) {
         for (Index row = 0; row < rows.size; ++row)
-          body(Units<Saves>{at, sums[row], carried[row], saved[row], padded, hidden_size}, row);
+          body(Units<Saved>{at, sums[row], carried[row], saved[row], padded}, results[row]);
       });
     };
-    for_units([](const Units<Saves>& some, Index) { Cell::begin(some); });
-    for_units([=](const Units<Saves>& some, Index row) {
-      const Vector result = some.put(results[row], Cell::finish(some));
-      if (projects) some.save(Cell::kSaved, result);
-    });
+    for_units([](const auto& some, float*) { Cell::begin(some); });
+    for_units([](const auto& some, float* result) { some.put(result, Cell::finish(some)); });
   }
 
   const Layer& layer_;

@@ -20,7 +20,8 @@ struct GeneratedScan {
   Index parts() const { return operands[0].size[2]; }
 };
 
-// Room for `rows` rows of a buffer. A product's operands have `height` lines in a row, evenly spaced.
+// Room for `rows` rows of a buffer. A product's operands have `height` lines in a row, evenly
+// spaced.
 inline Slot new_slot(Scratch& scratch, Index rows, Index size, Index height = 1, Index copies = 1) {
   const Rows room = height == 1 ? scratch.rows(copies * rows, size)
                                 : Rows{scratch.allocate(copies * rows * size), size};
@@ -34,7 +35,8 @@ inline std::vector<Slot> product_slots(const Program& program, Index rows, Index
   std::vector<Slot> slots(program.buffer_count);
   for (Index i = 0; i < program.product_count; ++i) {
     const Program::Product& product = program.products[i];
-    slots[product.left] = new_slot(scratch, rows, program.buffers[product.left].size, product.height);
+    slots[product.left] =
+        new_slot(scratch, rows, program.buffers[product.left].size, product.height);
     slots[product.sums] =
         new_slot(scratch, rows, program.buffers[product.sums].size, product.height, copies);
   }
@@ -76,7 +78,8 @@ class ScanShare final : public Frame {
 
   void run(Range block, Index part) {
     const Seat& seat = team_.seat;
-    const Range own = repeats_ ? Range{0, block.size} : split(block.size, seat.members, seat.member);
+    const Range own =
+        repeats_ ? Range{0, block.size} : split(block.size, seat.members, seat.member);
     const Range batch{block.start + own.start, own.size};
     block_rows_ = block.size, first_ = own.start, rows = own.size;
     slots_ = own_;
@@ -92,7 +95,8 @@ class ScanShare final : public Frame {
     slots = slots_.data();
     for_states(batch, part, [](const Line& state, float* own) { widen(state, own); });
     program_.run(*this);
-    if (writes()) for_states(batch, part, [](const Line& state, float* own) { narrow(own, state); });
+    if (writes())
+      for_states(batch, part, [](const Line& state, float* own) { narrow(own, state); });
   }
 
   void multiply(Index stage, Index step) override {
