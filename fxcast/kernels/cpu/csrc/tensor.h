@@ -118,6 +118,7 @@ inline void prefetch(const Line& line) {
   if (line.stride[0] != 1) return;
   for (Index byte = 0; byte < line.size[0] * element_size(line.dtype); byte += kCacheLine)
     __builtin_prefetch(line.data + byte);
+  asm volatile("");  // Or g++ finds that this has no effect, and drops every call.
 }
 
 }  // namespace fxcast
