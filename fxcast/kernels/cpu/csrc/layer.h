@@ -67,13 +67,6 @@ class Share {
 
   void meet() const { barrier_.wait(seat_.members, worker_); }
 
-  // Also asks for all that the others wrote, which a product would wait for line by line.
-  void meet(Rows written, Index rows, Index size) const {
-    meet();
-    for (Index row = 0; seat_.members > 1 && row < std::min(rows, kTileRows); ++row)
-      prefetch({reinterpret_cast<char*>(written[row]), Dtype::float32, {size}, {1}});
-  }
-
   // A team takes a block of the batch, or if packed every few rows, to share the lengths evenly.
   // `row` counts the team's own, and `turn` the steps in this direction's order.
   Index batch_row(Index row) const { return first_row_ + row * row_stride_; }

@@ -51,7 +51,7 @@ constexpr Index kTileGap = kCacheLine / sizeof(float);
 
 template <class From, class To>
 void pack_transposed(const Matrix& left, Range strip, float* to) {
-  constexpr Index kSpan = round_up(kTileRows, kLanes);
+  constexpr Index kSpan = round_up(kTileRows, kLanes), kAhead = 8;
   const Index rows = left.size[0], depth = left.size[1], stride = left.stride[1];
   const Index tile = ceil_div(depth, kStep<To>) * kTileRows + kTileGap;
   for (Index k = 0; k < depth; k += kStep<To>) {
@@ -61,6 +61,8 @@ void pack_transposed(const Matrix& left, Range strip, float* to) {
       store_step((To*)(target + at.start), depth - k, 0, 0,
                  [&](Index next) { return at.load(from + next * stride + row); });
     };
+    for (Index later = k + kAhead; later < std::min(k + kAhead + kStep<To>, depth); ++later)
+      prefetch(slice(left.select(1, later), strip));
     Index row = strip.start;
     for (; row < strip.end() && row + kSpan <= rows; row += kTileRows, target += tile)
       for (Index i = 0; i < kSpan; i += kLanes) copy(row, {i, kLanes});
@@ -70,14 +72,11 @@ void pack_transposed(const Matrix& left, Range strip, float* to) {
   }
 }
 
-// Multiplies the rows `strip` of `left`, packing them in `room`, and prefetches those that follow.
+// Multiplies the rows `strip` of `left`, packing them in `room`.
 template <class T>
 void multiply_strip(const Matrix& left, Range strip, const Panels<T>& panels, const Sum& sum,
                     Rows room) {
   const Index depth = left.size[1], tiles = ceil_div(strip.size, kTileRows);
-  auto rows_from = [&](Index first, Index most) {
-    return left.slice(0, {first, std::min(most, left.size[0] - first)});
-  };
   if (is_transposed(left)) {
     with_type(left.dtype,
               [&](auto type) { pack_transposed<decltype(type), T>(left, strip, room.data); });
@@ -86,12 +85,11 @@ void multiply_strip(const Matrix& left, Range strip, const Panels<T>& panels, co
     const Index first = strip.start + tile * kTileRows;
     const Index height = std::min(kTileRows, strip.end() - first);
     if (is_transposed(left)) {
-      Matrix next =
-          transposed(rows_from(strip.end(), kStripRows)).slice(0, split(depth, tiles, tile));
       PackedRows packed{room.data + tile * (ceil_div(depth, kStep<T>) * kTileRows + kTileGap)};
-      multiply_panels(packed, height, panels, sum.from(first), &next);
+      multiply_panels(packed, height, panels, sum.from(first));
     } else {
-      Matrix next = rows_from(first + height, kTileRows);
+      const Index end = first + height;
+      const Matrix next = left.slice(0, {end, std::min(kTileRows, left.size[0] - end)});
       for (Index row = 0; row < height; ++row) {
         widen(left[first + row], room[row]);
         if (kIsPaired<T>) round_to_pairs(room[row], depth, room[row]);

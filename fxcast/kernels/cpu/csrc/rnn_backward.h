@@ -76,7 +76,7 @@ class BackwardShare {
     for (Index row = 0; row < rows; ++row)
       differentiate(saved[row] + layer_.output_size() + Cell::kSaved * first, unprojected_[row],
                     carried_[row], from_input[row] + first, from_hidden[row] + first);
-    share_.meet(from_hidden, rows, Cell::kGates * layer_.hidden_size());
+    share_.meet();
     const bool backwards = turn % 2;
     for (Index i = 0; i < Cell::kGates; ++i) {
       const Index gate = backwards ? Cell::kGates - 1 - i : i;

@@ -105,7 +105,7 @@ class ForwardShare {
       const Index first = layer_.output_size() + Cell::kSaved * share_.units.start;
       activate<Cell::kSaved>({sums, results, saved.from(0, first)}, tile, units);
     };
-    share_.meet(hidden, rows, layer_.output_size());
+    share_.meet();
     from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, std::cref(apply_cell));
     for (Index row = 0; saved.data && row < rows; ++row)
       std::copy_n(hidden[row] + outputs.start, outputs.size, saved[row] + outputs.start);

@@ -116,7 +116,8 @@ constexpr Index kCacheLine = 64;
 
 inline void prefetch(const Line& line) {
   if (line.stride[0] != 1) return;
-  for (Index byte = 0; byte < line.size[0] * element_size(line.dtype); byte += kCacheLine)
+  const Index bytes = line.size[0] * element_size(line.dtype);
+  for (Index byte = -Index(uintptr_t(line.data) % kCacheLine); byte < bytes; byte += kCacheLine)
     __builtin_prefetch(line.data + byte);
   asm volatile("");  // Or g++ finds that this has no effect, and drops every call.
 }
