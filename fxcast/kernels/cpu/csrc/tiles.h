@@ -127,6 +127,7 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, Right right, Sum sum, const Matri
           const T* from = starts[v / kPerPanel] + step * right.stride();
           if (kPrefetches && v % kPerPanel == 0) __builtin_prefetch(from + right.ahead());
           weights[i] = load(from + v % kPerPanel * kStep<T> * kLanes);
+          if (Height > 1) weights[i] = held(weights[i]);
         }
         FXCAST_UNROLL
         for (Index row = 0; row < Height; ++row) {
@@ -209,10 +210,10 @@ FXCAST_OUT_OF_LINE void dot_tiles(Rows left, const Weight& right, Range tiles, S
     auto add = [&](Index k, auto keep) __attribute__((always_inline)) {
       Values weights[Width];
       FXCAST_UNROLL
-      for (Index i = 0; i < Width; ++i) weights[i] = keep(load(columns[i] + kStep<T> * k));
+      for (Index i = 0; i < Width; ++i) weights[i] = held(keep(load(columns[i] + kStep<T> * k)));
       FXCAST_UNROLL
       for (Index row = 0; row < Height; ++row) {
-        const Values factors = keep((Values)load(left[row] + k));
+        const Values factors = held(keep((Values)load(left[row] + k)));
         FXCAST_UNROLL
         for (Index i = 0; i < Width; ++i)
           sums[row][i] = multiply_add(factors, weights[i], sums[row][i]);

@@ -52,6 +52,15 @@ FXCAST_INLINE V select(Mask mask, V yes, V no) {
   return mask ? yes : no;
 }
 
+// Keeps a loaded value in a register. g++ would load it again for each of a few uses.
+template <class V>
+FXCAST_INLINE V held(V value) {
+#ifdef __AVX2__
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 FXCAST_INLINE Vector load(const float* from) { return *(const Unaligned*)from; }
 FXCAST_INLINE void store(float* to, Vector value) { *(Unaligned*)to = value; }
 
