@@ -52,6 +52,15 @@ def test_product_larger_than_a_block_matches_float64(shape, transposed):
     check_product(left, right, torch.randn(columns), torch.float32)
 
 
+@pytest.mark.parametrize("shape", [(600, 300, 48), (250, 300, 528), (250, 40, 528)])
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_that_share_rows_or_columns_match_float64(shape, threads):
+    rows, depth, columns = shape
+    left, right = torch.randn(depth, rows).t(), torch.randn(depth, columns).half()
+    with kernel_threads(threads):
+        check_product(left, right, torch.randn(columns), torch.float32)
+
+
 @pytest.mark.parametrize("rows", [2, 40])
 def test_expanded_operands_are_read_through_their_strides(rows):
     left, right = torch.randn(1, 20).expand(rows, 20), torch.randn(20, 1).half().expand(20, 35)

@@ -121,6 +121,7 @@ def test_layer_matches_float64(data, kind, input_size, size, dtype, state_dtype,
     [
         ("lstm", {"hidden_size": 150}, 110, 1, 2),
         ("lstm", {"hidden_size": 150, "proj_size": 20}, 6, 5, 3),
+        ("lstm", {"hidden_size": 150}, 25, 5, 2),
         ("gru", {"hidden_size": 130, "bidirectional": True}, 9, 3, 4),
         ("gru", {"hidden_size": 20}, 3, 270, 2),
         ("rnn_tanh", {"hidden_size": 300}, 4, 50, 4),
