@@ -14,7 +14,11 @@
 #endif
 
 #define FXCAST_INLINE inline __attribute__((always_inline))
+#ifdef __clang__
 #define FXCAST_OUT_OF_LINE inline __attribute__((noinline))
+#else  // g++ would compile a copy for each constant argument.
+#define FXCAST_OUT_OF_LINE inline __attribute__((noinline, noclone))
+#endif
 #define FXCAST_UNROLL _Pragma("GCC unroll 16")
 
 namespace fxcast {
