@@ -60,10 +60,12 @@ def _skip_dispatcher(undo: contextlib.ExitStack) -> None:
     ]
     lowering.extend_header(undo, imports, "quickened")
     for op in library.primitives:
+        function = f"prechecked.{dispatcher.name_of(op)}"
+        lowering.call_function(undo, op, f"{function}_cuda", "cuda")
         if filler := library.fillers.get(op):
             lowering.call_filler(undo, op, filler, f"prechecked.{dispatcher.name_of(filler)}")
         else:
-            lowering.call_function(undo, op, f"prechecked.{dispatcher.name_of(op)}")
+            lowering.call_function(undo, op, function)
     lowering.fill_products(
         undo,
         linear.matmul,
@@ -101,8 +103,8 @@ def _inductor(
 
 
 _DIRECT_CALLS = patches.Patch(
-    "Inductor: call CPU kernels directly",
-    "each call of a CPU kernel takes up to 0.1 ms longer",
+    "Inductor: call kernels directly",
+    "each call of a kernel takes up to 0.1 ms longer",
     _skip_dispatcher,
     lowering.RELIES_ON,
 )

@@ -20,7 +20,7 @@ primitives = _cpu_kernels.keys()
 fillers: dict[Op, Op] = {}
 """For a primitive, the op that writes its results into tensors that it is given."""
 prechecked = SimpleNamespace()
-"""By an op's name, what code that was compiled for the CPU calls in its place."""
+"""What compiled code calls in an op's place: by its name on the CPU, and with `_cuda` after it."""
 
 
 def _define(schema: str, *tags: torch.Tag) -> tuple[str, Op]:
@@ -65,8 +65,8 @@ def primitive(
         check(*args)
         return fake(*args)
 
-    def prechecked_on_cpu(*args: Any) -> Any:
-        return op(*args) if dispatcher.needs_dispatcher() else run("cpu", *args)
+    def prechecked_on(device: str) -> Op:
+        return lambda *args: op(*args) if dispatcher.needs_dispatcher() else run(device, *args)
 
     def outside_autocast(*args: Any) -> Any:
         with dispatcher.without_autocast():
@@ -76,7 +76,8 @@ def primitive(
         _LIBRARY.impl(name, functools.partial(checked_run, device), key)
     _cpu_kernels[op] = functools.partial(checked_run, "cpu")
     torch.library.register_fake(f"fxcast::{name}", checked_fake, lib=_LIBRARY)
-    setattr(prechecked, name, prechecked_on_cpu)
+    setattr(prechecked, name, prechecked_on("cpu"))
+    setattr(prechecked, f"{name}_cuda", prechecked_on("cuda"))
     _LIBRARY.impl(name, outside_autocast, "AutocastCPU")
     _LIBRARY.impl(name, outside_autocast, "AutocastCUDA")
     return op

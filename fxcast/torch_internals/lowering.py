@@ -1,8 +1,8 @@
 """Make the Python code that Inductor generates call a function, and not an op.
 
 The code imports the function, so another process can load it from Inductor's cache. The op itself
-is still called for another backend, for a tensor off the CPU, from a C++ wrapper, and when Inductor
-does not assert that sizes are as they were traced.
+is still called for another backend, for another device, from a C++ wrapper, and when Inductor does
+not assert that sizes are as they were traced.
 """
 
 import contextlib
@@ -48,13 +48,13 @@ def extend_header(undo: contextlib.ExitStack, imports: list[str], quicken: str) 
     patches.wrap(undo, path, write_header)
 
 
-def _may_skip_op(args: Any) -> bool:
+def _may_skip_op(args: Any, device: str) -> bool:
     inductor = torch._inductor
     graph = inductor.virtualized.V.graph
-    tensors = [x for x in tree_leaves(args) if isinstance(x, inductor.ir.IRNode)]
+    places = (x.get_device() for x in tree_leaves(args) if isinstance(x, inductor.ir.IRNode))
     return (
         compiles_for_fxcast()
-        and all(tensor.get_device() == torch.device("cpu") for tensor in tensors)
+        and {getattr(place, "type", None) for place in places} | {"cpu"} == {"cpu", device}
         and inductor.config.size_asserts
         and not (graph.cpp_wrapper or graph.fx_wrapper)
     )
@@ -69,14 +69,16 @@ def _lowering(op: Any) -> Callable[..., Any]:
     return lowering.lowerings[op]
 
 
-def _lower_with(undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any]) -> None:
+def _lower_with(
+    undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any], device: str = "cpu"
+) -> None:
     """`lower` takes the lowering that it replaces, and then the op's arguments."""
     from torch._inductor import lowering
 
     call_op = _lowering(op)
     undo.callback(lowering.lowerings.update, {op: call_op})
     lowering.lowerings[op] = lambda *args: (
-        lower(call_op, *args) if _may_skip_op(args) else call_op(*args)
+        lower(call_op, *args) if _may_skip_op(args, device) else call_op(*args)
     )
 
 
@@ -92,9 +94,9 @@ def _call_function(op: Any, function: str, call_op: Callable[..., Any], *args: A
     return results
 
 
-def call_function(undo: contextlib.ExitStack, op: Any, function: str) -> None:
+def call_function(undo: contextlib.ExitStack, op: Any, function: str, device: str = "cpu") -> None:
     """The function takes the op's arguments and returns its results."""
-    _lower_with(undo, op, functools.partial(_call_function, op, function))
+    _lower_with(undo, op, functools.partial(_call_function, op, function), device)
 
 
 def call_filler(undo: contextlib.ExitStack, op: Any, filler: Any, function: str) -> None:

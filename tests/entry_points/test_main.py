@@ -28,7 +28,7 @@ def test_the_command_lists_versions_and_passes_every_kernel():
     output = subprocess.check_output([sys.executable, "-m", "fxcast", "--strict"], text=True)
     assert torch.__version__ in output
     assert re.search("Dynamo: allow recurrent modules +in place", output)
-    assert re.search("Inductor: call CPU kernels directly +applied when needed", output)
+    assert re.search("Inductor: call kernels directly +applied when needed", output)
     if importlib.util.find_spec("onnxscript"):
         assert len(re.findall(r"torch\.onnx: .* in place", output)) == 2
     for op in ("linear", "sru", "scan", *CELLS):

@@ -31,7 +31,8 @@ def _tests(name, log, *files, matching="", workers=0, under=(), environment=()):
     command = [*under, sys.executable, "-m", "pytest", "-p", "tests.gpu.at_once"]
     command += ["-p", "no:cacheprovider", "-v", "--tb=short", "--disable-warnings", "-m", ""]
     command += ["-k", matching, "-n", str(workers), *(f"{_TESTS}/{file}" for file in files)]
-    return Stage(name, log, command, SECONDS_UNTIMED, (("OMP_NUM_THREADS", "1"), *environment))
+    one_core = ("OMP_NUM_THREADS", "1"), ("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    return Stage(name, log, command, SECONDS_UNTIMED, (*one_core, *environment))
 
 
 def stages(folder, is_rehearsal):

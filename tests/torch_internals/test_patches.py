@@ -51,7 +51,9 @@ def hide(monkeypatch, path):
     [pytest.param(x, path, id=f"{x.name}, {path}") for x in OURS for path in x.relies_on],
 )
 def test_a_patch_steps_aside_without_its_hook_point(withdrawn, patch, path):
-    pkgutil.resolve_name(path)  # First, since importing torch's exporter installs its patch.
+    # First, since importing torch's exporter installs its patch, and Inductor needs what is hidden.
+    for needed in patch.relies_on:
+        pkgutil.resolve_name(needed)
     withdrawn(patch)
     with pytest.MonkeyPatch.context() as hiding, pytest.warns(FxcastWarning) as caught:
         hide(hiding, path)
@@ -141,7 +143,7 @@ def test_a_held_patch_goes_with_its_last_holder(owner):
 def test_inductors_lowerings_come_back(withdrawn):
     from torch._inductor.lowering import lowerings
 
-    patch, op = patches.known["Inductor: call CPU kernels directly"], fxcast.ops.linear.matmul
+    patch, op = patches.known["Inductor: call kernels directly"], fxcast.ops.linear.matmul
     patches.install(patch)
     withdrawn(patch)
     stock = lowerings[op]

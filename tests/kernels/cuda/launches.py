@@ -108,6 +108,7 @@ _H100 = SimpleNamespace(
 )
 _CALL = re.compile(
     r"(triton)_\w+\.run\(|extern_kernels\.(mm|addmm)|= torch\.ops\.\w+\.(\w+)\.\w+\("
+    r"|= prechecked\.(\w+)_cuda\("
 )
 
 
