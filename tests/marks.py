@@ -1,6 +1,16 @@
-"""Most cases of a sweep run only under `-m slow`."""
+"""Marks. Most cases of a sweep run only under `-m slow`."""
 
 import pytest
+import torch
+
+_HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # Up to torch 2.15.
+needs_torchscript = pytest.mark.skipif(not _HAS_TORCHSCRIPT, reason="needs TorchScript")
+
+
+def sru_package():
+    if not _HAS_TORCHSCRIPT:
+        pytest.skip("the sru package needs TorchScript")
+    return pytest.importorskip("sru")
 
 
 def slow(*values):

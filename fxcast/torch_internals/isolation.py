@@ -6,13 +6,13 @@ has seen makes later graphs dynamic. `torch.compiler.reset` would drop the user'
 
 import contextlib
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list, reset_code
 from torch._dynamo import convert_frame, pgo
-from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch._dynamo.guards import CheckFunctionManager
 
 
 def _guards_by_code() -> Iterator[tuple[CodeType, list[Any]]]:
@@ -23,10 +23,11 @@ def _guards_by_code() -> Iterator[tuple[CodeType, list[Any]]]:
 
 def _retire(guards: Any) -> None:
     """A single entry cannot be removed. One that was made for another object is not counted."""
-    retired = DeletedGuardManagerWrapper("fxcast has finished inspecting the model")
-    retired.id_matched_objs = {"": object}  # type: ignore[dict-item]
-    if guards.cache_entry is not None:
-        guards.extra_state.invalidate(guards.cache_entry, retired)
+    # How an entry is found changes between versions, and only this method always knows.
+    owner: Any = SimpleNamespace(guard_manager=guards)
+    CheckFunctionManager.invalidate(owner, "fxcast's inspection of the model")
+    if owner.guard_manager is not guards:
+        owner.guard_manager.id_matched_objs = {"": object}
 
 
 @contextlib.contextmanager

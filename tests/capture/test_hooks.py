@@ -9,6 +9,7 @@ from torch import nn
 
 from fxcast.backend import fxcast
 from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch
+from tests.marks import needs_torchscript
 
 
 class Encoder(nn.Module):
@@ -40,6 +41,7 @@ def test_other_backends_keep_torchs_own_functions():
     assert torch.gru in [node.target for node in graphs[0].graph.nodes]
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torchscript_and_eager_code_are_unchanged():
     module, input = Encoder(), torch.randn(4, 3, 5)

@@ -5,13 +5,14 @@ import torch
 from torch.nn.utils import rnn
 
 from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch, assert_near
+from tests.marks import sru_package
 
 pytestmark = pytest.mark.filterwarnings("ignore:Running SRU on CPU", "ignore:.*is deprecated")
 
 
 @pytest.fixture
 def package():
-    return pytest.importorskip("sru")
+    return sru_package()
 
 
 @pytest.mark.parametrize(

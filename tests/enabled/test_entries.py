@@ -16,6 +16,7 @@ from torch import nn
 import fxcast
 from fxcast.errors import FxcastWarning
 from tests.enabled.helpers import enabled, in_float32, is_all_half
+from tests.marks import needs_torchscript
 from tests.programs import error, net, rows
 
 
@@ -170,7 +171,7 @@ def test_signatures_and_an_instances_own_forward_are_kept():
 @pytest.mark.parametrize(
     "trace",
     [
-        lambda model, x: torch.jit.trace(model, x),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=needs_torchscript),
         lambda model, x: torch.export.export(model, (x,)).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
     ],
@@ -269,10 +270,14 @@ def test_a_compiled_wrapper_and_a_default_device_do_no_harm():
         assert is_all_half(model, lambda: wrapper(x))
 
 
+@needs_torchscript
+def test_scripting_names_the_way_out():
+    with pytest.raises(RuntimeError, match=r"fxcast\.disable"):
+        torch.jit.script(enabled(nn.Linear(2, 2)))
+
+
 def test_bad_input_names_the_way_out():
     with pytest.raises(TypeError, match="For a function, use"):
         fxcast.enable(torch.relu)
-    with pytest.raises(RuntimeError, match=r"fxcast\.disable"):
-        torch.jit.script(enabled(nn.Linear(2, 2)))
     plain = nn.Linear(2, 2)
     assert pickle.dumps(fxcast.disable(plain)) == pickle.dumps(plain)

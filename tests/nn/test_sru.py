@@ -18,7 +18,7 @@ from tests.capture.helpers import (
     assert_near,
     results_and_gradients,
 )
-from tests.marks import slow
+from tests.marks import slow, sru_package
 
 pytestmark = pytest.mark.filterwarnings("ignore:Running SRU on CPU", "ignore:.*is deprecated")
 
@@ -50,7 +50,7 @@ OPTIONS = st.fixed_dictionaries(
 
 @pytest.fixture(scope="module")
 def package():
-    return pytest.importorskip("sru")
+    return sru_package()
 
 
 def assert_matches_package(ours, theirs, *args):
