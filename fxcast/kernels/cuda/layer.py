@@ -12,41 +12,23 @@ from torch import Tensor
 
 from fxcast.cells.layer import Gradients, Layer
 from fxcast.kernels.cuda import hardware
-from fxcast.torch_internals import aten
 
 
 class Saved(NamedTuple):
-    """Each step's gates, and the state that it started from, in float32."""
+    """What backward needs of each step. Operands of products are in the dtype of the weights."""
 
     gates: Tensor
-    hidden: Tensor
     cell: Tensor
+    """In float32, like `gates`: the cell that the step started from, or else the hidden state."""
+    hidden: Tensor
+    """The one that the step started from."""
     unprojected: Tensor
     """The step's hidden state before the projection, if there is one."""
 
 
-class Forward(NamedTuple):
-    """A forward loop reads the first five, updates the float32 state, and fills `output`."""
+class ProductGradients(NamedTuple):
+    """Those of each step's products, in the dtype of the weights. A backward loop fills them."""
 
-    from_input: Tensor
-    bias_ih: Tensor | None
-    bias_hh: Tensor | None
-    first_hidden: Tensor
-    first_cell: Tensor
-    """With `first_hidden`, the state before any step. With packed input it is the state itself."""
-    hidden: Tensor
-    cell: Tensor
-    output: Tensor
-    rounded: Tensor
-    """`first_hidden` in the dtype of the weights, for the loop to overwrite."""
-
-
-class Backward(NamedTuple):
-    """Gradients. A backward loop reads `output`, updates the float32 state, and fills the rest."""
-
-    output: Tensor
-    hidden: Tensor
-    cell: Tensor
     from_input: Tensor
     from_hidden: Tensor
     """The same tensor as `from_input`, unless the cell keeps a gate's products apart."""
@@ -81,110 +63,65 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
     return (tensors[0] if len(tensors) == 1 else torch.cat(list(tensors))).contiguous()
 
 
-def _saved_sizes(layer: Layer) -> list[int]:
-    return [
-        layer.cell.sums * layer.hidden_size,
-        layer.output_size,
-        layer.hidden_size if layer.cell.has_cell_state else 0,
-        layer.hidden_size if layer.projects else 0,
-    ]
+def _by_step(layer: Layer, size: int, dtype: torch.dtype | None = None) -> Tensor:
+    rows = layer.input.shape[0] * (layer.input.shape[1] if layer.batch_sizes is None else 1)
+    return layer.weights[0].new_empty((rows, layer.directions, size), dtype=dtype)
 
 
-def _rows(layer: Layer) -> int:
-    return layer.input.shape[0] * (layer.input.shape[1] if layer.batch_sizes is None else 1)
-
-
-def new_saved(layer: Layer) -> Tensor:
-    size = _rows(layer) * layer.directions * sum(_saved_sizes(layer))
-    return layer.input.new_empty(size, dtype=torch.float32)
-
-
-def _view_saved(layer: Layer, saved: Tensor) -> Saved:
-    rows, directions, sizes = _rows(layer), layer.directions, _saved_sizes(layer)
-    parts = saved.split([rows * directions * size for size in sizes])
-    gates, hidden, cell, unprojected = (
-        part.view(rows, directions, size) for part, size in zip(parts, sizes, strict=True)
+def new_saved(layer: Layer) -> Saved:
+    size, hidden = layer.hidden_size, _by_step(layer, layer.output_size)
+    return Saved(
+        _by_step(layer, layer.cell.sums * size, torch.float32),
+        _by_step(layer, size, torch.float32),
+        hidden,
+        _by_step(layer, size) if layer.projects else hidden,
     )
-    return Saved(gates, hidden, cell if layer.cell.has_cell_state else hidden, unprojected)
 
 
-def _wide(results: Sequence[Tensor]) -> list[Tensor]:
-    """Float32 room to work in, which is `results` where those are float32 themselves."""
-    return [
-        x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32) for x in results
-    ]
-
-
-def _copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    pairs = [pair for pair in zip(destinations, sources, strict=True) if pair[0] is not pair[1]]
-    aten.copy_all([pair[0] for pair in pairs], [pair[1] for pair in pairs])
-
-
-def forward(
-    loop: Callable[[Layer, Forward, Saved | None], None],
-    layer: Layer,
-    results: Sequence[Tensor],
-    saved: Tensor | None,
-) -> None:
-    (output, *last), new = results, layer.weights[0].new_empty
-    input = layer.input if layer.input.dtype == layer.weights[0].dtype else new(layer.input.shape)
-    rounded, state = new(layer.state[0].shape), _wide(last)
-    _copy([input, rounded], [layer.input, layer.state[0]])
-    from_input = product(input.flatten(0, -2), joined(weights_of(layer, 0)).t())
-    bias_ih, bias_hh = (joined(layer.biases[i::2]) if layer.biases else None for i in (0, 1))
-    if layer.batch_sizes is None:
-        first = [part.contiguous() for part in layer.state]
-    else:
-        _copy(first := state, layer.state)
-    output = output.view(-1, layer.directions, layer.output_size)
-    states = first[0], first[-1], state[0], state[-1]
-    buffers = Forward(from_input, bias_ih, bias_hh, *states, output, rounded)
-    loop(layer, buffers, None if saved is None else _view_saved(layer, saved))
-    _copy(last, state)
-
-
-def backward(
-    loop: Callable[[Layer, Backward, Saved], None],
-    layer: Layer,
-    saved: Tensor,
-    grads: Sequence[Tensor],
-    into: Gradients,
-) -> None:
-    def new_rounded(size: int) -> Tensor:
-        return layer.weights[0].new_empty(_rows(layer), layer.directions, size)
-
-    _copy(state := _wide(into.state), grads[1:])
-    from_input = new_rounded(layer.cell.gates * layer.hidden_size)
-    buffers = Backward(
-        grads[0].contiguous().view(-1, layer.directions, layer.output_size),
-        state[0],
-        state[1] if layer.cell.has_cell_state else torch.zeros_like(state[0]),
+def new_product_gradients(layer: Layer) -> ProductGradients:
+    from_input = _by_step(layer, layer.cell.gates * layer.hidden_size)
+    return ProductGradients(
         from_input,
         torch.empty_like(from_input) if layer.cell.keeps_apart else from_input,
-        new_rounded(layer.output_size if layer.projects else 0),
+        _by_step(layer, layer.output_size) if layer.projects else from_input,
     )
-    steps = _view_saved(layer, saved)
-    loop(layer, buffers, steps)
-    if not layer.cell.has_cell_state:
-        state[0] += buffers.cell
-    _copy(into.state, state)
+
+
+def gates_from_input(layer: Layer) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """The input's product for all steps, and the two biases, which the loop adds."""
+    from_input = product(_rounded_rows(layer), joined(weights_of(layer, 0)).t())
+    if not layer.biases:
+        return from_input, None, None
+    return from_input, joined(layer.biases[::2]), joined(layer.biases[1::2])
+
+
+def _rounded_rows(layer: Layer) -> Tensor:
+    return layer.input.to(layer.weights[0].dtype).flatten(0, -2)
+
+
+def fill_gradients(layer: Layer, grad: ProductGradients, saved: Saved, into: Gradients) -> None:
+    """All but the state's, each with one product over all steps."""
     if into.input is not None:
-        found = product(from_input.flatten(1), joined(weights_of(layer, 0)))
-        into.input.copy_(found.view_as(into.input))
-    if into.weights:
-        _fill_parameter_gradients(layer, buffers, steps, into)
-
-
-def _fill_parameter_gradients(layer: Layer, grad: Backward, saved: Saved, into: Gradients) -> None:
-    """One product for each weight, over all steps."""
-    input = layer.input.to(layer.weights[0].dtype).flatten(0, -2)
-    weights, biases = iter(into.weights), iter(into.biases)
+        operands = grad.from_input.flatten(1), joined(weights_of(layer, 0))
+        rows = into.input.flatten(0, -2)
+        if rows.dtype == torch.float32:
+            product(*operands, rows)
+        else:
+            rows.copy_(product(*operands))
+    if not into.weights:
+        return
+    input, weights, biases = _rounded_rows(layer), iter(into.weights), iter(into.biases)
     for direction in range(layer.directions):
         from_input, from_hidden = grad.from_input[:, direction], grad.from_hidden[:, direction]
         product(from_input.t(), input, next(weights))
-        product(from_hidden.t(), saved.hidden[:, direction].to(input.dtype), next(weights))
+        product(from_hidden.t(), saved.hidden[:, direction], next(weights))
         if layer.projects:
-            unprojected = saved.unprojected[:, direction].to(input.dtype)
-            product(grad.projected[:, direction].t(), unprojected, next(weights))
-        for gates in (from_input, from_hidden) if into.biases else ():
-            torch.sum(gates, 0, dtype=torch.float32, out=next(biases))
+            product(
+                grad.projected[:, direction].t(), saved.unprojected[:, direction], next(weights)
+            )
+        if into.biases:
+            grad_bias_ih = torch.sum(from_input, 0, dtype=torch.float32, out=next(biases))
+            if layer.cell.keeps_apart:
+                torch.sum(from_hidden, 0, dtype=torch.float32, out=next(biases))
+            else:
+                next(biases).copy_(grad_bias_ih)

@@ -5,12 +5,14 @@ A program owns some sequences of one direction, so programs never wait for each 
 Each step's operands are loaded during the step before.
 """
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fxcast.cells.layer import Layer
+from fxcast.cells.layer import Gradients, Layer
 from fxcast.kernels.cuda.cell import (
     add_gates,
     constants,
@@ -20,7 +22,14 @@ from fxcast.kernels.cuda.cell import (
     store_gates,
 )
 from fxcast.kernels.cuda.hardware import ON_CHIP_WARPS
-from fxcast.kernels.cuda.layer import Backward, Forward, Saved, joined, weights_of
+from fxcast.kernels.cuda.layer import (
+    Saved,
+    fill_gradients,
+    gates_from_input,
+    joined,
+    new_product_gradients,
+    weights_of,
+)
 
 # The narrowest tensor-core tile. With 16, an LSTM of 127 units spills registers.
 _SEQUENCES = 8
@@ -139,9 +148,8 @@ def sequence_forward(
         tl.store(_at(output_ptr, place, unit, SIZE), next_hidden, mask)
         if saved_ptrs is not None:
             store_gates(_at(saved_ptrs[0], place, unit, len(gates) * SIZE), gates, SIZE, mask)
-            tl.store(_at(saved_ptrs[1], place, unit, SIZE), hidden, mask)
-            if HAS_CELL:
-                tl.store(_at(saved_ptrs[2], place, unit, SIZE), cell, mask)
+            tl.store(_at(saved_ptrs[1], place, unit, SIZE), cell, mask)
+            tl.store(_at(saved_ptrs[2], place, unit, SIZE), hidden, mask)
         hidden, cell = tl.where(mask, next_hidden, hidden), tl.where(mask, next_cell, cell)
 
     tl.store(hidden_ptr + in_state, hidden, has_state)
@@ -169,6 +177,8 @@ def _load_step(
 @triton.jit(do_not_specialize=("steps", "batch"))
 def sequence_backward(
     step_ptrs: tl.tuple,
+    grad_last_hidden_ptr: tl.tensor,
+    grad_last_cell_ptr: tl.tensor,
     grad_hidden_ptr: tl.tensor,
     grad_cell_ptr: tl.tensor,
     grad_from_input_ptr: tl.tensor,
@@ -181,6 +191,7 @@ def sequence_backward(
     STEP: tl.constexpr,
     GATES: tl.constexpr,
     SUMS: tl.constexpr,
+    HAS_CELL: tl.constexpr,
     UNITS: tl.constexpr,
     SEQUENCES: tl.constexpr,
     DIRECTIONS: tl.constexpr,
@@ -191,8 +202,10 @@ def sequence_backward(
     transposed = _load_weights(weight_ptr, tl.arange(0, UNITS)[None, :], unit, SIZE, GATES)
     in_state = (direction * batch + sequence) * SIZE + unit
     has_state = (unit < SIZE) & (sequence < batch)
-    grad_hidden = tl.load(grad_hidden_ptr + in_state, has_state, 0.0)
-    grad_cell = tl.load(grad_cell_ptr + in_state, has_state, 0.0)
+    grad_hidden = tl.load(grad_last_hidden_ptr + in_state, has_state, 0.0).to(tl.float32)
+    grad_cell = tl.zeros_like(grad_hidden)
+    if HAS_CELL:
+        grad_cell = tl.load(grad_last_cell_ptr + in_state, has_state, 0.0).to(tl.float32)
 
     place, active = _locate(starts_ptr, 0, direction == 0, steps, batch, SEQUENCES, DIRECTIONS)
     gates, cell, grad_output = _load_step(step_ptrs, place, unit, active & has_state, SIZE, SUMS)
@@ -226,8 +239,11 @@ def sequence_backward(
         grad_hidden = tl.where(mask, total, grad_hidden)
         grad_cell = tl.where(mask, next_grad_cell, grad_cell)
 
+    if HAS_CELL:
+        tl.store(grad_cell_ptr + in_state, grad_cell, has_state)
+    else:
+        grad_hidden += grad_cell
     tl.store(grad_hidden_ptr + in_state, grad_hidden, has_state)
-    tl.store(grad_cell_ptr + in_state, grad_cell, has_state)
 
 
 def _launch(kernel: triton.JITFunction, layer: Layer, *args: object, **of_cell: object) -> None:
@@ -256,15 +272,31 @@ def _launch(kernel: triton.JITFunction, layer: Layer, *args: object, **of_cell: 
     )
 
 
-def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
-    _launch(sequence_forward, layer, *buffers[:-1], saved and saved[:3], **constants(layer.cell))
+def _hidden_and_cell(state: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return state[0].contiguous(), state[-1].contiguous()
 
 
-def backward(layer: Layer, grad: Backward, saved: Saved) -> None:
+def forward(layer: Layer, results: Sequence[Tensor], saved: Saved | None) -> None:
+    _launch(
+        sequence_forward,
+        layer,
+        *gates_from_input(layer),
+        *_hidden_and_cell(layer.state),
+        *(results[1], results[-1], results[0]),
+        saved and saved[:3],
+        **constants(layer.cell),
+    )
+
+
+def backward(layer: Layer, saved: Saved, grads: Sequence[Tensor], into: Gradients) -> None:
+    grad = new_product_gradients(layer)
     _launch(
         sequence_backward,
         layer,
-        (saved.gates, saved.cell, grad.output),
-        *(grad.hidden, grad.cell, grad.from_input, grad.from_hidden),
+        (saved.gates, saved.cell, grads[0].contiguous()),
+        *_hidden_and_cell(grads[1:]),
+        *(into.state[0], into.state[-1], grad.from_input, grad.from_hidden),
+        HAS_CELL=layer.cell.has_cell_state,
         **constants(layer.cell, is_backward=True),
     )
+    fill_gradients(layer, grad, saved, into)

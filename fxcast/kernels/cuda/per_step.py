@@ -1,12 +1,14 @@
 """The route that takes any layer: for each step, a cuBLAS product and then one cell kernel."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from fxcast.cells.layer import Layer
+from fxcast.cells.layer import Gradients, Layer
 from fxcast.kernels.cuda.cell import (
     add_gates,
     constants,
@@ -15,7 +17,15 @@ from fxcast.kernels.cuda.cell import (
     split_gradients,
     store_gates,
 )
-from fxcast.kernels.cuda.layer import Backward, Forward, Saved, product, weights_of
+from fxcast.kernels.cuda.layer import (
+    Saved,
+    fill_gradients,
+    gates_from_input,
+    new_product_gradients,
+    product,
+    weights_of,
+)
+from fxcast.torch_internals import aten
 
 # One element for each thread of four warps: a step is small, so spread it as widely as possible.
 _BLOCK = 128
@@ -73,9 +83,10 @@ def cell_forward(
     cell = tl.load(last_cell_ptr + in_state, mask, 0.0).to(tl.float32)
     gates = join_gates(from_input, from_hidden, SUMS)
     if saved_ptrs is not None:
-        gates_ptr, saved_hidden_ptr, saved_cell_ptr, _ = saved_ptrs
-        if HAS_CELL and not PROJECTS:
-            tl.store(saved_hidden_ptr + in_steps, tl.load(last_hidden_ptr + in_state, mask), mask)
+        gates_ptr, saved_cell_ptr, saved_hidden_ptr, _ = saved_ptrs
+        if not PROJECTS:
+            hidden = tl.load(last_hidden_ptr + in_state, mask, 0.0).to(tl.float32)
+            tl.store(saved_hidden_ptr + in_steps, hidden, mask)
         tl.store(saved_cell_ptr + in_steps, cell, mask)
         store_gates(gates_ptr + place * len(gates) * size + unit, gates, size, mask)
     hidden, cell = STEP(gates, cell)
@@ -133,24 +144,45 @@ def _steps(layer: Layer, reverse: bool) -> list[tuple[int, int]]:
     return steps[::-1] if reverse else steps
 
 
-def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
+def _wide(results: Sequence[Tensor]) -> list[Tensor]:
+    """Float32 room to work in, which is `results` where those are float32 themselves."""
+    return [
+        x if x.dtype == torch.float32 else torch.empty_like(x, dtype=torch.float32) for x in results
+    ]
+
+
+def _copy(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    pairs = [pair for pair in zip(destinations, sources, strict=True) if pair[0] is not pair[1]]
+    aten.copy_all([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+
+
+def forward(layer: Layer, results: Sequence[Tensor], saved: Saved | None) -> None:
+    (output, *last_state), new = results, layer.weights[0].new_empty
+    input = layer.input if layer.input.dtype == layer.weights[0].dtype else new(layer.input.shape)
+    rounded_state, state = new(layer.state[0].shape), _wide(last_state)
+    _copy([input, rounded_state], [layer.input, layer.state[0]])
+    from_input, *biases = gates_from_input(layer._replace(input=input))
+    if layer.batch_sizes is None:
+        first = [part.contiguous() for part in layer.state]
+    else:  # A sequence may sit out any step, even the first.
+        _copy(first := state, layer.state)
+    output = output.view(-1, layer.directions, layer.output_size)
     size, of_cell = layer.hidden_size, constants(layer.cell)
     for direction, weight_hh in enumerate(weights_of(layer, 1)):
-        hidden, cell = buffers.hidden[direction], buffers.cell[direction]
-        last = buffers.first_hidden[direction], buffers.first_cell[direction]
-        rounded = buffers.rounded[direction]
+        hidden, cell = state[0][direction], state[-1][direction]
+        last = first[0][direction], first[-1][direction]
+        rounded = rounded_state[direction]
         unprojected = torch.empty_like(cell, dtype=rounded.dtype) if layer.projects else rounded
         for first_row, rows in _steps(layer, reverse=direction == 1):
             cell_forward[(triton.cdiv(rows * size, _BLOCK),)](
-                buffers.from_input,
+                from_input,
                 product(rounded[:rows], weight_hh.t()),
-                buffers.bias_ih,
-                buffers.bias_hh,
+                *biases,
                 *last,
                 hidden,
                 cell,
                 unprojected,
-                buffers.output,
+                output,
                 saved and tuple(saved),
                 *(first_row, rows, layer.directions, direction, size),
                 **of_cell,
@@ -164,25 +196,31 @@ def forward(layer: Layer, buffers: Forward, saved: Saved | None) -> None:
                     saved.hidden[place] = last[0][:rows]
                     saved.unprojected[place] = unprojected[:rows]
                 product(unprojected[:rows], weights_of(layer, 2)[direction].t(), hidden[:rows])
-                rounded[:rows] = buffers.output[place] = hidden[:rows]
+                rounded[:rows] = output[place] = hidden[:rows]
             last = hidden, cell
+    _copy(last_state, state)
 
 
-def backward(layer: Layer, grad: Backward, saved: Saved) -> None:
+def backward(layer: Layer, saved: Saved, grads: Sequence[Tensor], into: Gradients) -> None:
+    _copy(grad_state := _wide(into.state), grads[1:])
+    if not layer.cell.has_cell_state:
+        grad_state.append(torch.zeros_like(grad_state[0]))
+    grad_output = grads[0].contiguous().view(-1, layer.directions, layer.output_size)
+    grad = new_product_gradients(layer)
     size, of_cell = layer.hidden_size, constants(layer.cell, is_backward=True)
     for direction, weight_hh in enumerate(weights_of(layer, 1)):
-        grad_hidden, grad_cell = grad.hidden[direction], grad.cell[direction]
+        grad_hidden, grad_cell = grad_state[0][direction], grad_state[1][direction]
         grad_unprojected = torch.empty_like(grad_cell) if layer.projects else grad_hidden
         for first_row, rows in _steps(layer, reverse=direction == 0):
             place = slice(first_row, first_row + rows), direction
             if layer.projects:
-                grad.projected[place] = grad_hidden[:rows] + grad.output[place]
+                grad.projected[place] = grad_hidden[:rows] + grad_output[place]
                 weight_hr = weights_of(layer, 2)[direction]
                 product(grad.projected[place], weight_hr, grad_unprojected[:rows])
             cell_backward[(triton.cdiv(rows * size, _BLOCK),)](
                 saved.gates,
                 saved.cell,
-                None if layer.projects else grad.output,
+                None if layer.projects else grad_output,
                 grad_unprojected,
                 grad_cell,
                 grad.from_input,
@@ -193,3 +231,8 @@ def backward(layer: Layer, grad: Backward, saved: Saved) -> None:
                 enable_fp_fusion=True,
             )
             product(grad.from_hidden[place], weight_hh, grad_hidden[:rows])
+    if not layer.cell.has_cell_state:
+        through_cell = grad_state.pop()
+        grad_state[0] += through_cell
+    _copy(into.state, grad_state)
+    fill_gradients(layer, grad, saved, into)

@@ -1,8 +1,8 @@
 """The routes that run a stack one layer at a time, on a kernel that fills tensors."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,16 +14,16 @@ from fxcast.ops.routes import Route, Tape
 
 
 class Kernel(NamedTuple):
-    """The functions of `reference.rnn` that have these names."""
+    """The functions of `reference.rnn` that have these names. Only they read what is saved."""
 
-    new_saved: Callable[[Layer], Tensor]
-    forward: Callable[[Layer, Tensors, Tensor | None], None]
-    backward: Callable[[Layer, Tensor, Tensors, Gradients], None]
+    new_saved: Callable[[Layer], Any]
+    forward: Callable[[Layer, Tensors, Any], None]
+    backward: Callable[[Layer, Any, Tensors, Gradients], None]
 
 
 def _forward(kernel: Kernel, stack: Layer, train: bool) -> tuple[list[Tensor], Tape | None]:
     inner_inputs: list[Tensor] = []
-    saved: list[Tensor] = []
+    saved: list[Any] = []
 
     def run(layer: Layer, index: int) -> list[Tensor]:
         if train:
@@ -40,7 +40,7 @@ def _forward(kernel: Kernel, stack: Layer, train: bool) -> tuple[list[Tensor], T
 def _backward(
     kernel: Kernel,
     inner_inputs: Tensors,
-    saved: Tensors,
+    saved: Sequence[Any],
     stack: Layer,
     output: Tensor | None,
     grads: Tensors,

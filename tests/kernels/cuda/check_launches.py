@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxcast
+from fxcast.ops.routes.cuda import force_route
 from tests.kernels.cuda.launches import Launches, generate_without_running
 from tests.passes.loops import looping
 from tests.programs import net
@@ -56,6 +57,21 @@ def test_the_op_is_one_cudnn_call_and_copies_only_parameters(
         torch.autograd.grad(results, [input, *lstm.parameters()], grads, retain_graph=retain)
     # As it does under autocast, torch clones the reserve space if another backward may need it.
     assert launches.take() == [*["clone"] * retain, "_cudnn_rnn_backward", "_foreach_copy_"]
+
+
+@pytest.mark.parametrize(("module", "second_bias"), [(nn.LSTM, "copy_"), (nn.GRU, "sum")])
+def test_the_on_chip_route_copies_no_state(launches, module, second_bias):
+    rnn, input = module(8, 8, device="cuda"), random(5, 3, 8).half().requires_grad_()
+    state = [random(1, 3, 8).half()] * (2 if module is nn.LSTM else 1)
+    weights, biases, rounded = operands_of(rnn)
+    with force_route("on_chip"), launches:
+        *results, _ = torch.ops.fxcast.rnn_stack(
+            rnn.mode.lower(), input, None, state, weights, biases, 1, rounded, False
+        )
+        assert launches.take() == ["mm", "sequence_forward"]
+        grads = [torch.empty_like(result) for result in results]
+        torch.autograd.grad(results, [input, *rnn.parameters()], grads)
+    assert launches.take() == ["sequence_backward", "mm", "copy_", "mm", "mm", "sum", second_bias]
 
 
 def tagger(self, x):

@@ -58,7 +58,7 @@ class Launches(TorchDispatchMode):
     """
 
     def __init__(self, monkeypatch):
-        from fxcast.kernels.cuda import per_step, scan
+        from fxcast.kernels.cuda import on_chip, per_step, scan
 
         super().__init__()
         self.names = []
@@ -68,6 +68,8 @@ class Launches(TorchDispatchMode):
             monkeypatch.setattr(torch, kind, _through_cudnn(kind))
         for name in ("cell_forward", "cell_backward"):
             monkeypatch.setattr(per_step, name, _Kernel(name, self))
+        for name in ("sequence_forward", "sequence_backward"):
+            monkeypatch.setattr(on_chip, name, _Kernel(name, self))
         monkeypatch.setattr(scan._Kernel, "_compile", lambda kernel: None)
         monkeypatch.setattr(scan._Kernel, "_launcher", lambda *_: _Kernel("scan", self)[1])
 
