@@ -95,6 +95,13 @@ def test_inductor_copies_no_activation_that_autocast_would_not(graphs, batch_fir
     assert sorted(backward) == sorted(["mm", "mm", "rnn_stack_backward", *pointwise])
 
 
+def test_inductors_code_calls_the_kernels_without_the_dispatcher(graphs):
+    lstm = nn.LSTM(16, 16, device="cuda")
+    torch.compile(lstm, backend="fxcast")(random(5, 3, 16))[0].sum().backward()
+    assert "= prechecked.rnn_stack_cuda(" in graphs[0].source
+    assert "= prechecked.rnn_stack_backward_cuda(" in graphs[1].source
+
+
 def test_scaling_a_stacks_gradients_takes_no_launch_for_each_layer(graphs):
     for layers in (2, 4):
         with torch.device("cuda"):

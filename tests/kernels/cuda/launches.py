@@ -127,7 +127,8 @@ def generate_without_running(monkeypatch):
         found = _CALL.findall(source[source.index("def call(") :])
         assumed = {name for name in lowering.graph_inputs if name not in lowering.unaligned_buffers}
         aligned = [lowering.graph_inputs[name].get_dtype() for name in assumed]
-        graphs.append(SimpleNamespace(launches=list(map("".join, found)), aligned=aligned))
+        launches = list(map("".join, found))
+        graphs.append(SimpleNamespace(launches=launches, aligned=aligned, source=source))
         lowering.cache_key, lowering.cache_path, lowering.cache_linemap = "", None, []
         return SimpleNamespace(call=lambda args: lowering.orig_gm.forward(*args), runner=None)
 
