@@ -85,7 +85,9 @@ def cell_forward(
     if saved_ptrs is not None:
         gates_ptr, saved_cell_ptr, saved_hidden_ptr, _ = saved_ptrs
         if not PROJECTS:
-            hidden = tl.load(last_hidden_ptr + in_state, mask, 0.0).to(tl.float32)
+            hidden = cell
+            if HAS_CELL:
+                hidden = tl.load(last_hidden_ptr + in_state, mask, 0.0).to(tl.float32)
             tl.store(saved_hidden_ptr + in_steps, hidden, mask)
         tl.store(saved_cell_ptr + in_steps, cell, mask)
         store_gates(gates_ptr + place * len(gates) * size + unit, gates, size, mask)
@@ -203,13 +205,12 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Saved | None) -> Non
 
 def backward(layer: Layer, saved: Saved, grads: Sequence[Tensor], into: Gradients) -> None:
     _copy(grad_state := _wide(into.state), grads[1:])
-    if not layer.cell.has_cell_state:
-        grad_state.append(torch.zeros_like(grad_state[0]))
+    grad_cells = grad_state[1] if layer.cell.has_cell_state else torch.zeros_like(grad_state[0])
     grad_output = grads[0].contiguous().view(-1, layer.directions, layer.output_size)
     grad = new_product_gradients(layer)
     size, of_cell = layer.hidden_size, constants(layer.cell, is_backward=True)
     for direction, weight_hh in enumerate(weights_of(layer, 1)):
-        grad_hidden, grad_cell = grad_state[0][direction], grad_state[1][direction]
+        grad_hidden, grad_cell = grad_state[0][direction], grad_cells[direction]
         grad_unprojected = torch.empty_like(grad_cell) if layer.projects else grad_hidden
         for first_row, rows in _steps(layer, reverse=direction == 0):
             place = slice(first_row, first_row + rows), direction
@@ -232,7 +233,6 @@ def backward(layer: Layer, saved: Saved, grads: Sequence[Tensor], into: Gradient
             )
             product(grad.from_hidden[place], weight_hh, grad_hidden[:rows])
     if not layer.cell.has_cell_state:
-        through_cell = grad_state.pop()
-        grad_state[0] += through_cell
+        grad_state[0] += grad_cells
     _copy(into.state, grad_state)
     fill_gradients(layer, grad, saved, into)

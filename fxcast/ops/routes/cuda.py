@@ -5,7 +5,6 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -47,13 +46,10 @@ def _fits_on_chip(layer: Layer) -> bool:
 
 
 def _triton(name: str, module: str) -> Route:
-    @functools.cache
-    def kernels() -> ModuleType:
-        return importlib.import_module(f"fxcast.kernels.cuda.{module}")
-
     def run(function: str, layer: Layer, *args: Any) -> None:
+        kernels = importlib.import_module(f"fxcast.kernels.cuda.{module}")
         with torch.cuda.device_of(layer.input):
-            getattr(kernels(), function)(layer, *args)
+            getattr(kernels, function)(layer, *args)
 
     both_ways = functools.partial(run, "forward"), functools.partial(run, "backward")
     return layerwise.route(name, layerwise.Kernel(triton_layer.new_saved, *both_ways))
