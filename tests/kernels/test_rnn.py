@@ -197,6 +197,12 @@ def test_activations_keep_their_relative_accuracy():
     close(activation("gru", values, torch.tensor([[0.0], [1], [0]])), values.double().sigmoid())
 
 
+def test_tanh_never_leaves_its_range():
+    # One step beyond it makes NaN of `atanh`, or of the log of its slope.
+    values = torch.linspace(-11, 11, 100_000)
+    assert activation("rnn_tanh", values, torch.ones(1, 1)).abs().max() == 1
+
+
 @each_kind
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
 def test_nan_and_infinity_behave_as_in_torch(kind, value):

@@ -10,13 +10,16 @@ struct Reduced {
   Vector power, remainder;
 };
 
-// For x from -87 to 89. At the top of that range, power is infinite.
+// For x from -87 to 89. At the top of that range, power is infinite. If it `IsRough`, the error of
+// the remainder grows with x.
+template <bool IsRough = false>
 FXCAST_INLINE Reduced reduce(Vector x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127;
   Vector shifted = x * kLog2E + kRounder, exponent = shifted - kRounder;
-  return {(Vector)((Bits)shifted << 23), x - exponent * kLn2High - exponent * kLn2Low};
+  return {(Vector)((Bits)shifted << 23), IsRough ? x - exponent * (kLn2High + kLn2Low)
+                                                 : x - exponent * kLn2High - exponent * kLn2Low};
 }
 
 // Pade's exp(r) = (even + r * odd) / (even - r * odd), within 7e-9 for |r| <= ln(2) / 2. Both
@@ -31,7 +34,7 @@ FXCAST_INLINE Fraction exponential(Vector r) {
 }
 
 // The sigmoid in two stages, for a loop that is too long a chain to overlap its iterations.
-FXCAST_INLINE Reduced begin_sigmoid(Vector x) { return reduce(clamp(-x, -87, 89)); }
+FXCAST_INLINE Reduced begin_sigmoid(Vector x) { return reduce(-clamp(x, -89, 87)); }
 
 FXCAST_INLINE Vector finish_sigmoid(Reduced begun) {
   Fraction rest = exponential(begun.remainder);
@@ -40,12 +43,13 @@ FXCAST_INLINE Vector finish_sigmoid(Reduced begun) {
 
 FXCAST_INLINE Vector sigmoid(Vector x) { return finish_sigmoid(begin_sigmoid(x)); }
 
-// (exp(2x) - 1) / (exp(2x) + 1), with a numerator that keeps its relative accuracy near zero.
+// (exp(2x) - 1) / (exp(2x) + 1). The numerator keeps its relative accuracy near zero, and no
+// rounding takes it beyond the denominator.
 FXCAST_INLINE Vector tanh(Vector x) {
-  auto [power, remainder] = reduce(clamp(x + x, -20, 20));
+  auto [power, remainder] = reduce<true>(clamp(x + x, -20, 20));
   Fraction rest = exponential(remainder);
-  Vector less_one = (power - 1.f) * rest.numerator + (remainder + remainder) * rest.odd;
-  return less_one / (less_one + 2.f * rest.denominator);
+  Vector less_one = (power * 0.5f - 0.5f) * rest.numerator + remainder * rest.odd;
+  return less_one / (power * rest.numerator - less_one);
 }
 
 FXCAST_INLINE Vector relu(Vector x) { return select(x < 0.f, Vector{}, x); }
