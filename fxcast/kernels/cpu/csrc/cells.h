@@ -20,22 +20,24 @@ T* saved_line(T* row, Lanes at, Index i) {
 }
 
 // Where a vector of units keeps its values in a forward step. What stores a value returns it too.
+// All but `saved` have room for whole vectors.
 template <Index Saved>
 struct Units {
   Lanes at;
   float *sums, *past, *saved;
   Index stride;  // Of the sums.
 
-  Vector sum(Index i) const { return at.load(sums + i * stride); }
-  Vector carried() const { return at.load(past); }
+  Vector sum(Index i) const { return load(sums + i * stride + at.start); }
+  Vector carried() const { return load(past + at.start); }
 
   Vector replace_sum(Index i, Vector value) const { return put(sums + i * stride, value); }
   Vector carry(Vector value) const { return put(past, value); }
   Vector save(Index i, Vector value) const {
-    return Saved ? put(saved_line<Saved>(saved, at, i), value) : value;
+    if (Saved) at.store(saved_line<Saved>(saved, at, i), value);
+    return value;
   }
 
-  Vector put(float* line, Vector value) const { return at.store(line, value), value; }
+  Vector put(float* line, Vector value) const { return store(line + at.start, value), value; }
 };
 
 struct Lstm {

@@ -70,8 +70,8 @@ class Factor {
     std::uninitialized_copy_n(gates, count, gates_);
     if (reading_ != Reading::panels && reading_ != Reading::repacked) direct_ = columns();
     if (reading_ == Reading::rows) direct_ -= direct_ % kPanel;
-    panel_count_ = count * ceil_div(columns() - direct_, kPanel);
-    panels_ = scratch.allocate<Panel>(panel_count_);
+    panel_count_ = ceil_div(columns() - direct_, kPanel);
+    panels_ = scratch.allocate<Panel>(count * panel_count_);
     for (Index gate = 0; gate < count && panel_count_; ++gate) list_panels(gate, scratch);
   }
 
@@ -103,7 +103,7 @@ class Factor {
  private:
   template <class Body>
   static void for_pieces(Index size, Index piece, bool backwards, Body body) {
-    for (Index pieces = ceil_div(size, piece), i = 0; i < pieces; ++i) {
+    for (Index pieces = size > piece ? ceil_div(size, piece) : size > 0, i = 0; i < pieces; ++i) {
       Index start = (backwards ? pieces - 1 - i : i) * piece;
       body(Range{start, std::min(piece, size - start)});
     }
@@ -112,7 +112,8 @@ class Factor {
   // Tiles of nearly equal height: 16 rows run faster as 6 + 5 + 5 than as 6 + 6 + 4.
   template <class Body>
   static void for_tiles(Index rows, Index most, Body body) {
-    const Index tiles = ceil_div(rows, most), least = rows / tiles, taller = rows % tiles;
+    const Index tiles = ceil_div(rows, most), least = tiles > 1 ? rows / tiles : rows;
+    const Index taller = rows - least * tiles;
     for (Index tile = 0; tile < tiles; ++tile)
       body(Range{tile * least + std::min(tile, taller), least + (tile < taller)});
   }
@@ -131,7 +132,7 @@ class Factor {
   // The gates take turns in the list, so that all the sums of a unit are ready together.
   void list_panels(Index gate, Scratch& scratch) {
     const Weight right = gates_[gate].weight.slice(1, {direct_, columns() - direct_});
-    const Index count = panel_count_ / gate_count_;
+    const Index count = panel_count_;
     auto list = [&](const auto* first, Index jump) {
       for (Index i = 0; i < count; ++i)
         panels_[i * gate_count_ + gate] = {first + i * jump,
@@ -157,10 +158,13 @@ class Factor {
     // Each tile of rows sweeps as many panels as L2 holds with ease, and then its few sums are
     // finished. Finishing after every panel leaves too little to overlap: 2-4% slower on Zen 3.
     constexpr Index kPieceBytes = 128 << 10;
-    const Index gates = gate_count_, width = std::lcm(tile_width(block.size), gates) / gates;
-    const Index bytes = width * gates * kPanel * sizeof(T) * (depth() + 1);
-    const Index piece = width * std::max<Index>(1, kPieceBytes / bytes);
-    for_pieces(panel_count_ / gates, piece, backwards, [&](Range part) {
+    const Index gates = gate_count_, bytes = gates * kPanel * sizeof(T) * (depth() + 1);
+    Index piece = panel_count_;
+    if (piece * bytes > kPieceBytes) {
+      const Index width = std::lcm(tile_width(block.size), gates) / gates;
+      piece = width * std::max<Index>(1, kPieceBytes / (width * bytes));
+    }
+    for_pieces(panel_count_, piece, backwards, [&](Range part) {
       const Panels<T> panels{panels_ + part.start * gates, part.size * gates, depth()};
       const Index first = direct_ + part.start * kPanel;
       for_tiles(block.size, kTileRows, [&](Range tile) {
@@ -240,7 +244,7 @@ class Factor {
   Index gate_count_ = 0;
   Index direct_ = 0;  // How many columns of each gate are not read as panels. The rest are listed.
   Panel* panels_ = nullptr;
-  Index panel_count_ = 0;
+  Index panel_count_ = 0;  // Of each gate.
 };
 
 }  // namespace fxcast

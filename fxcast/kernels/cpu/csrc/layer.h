@@ -68,15 +68,11 @@ class Share {
   void meet() const { barrier_.wait(seat_.members, worker_); }
 
   // A team takes a block of the batch, or if packed every few rows, to share the lengths evenly.
-  // `row` counts the team's own, and `turn` the steps in this direction's order.
-  Index batch_row(Index row) const { return first_row_ + row * row_stride_; }
+  // `turn` counts the steps in this direction's order.
   Index batch() const { return own(layer_.batch()); }
   Index all_rows() const { return ceil_div(layer_.steps.rows(), seat_.teams); }
   Index rows(Index turn) const {
     return turn < layer_.steps.count() ? own(layer_.steps[step(turn)].size) : 0;
-  }
-  Index flat_row(Index turn, Index row) const {
-    return layer_.steps[step(turn)].start + batch_row(row);
   }
 
   // The team's rows among `all`, from `first` on.
@@ -87,14 +83,15 @@ class Share {
     return own_rows(all, layer_.steps[step(turn)].start);
   }
 
-  // A row of `[steps, batch, size]`, or of `[1, rows, size]` when packed.
-  Line line(const View<3>& sequence, Index turn, Index row) const {
-    return layer_.is_packed ? sequence[0][flat_row(turn, row)]
-                            : sequence[step(turn)][batch_row(row)];
+  // Its rows of a step of `[steps, batch, size]`, or of `[1, rows, size]` when packed.
+  Matrix lines(const View<3>& sequence, Index turn) const {
+    const Index index = layer_.is_packed ? 0 : step(turn);
+    const Index first = layer_.is_packed ? layer_.steps[step(turn)].start : 0;
+    return own_lines(sequence[index], {first, rows(turn)});
   }
 
-  Line state(const View<3>& state, Index row, Range part) const {
-    return slice(state[direction][batch_row(row)], part);
+  Matrix states(const View<3>& state, Range columns) const {
+    return own_lines(state[direction], {0, batch()}).slice(1, columns);
   }
 
   // Its columns of a sequence that has the directions side by side.
@@ -106,6 +103,11 @@ class Share {
   Index step(Index turn) const { return direction ? layer_.steps.count() - 1 - turn : turn; }
   Index own(Index batch) const {
     return layer_.is_packed ? ceil_div(batch - seat_.team, seat_.teams) : block_.size;
+  }
+  Matrix own_lines(const Matrix& all, Range range) const {
+    const Line first = all[range.start + first_row_];
+    return {first.data, all.dtype, {range.size, all.size[1]},
+            {all.stride[0] * row_stride_, all.stride[1]}};
   }
 
   const Layer& layer_;

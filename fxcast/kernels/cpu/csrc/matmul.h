@@ -30,10 +30,10 @@ inline void multiply_few_rows(const Product& product) {
   const auto [rows, depth] = product.left.size;
   Scratch scratch;
   Rows left = scratch.rows(rows, depth), sums = scratch.rows(rows, product.result.size[1]);
-  for (Index row = 0; row < rows; ++row) widen(product.left[row], left[row]);
+  widen(product.left, left);
   Factor({product.right}, rows, scratch)
       .multiply(left, rows, {sums, product.widened_bias(scratch)});
-  for (Index row = 0; row < rows; ++row) narrow(sums[row], product.result[row]);
+  narrow(sums, product.result);
 }
 
 // A block of `right`, as floats or pairs, fills half of a 512 KiB L2. A tile of `left` stays in L1.
@@ -90,10 +90,9 @@ void multiply_strip(const Matrix& left, Range strip, const Panels<T>& panels, co
     } else {
       const Index end = first + height;
       const Matrix next = left.slice(0, {end, std::min(kTileRows, left.size[0] - end)});
-      for (Index row = 0; row < height; ++row) {
-        widen(left[first + row], room[row]);
-        if (kIsPaired<T>) round_to_pairs(room[row], depth, room[row]);
-      }
+      widen(left.slice(0, {first, height}), room);
+      for (Index row = 0; kIsPaired<T> && row < height; ++row)
+        round_to_pairs(room[row], depth, room[row]);
       multiply_panels(room, height, panels, sum.from(first), &next);
     }
   }
@@ -126,8 +125,7 @@ void multiply_block(const Product& product, bool has_neighbours) {
       multiply_strip(product.left.slice(1, part), strip, Panels<T>{list, count, part.size}, sum,
                      room);
       if (in_place || layer + 1 < layers) continue;
-      for (Index row = first; row < strip.end(); ++row)
-        narrow(sum.result[row], product.result[row]);
+      narrow(sum.result.from(first), product.result.slice(0, strip));
     }
   }
 }

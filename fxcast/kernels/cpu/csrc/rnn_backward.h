@@ -24,10 +24,14 @@ class BackwardShare {
       return Factor({weight.slice(1, own)}, share.all_rows(), scratch_);
     };
     const Weight* weights = layer.weights_of(share.direction);
-    for (Index gate = 0; gate < Cell::kGates; ++gate)
-      to_hidden_[gate] = factor(layer.gate<Cell>(weights[1], gate), share.outputs);
-    hidden_ = unprojected_ = scratch_.rows(share.batch(), share.outputs.size);
-    carried_ = scratch_.rows(share.batch(), share.units.size);
+    const Weight& hidden = weights[1];
+    const bool has_padding = hidden.size[0] > Cell::kGates * layer.hidden_size();
+    const bool is_whole = !has_padding && hidden.size[0] <= kMostDepth;
+    parts_ = is_whole ? 1 : Cell::kGates;
+    for (Index part = 0; part < parts_; ++part)
+      to_hidden_[part] = factor(is_whole ? hidden : layer.gate<Cell>(hidden, part), share.outputs);
+    hidden_ = unprojected_ = scratch_.zero_rows(share.batch(), share.outputs.size);
+    carried_ = scratch_.zero_rows(share.batch(), share.units.size);
     if (layer.projects()) {
       to_unprojected_ = factor(weights[2].slice(0, {0, layer.output_size()}), share.units);
       unprojected_ = scratch_.rows(share.batch(), share.units.size);
@@ -35,38 +39,30 @@ class BackwardShare {
   }
 
   void run() {
-    for (Index row = 0; row < share_.batch(); ++row) {
-      widen(share_.state(layer_.hidden, row, share_.outputs), hidden_[row]);
-      if (Cell::kHasCell)
-        widen(share_.state(layer_.cell, row, share_.units), carried_[row]);
-      else
-        std::fill_n(carried_[row], share_.units.size, 0.f);
-    }
+    widen(share_.states(layer_.hidden, share_.outputs), hidden_);
+    if (Cell::kHasCell) widen(share_.states(layer_.cell, share_.units), carried_);
     for (Index turn = layer_.steps.count(); turn--;) step(turn);
-    for (Index row = 0; row < share_.batch(); ++row) {
-      float *hidden = hidden_[row], *carried = carried_[row];
-      if (Cell::kHasCell)
-        narrow(carried, share_.state(io_.grad_cell, row, share_.units));
-      else
-        for (Index unit = 0; unit < share_.units.size; ++unit) hidden[unit] += carried[unit];
-      narrow(hidden, share_.state(io_.grad_hidden, row, share_.outputs));
-    }
+    if (Cell::kHasCell) narrow(carried_, share_.states(io_.grad_cell, share_.units));
+    for (Index row = 0; !Cell::kHasCell && row < share_.batch(); ++row)
+      for (Index unit = 0; unit < share_.units.size; ++unit)
+        hidden_[row][unit] += carried_[row][unit];
+    narrow(hidden_, share_.states(io_.grad_hidden, share_.outputs));
   }
 
  private:
+  // Up to this depth, a tile of the left operand stays in L1, and the gates are one product.
+  static constexpr Index kMostDepth = 512;
+
   Rows step_rows(const View<3>& grads, Index turn) const {
     return share_.step_rows(rows_of(grads.select(1, share_.direction)), turn);
   }
 
   void step(Index turn) {
     const Index rows = share_.rows(turn), first = share_.units.start;
-    for (Index row = 0; row < rows; ++row)
-      accumulate(slice(share_.line(io_.grad_output, turn, row), share_.sequence_outputs()),
-                 hidden_[row]);
+    accumulate(share_.lines(io_.grad_output, turn).slice(1, share_.sequence_outputs()), hidden_);
     if (layer_.projects()) {
       Rows projected = step_rows(io_.grad_projected, turn);
-      for (Index row = 0; row < rows; ++row)
-        std::copy_n(hidden_[row], share_.outputs.size, projected[row] + share_.outputs.start);
+      copy(hidden_, rows, share_.outputs.size, projected.from(0, share_.outputs.start));
       share_.meet();
       to_unprojected_.multiply(projected, rows, {unprojected_, {}});
     }
@@ -78,9 +74,9 @@ class BackwardShare {
                     carried_[row], from_input[row] + first, from_hidden[row] + first);
     share_.meet();
     const bool backwards = turn % 2;
-    for (Index i = 0; i < Cell::kGates; ++i) {
-      const Index gate = backwards ? Cell::kGates - 1 - i : i;
-      to_hidden_[gate].multiply(from_hidden.from(0, gate * layer_.hidden_size()), rows,
+    for (Index i = 0; i < parts_; ++i) {
+      const Index part = backwards ? parts_ - 1 - i : i;
+      to_hidden_[part].multiply(from_hidden.from(0, part * layer_.hidden_size()), rows,
                                 {hidden_, i ? hidden_ : Rows{}}, backwards);
     }
   }
@@ -89,12 +85,12 @@ class BackwardShare {
                      float* from_hidden) const {
     const Index hidden_size = layer_.hidden_size();
     for_vectors(share_.units.size, [=](Lanes at) {
-      Vector kept[Cell::kSaved], sums[Cell::kSums], past = at.load(carried);
+      Vector kept[Cell::kSaved], sums[Cell::kSums], past = load(carried + at.start);
       FXCAST_UNROLL
       for (Index i = 0; i < Cell::kSaved; ++i)
         kept[i] = at.load(saved_line<Cell::kSaved>(saved, at, i));
-      Cell::backward(kept, at.load(grad), past, sums);
-      at.store(carried, past);
+      Cell::backward(kept, load(grad + at.start), past, sums);
+      store(carried + at.start, past);
       FXCAST_UNROLL
       for (Index gate = 0; gate < Cell::kGates; ++gate) {
         at.store(from_input + gate * hidden_size, sums[gate]);
@@ -108,6 +104,7 @@ class BackwardShare {
   const LayerBackward& io_;
   const Share& share_;
   Scratch scratch_;
+  Index parts_;  // Of `to_hidden_`.
   Factor to_hidden_[Cell::kGates], to_unprojected_;
   Rows hidden_, unprojected_, carried_;  // The gradients of these, for its own columns.
 };

@@ -31,23 +31,19 @@ class ForwardShare {
     chunk_rows_ = std::max(share.batch(), std::min(kChunkRows, layer.steps.rows()));
     inputs_ = scratch_.rows(chunk_rows_, io.input.size[2]);
     sums_ = scratch_.rows(chunk_rows_, Cell::kSums * padded_);
-    carried_ = scratch_.rows(share.batch(), padded_);
+    carried_ = scratch_.zero_rows(share.batch(), padded_);
     prepare_parameters();
   }
 
   void run() {
-    for (Index row = 0; row < share_.batch(); ++row) {
-      for (Rows hidden : hidden_)
-        widen(share_.state(layer_.hidden, row, share_.outputs), hidden[row] + share_.outputs.start);
-      widen(share_.state(Cell::kHasCell ? layer_.cell : layer_.hidden, row, share_.units),
-            carried_[row]);
-    }
+    for (Rows hidden : hidden_)
+      widen(share_.states(layer_.hidden, share_.outputs), hidden.from(0, share_.outputs.start));
+    widen(share_.states(Cell::kHasCell ? layer_.cell : layer_.hidden, share_.units), carried_);
     for (Index turn = 0; turn < layer_.steps.count();) {
       const Index end = multiply_inputs(turn);
       for (Index row = 0; turn < end; row += share_.rows(turn++)) step(turn, sums_.from(row));
     }
-    for (Index row = 0; Cell::kHasCell && row < share_.batch(); ++row)
-      narrow(carried_[row], share_.state(io_.last_cell, row, share_.units));
+    if (Cell::kHasCell) narrow(carried_, share_.states(io_.last_cell, share_.units));
   }
 
  private:
@@ -70,8 +66,8 @@ class ForwardShare {
       if (io_.biases.empty()) continue;
       Range part{gate * layer_.hidden_size() + share_.units.start, share_.units.size};
       const Line* biases = &io_.biases[2 * share_.direction];
-      accumulate(slice(biases[0], part), bias_[0] + from_input[gate].column);
-      accumulate(slice(biases[1], part), bias_[0] + from_hidden[gate].column);
+      accumulate(as_row(slice(biases[0], part)), bias_.from(0, from_input[gate].column));
+      accumulate(as_row(slice(biases[1], part)), bias_.from(0, from_hidden[gate].column));
     }
     const Index rows = share_.all_rows();
     from_input_ = Factor(from_input, Cell::kGates, rows, scratch_);
@@ -83,13 +79,13 @@ class ForwardShare {
   // Starts the sums of as many steps as fit a chunk, and returns the first that did not.
   Index multiply_inputs(Index turn) {
     Index rows = 0;
-    for (; turn < layer_.steps.count() && rows + share_.rows(turn) <= chunk_rows_; ++turn)
-      for (Index row = 0; row < share_.rows(turn); ++row)
-        widen(share_.line(io_.input, turn, row), inputs_[rows++]);
+    for (; turn < layer_.steps.count() && rows + share_.rows(turn) <= chunk_rows_; ++turn) {
+      widen(share_.lines(io_.input, turn), inputs_.from(rows));
+      rows += share_.rows(turn);
+    }
     from_input_.multiply(inputs_, rows, {sums_, bias_});
     const Index written = Cell::kGates * padded_, rest = Cell::kSums * padded_ - written;
-    for (Index row = 0; row < rows; ++row)
-      std::copy_n(bias_[0] + written, rest, sums_[row] + written);
+    if (rest) copy(bias_.from(0, written), rows, rest, sums_.from(0, written));
     return turn;
   }
 
@@ -107,20 +103,20 @@ class ForwardShare {
     };
     share_.meet();
     from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, std::cref(apply_cell));
-    for (Index row = 0; saved.data && row < rows; ++row)
-      std::copy_n(hidden[row] + outputs.start, outputs.size, saved[row] + outputs.start);
+    if (saved.data)
+      copy(hidden.from(0, outputs.start), rows, outputs.size, saved.from(0, outputs.start));
     if (layer_.projects()) {
       const Index first = layer_.output_size() + Cell::kSaved * layer_.hidden_size();
-      for (Index row = 0; saved.data && row < rows; ++row)
-        std::copy_n(results[row], share_.units.size, saved[row] + first + share_.units.start);
+      if (saved.data)
+        copy(results, rows, share_.units.size, saved.from(0, first + share_.units.start));
       share_.meet();
       projection_.multiply(unprojected_, rows, {next.from(0, outputs.start), {}});
     }
-    for (Index row = 0; row < rows; ++row) {
-      const float* result = next[row] + outputs.start;
-      narrow(result, slice(share_.line(io_.output, turn, row), share_.sequence_outputs()));
-      if (row >= continuing) narrow(result, share_.state(io_.last_hidden, row, outputs));
-    }
+    narrow(next.from(0, outputs.start),
+           share_.lines(io_.output, turn).slice(1, share_.sequence_outputs()));
+    if (rows > continuing)
+      narrow(next.from(continuing, outputs.start),
+             share_.states(io_.last_hidden, outputs).slice(0, {continuing, rows - continuing}));
   }
 
   // A step's rows, from this share's first unit on.

@@ -54,6 +54,13 @@ class Scratch {
     return {allocate(count * stride), stride};
   }
 
+  // For rows whose padding is computed with: what lay there may be subnormal, and so slow.
+  Rows zero_rows(Index count, Index columns) {
+    const Rows all = rows(count, columns);
+    std::fill_n(all.data, count * all.stride, 0.f);
+    return all;
+  }
+
  private:
   static constexpr size_t kMostKept = 32 << 20;
 

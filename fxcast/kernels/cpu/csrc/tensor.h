@@ -7,10 +7,8 @@ namespace fxcast {
 
 enum class Dtype { float32, float16, bfloat16, int64, boolean };
 
-constexpr Index element_size(Dtype dtype) {
-  constexpr Index kSizes[] = {4, 2, 2, 8, 1};
-  return kSizes[static_cast<int>(dtype)];
-}
+constexpr Index kElementSizes[] = {4, 2, 2, 8, 1};
+constexpr Index element_size(Dtype dtype) { return kElementSizes[static_cast<int>(dtype)]; }
 
 // Calls `body` with a value of the C++ type of a floating dtype.
 template <class Body>
@@ -46,14 +44,18 @@ struct View {
     return reinterpret_cast<T*>(data);
   }
 
-  View slice(int dim, Range range) const {
-    View view = *this;
-    view.data += range.start * stride[dim] * element_size(dtype);
-    view.size[dim] = range.size;
+  // Field by field, to stay in registers. g++ copies a whole view in wide loads, which stall on
+  // the narrow stores that have just made it.
+  FXCAST_INLINE View slice(int dim, Range range) const {
+    View view{data + range.start * stride[dim] * element_size(dtype), dtype};
+    for (int i = 0; i < Dims; ++i) {
+      view.size[i] = i == dim ? range.size : size[i];
+      view.stride[i] = stride[i];
+    }
     return view;
   }
 
-  View<Dims - 1> select(int dim, Index index) const {
+  FXCAST_INLINE View<Dims - 1> select(int dim, Index index) const {
     View<Dims - 1> view{data + index * stride[dim] * element_size(dtype), dtype};
     for (int i = 0; i < Dims - 1; ++i) {
       view.size[i] = size[i + (i >= dim)];
@@ -85,31 +87,46 @@ struct Rows {
   }
 };
 
-FXCAST_OUT_OF_LINE void widen(const Line& line, float* to) {
-  with_type(line.dtype, [&](auto type) {
-    auto* from = line.as<const decltype(type)>();
-    Index stride = line.stride[0];
-    if (stride == 1)
-      for_vectors(line.size[0], [=](Lanes at) { at.store(to, at.load(from)); });
-    else
-      for_vectors(line.size[0], [=](Lanes at) { at.store(to, at.load(from, stride)); });
+// Calls `body(at, line, own)` for each vector of each row: `line` of `matrix`, and `own` of `rows`.
+template <class Body>
+FXCAST_INLINE void for_lines(const Matrix& matrix, Rows rows, Body body) {
+  with_type(matrix.dtype, [&](auto type) {
+    const auto [count, size] = matrix.size;
+    const Index stride = matrix.stride[0];
+    auto* line = matrix.as<decltype(type)>();
+    for (Index row = 0; row < count; ++row, line += stride)
+      for_vectors(size, [=](Lanes at) { body(at, line, rows[row]); });
   });
 }
 
-// `line` is contiguous, as all results are.
-FXCAST_OUT_OF_LINE void narrow(const float* from, const Line& line) {
-  with_type(line.dtype, [&](auto type) {
-    auto* to = line.as<decltype(type)>();
-    for_vectors(line.size[0], [=](Lanes at) { at.store(to, at.load(from)); });
+FXCAST_OUT_OF_LINE void widen(const Matrix& matrix, Rows to) {
+  if (const Index stride = matrix.stride[1]; stride != 1)
+    for_lines(matrix, to,
+              [=](Lanes at, auto* line, float* own) { at.store(own, at.load(line, stride)); });
+  else
+    for_lines(matrix, to, [](Lanes at, auto* line, float* own) { at.store(own, at.load(line)); });
+}
+
+// The rows of `matrix` are contiguous, as those of all results are.
+FXCAST_OUT_OF_LINE void narrow(Rows from, const Matrix& matrix) {
+  for_lines(matrix, from, [](Lanes at, auto* line, float* own) { at.store(line, at.load(own)); });
+}
+
+FXCAST_OUT_OF_LINE void accumulate(const Matrix& matrix, Rows to) {
+  for_lines(matrix, to, [stride = matrix.stride[1]](Lanes at, auto* line, float* own) {
+    at.store(own, at.load(own) + at.load(line, stride));
   });
 }
 
-FXCAST_OUT_OF_LINE void accumulate(const Line& line, float* to) {
-  with_type(line.dtype, [&](auto type) {
-    auto* from = line.as<const decltype(type)>();
-    Index stride = line.stride[0];
-    for_vectors(line.size[0], [=](Lanes at) { at.store(to, at.load(to) + at.load(from, stride)); });
-  });
+inline Matrix as_row(const Line& line) {
+  return {line.data, line.dtype, {1, line.size[0]}, {0, line.stride[0]}};
+}
+
+inline void widen(const Line& line, float* to) { widen(as_row(line), {to}); }
+inline void narrow(float* from, const Line& line) { narrow({from}, as_row(line)); }
+
+inline void copy(Rows from, Index rows, Index columns, Rows to) {
+  narrow(from, {reinterpret_cast<char*>(to.data), Dtype::float32, {rows, columns}, {to.stride, 1}});
 }
 
 constexpr Index kCacheLine = 64;

@@ -87,8 +87,11 @@ FXCAST_INLINE void with_constant(Index value, Body body) {
 // `Height` rows times all the panels, `Width` at a time. The rows of `upcoming` are prefetched
 // a few to a panel, so that the wait for them overlaps the arithmetic.
 template <Index Height, Index Width, class Left, class Right>
-FXCAST_OUT_OF_LINE void panel_tiles(Left left, Right right, Sum sum, const Matrix* upcoming) {
+FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, const Sum& into,
+                                    const Matrix* upcoming) {
   using T = typename Right::Element;
+  const Right right = all.slice(panels);
+  const Sum sum{{into.result.data, into.result.stride}, {into.start.data, into.start.stride}};
   constexpr Index kTileColumns = std::min(kPanel, 2 * kLanes);
   constexpr Index kPerPanel = kTileColumns / kLanes, kVectors = kPerPanel * Width;
   // How many vectors of the right operand are in registers at once. Three rows hold their own.
@@ -168,7 +171,7 @@ void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
     constexpr Index kWidth = kIsLast ? 1 : tile_width(kHeight);
     auto tiles = [&](auto width, Range panels, const Matrix* ahead = nullptr) {
       if (panels.size)
-        panel_tiles<kHeight, decltype(width)::value>(left, right.slice(panels), sum, ahead);
+        panel_tiles<kHeight, decltype(width)::value>(left, right, panels, sum, ahead);
     };
     auto remainder = [&](Range panels) {
       if constexpr (Right::kIsPacked)

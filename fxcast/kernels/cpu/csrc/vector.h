@@ -245,6 +245,21 @@ FXCAST_OUT_OF_LINE void store_first(T* to, Index count, Vector value) {
     if (i < count) to[i] = values[i];
 }
 
+#ifdef __AVX2__
+
+FXCAST_INLINE __m256i first_lanes(Index count) {
+  return (__m256i)(Mask{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count));
+}
+
+FXCAST_INLINE Vector load_first(const float* from, Index count) {
+  return _mm256_maskload_ps(from, first_lanes(count));
+}
+
+FXCAST_INLINE void store_first(float* to, Index count, Vector value) {
+  _mm256_maskstore_ps(to, first_lanes(count), value);
+}
+
+#endif
 #endif
 
 // A position in a line of values, and how many lanes of the vector there lie inside the line.
