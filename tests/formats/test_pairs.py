@@ -191,7 +191,7 @@ def test_a_layer_gets_pairs_forward_and_backward(wrap):
     expected = model(x), *gradients(model(x).square().sum())
     assert max(map(error, found, expected)) < 2 * EPS
     assert all(map(is_paired, kernels.rnn_forward.call_args.args[-1]))
-    assert kernels.matmul_in_pairs.call_count == 2
+    assert kernels.matmul_in_pairs.call_count == 3
 
 
 @pytest.mark.parametrize(("rows", "is_ours"), [(8, True), (9, False)])

@@ -1,18 +1,22 @@
 """A recurrent layer in C++. Backward is one sweep over the steps, then one product a gradient."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from fxcast import formats
 from fxcast.cells.layer import Gradients, Layer
 from fxcast.formats.pairs import is_paired
-from fxcast.formats.panels import padded
+from fxcast.formats.panels import WIDTH, padded
 from fxcast.kernels.cpu.linear import matmul
 from fxcast.kernels.cpu.native import describe, library
 
 __all__ = ["backward", "describe", "forward", "new_saved"]
+
+_UNPACKING_COST = 4
+"""Of a weight's element, relative to padding one of a gradient, on Zen 3."""
 
 
 def _saved_shape(layer: Layer) -> tuple[int, int, int]:
@@ -31,16 +35,27 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> No
     library().rnn_forward(kind, input, biases, output, last, saved, batch_sizes, state, weights)
 
 
+def _product(layer: Layer) -> Callable[..., None]:
+    return library().matmul_in_pairs if is_paired(layer.weights[1]) else matmul
+
+
+def _matched(layer: Layer, grads: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """With padding after each gate in both or in neither, whichever is quicker to copy."""
+    gates, (rows, depth), columns = layer.cell.gates, grads.shape, layer.input.shape[-1]
+    if formats.is_plain(weight) or gates == 1 or layer.hidden_size % WIDTH == 0:
+        return grads, weight
+    if rows < _UNPACKING_COST * columns:
+        return padded(grads, gates), weight
+    return grads, formats.unpack(weight, (depth, columns), gates)
+
+
 def _input_gradient(layer: Layer, from_input: Tensor, result: Tensor) -> None:
     """Each direction's gradients times its `weight_ih`, summed before they are rounded."""
-    directions, gates = layer.directions, layer.cell.gates
+    directions = layer.directions
     products = [result] if directions == 1 else from_input.new_empty(2, *result.shape).unbind()
     for direction, weight in enumerate(layer.weights[:: 2 + layer.projects]):
-        grads = from_input[:, direction]
-        has_padded_gates = weight.dim() == 4 and gates > 1
-        matmul(
-            padded(grads, gates) if has_padded_gates else grads, weight, None, products[direction]
-        )
+        left, right = _matched(layer, from_input[:, direction], weight)
+        _product(layer)(left, right, None, products[direction])
     if directions == 2:
         torch.add(products[0], products[1], out=result)
 
@@ -73,8 +88,7 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
         _input_gradient(layer, from_input, into.input.flatten(0, -2))
     if not into.weights:
         return
-    input = layer.input.flatten(0, -2)
-    multiply = library().matmul_in_pairs if is_paired(layer.weights[1]) else matmul
+    input, multiply = layer.input.flatten(0, -2), _product(layer)
     for direction, kept in enumerate(saved):
         weights = into.weights[(2 + layer.projects) * direction :]
         multiply(from_input[:, direction].t(), input, None, weights[0])
