@@ -88,32 +88,42 @@ struct Rows {
 };
 
 // Calls `body(at, line, own)` for each vector of each row: `line` of `matrix`, and `own` of `rows`.
-template <class Body>
+// If that `IsRepeatable`, a ragged end is a whole vector that overlaps the one before it.
+template <bool IsRepeatable, class Body>
 FXCAST_INLINE void for_lines(const Matrix& matrix, Rows rows, Body body) {
   with_type(matrix.dtype, [&](auto type) {
-    const auto [count, size] = matrix.size;
-    const Index stride = matrix.stride[0];
+    const Index count = matrix.size[0], size = matrix.size[1], stride = matrix.stride[0];
     auto* line = matrix.as<decltype(type)>();
-    for (Index row = 0; row < count; ++row, line += stride)
-      for_vectors(size, [=](Lanes at) { body(at, line, rows[row]); });
+    for (Index row = 0; row < count; ++row, line += stride) {
+      Index start = 0;
+      for (; start + kLanes <= size; start += kLanes) body(Lanes{start, kLanes}, line, rows[row]);
+      if (start == size) continue;
+      if (IsRepeatable && start)
+        body(Lanes{size - kLanes, kLanes}, line, rows[row]);
+      else
+        body(Lanes{start, size - start}, line, rows[row]);
+    }
   });
 }
 
 FXCAST_OUT_OF_LINE void widen(const Matrix& matrix, Rows to) {
   if (const Index stride = matrix.stride[1]; stride != 1)
-    for_lines(matrix, to,
-              [=](Lanes at, auto* line, float* own) { at.store(own, at.load(line, stride)); });
+    for_lines<false>(matrix, to, [=](Lanes at, auto* line, float* own) {
+      at.store(own, at.load(line, stride));
+    });
   else
-    for_lines(matrix, to, [](Lanes at, auto* line, float* own) { at.store(own, at.load(line)); });
+    for_lines<true>(matrix, to,
+                    [](Lanes at, auto* line, float* own) { at.store(own, at.load(line)); });
 }
 
 // The rows of `matrix` are contiguous, as those of all results are.
 FXCAST_OUT_OF_LINE void narrow(Rows from, const Matrix& matrix) {
-  for_lines(matrix, from, [](Lanes at, auto* line, float* own) { at.store(line, at.load(own)); });
+  for_lines<true>(matrix, from,
+                  [](Lanes at, auto* line, float* own) { at.store(line, at.load(own)); });
 }
 
 FXCAST_OUT_OF_LINE void accumulate(const Matrix& matrix, Rows to) {
-  for_lines(matrix, to, [stride = matrix.stride[1]](Lanes at, auto* line, float* own) {
+  for_lines<false>(matrix, to, [stride = matrix.stride[1]](Lanes at, auto* line, float* own) {
     at.store(own, at.load(own) + at.load(line, stride));
   });
 }
