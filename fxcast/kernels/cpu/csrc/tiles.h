@@ -84,6 +84,13 @@ FXCAST_INLINE void with_constant(Index value, Body body) {
   if constexpr (Most > 1) with_constant<Most - 1>(value, body);
 }
 
+// Hides the next row's address from g++, which would keep that of each row on the stack.
+FXCAST_INLINE float* stepped(float* line, Index stride) {
+  line += stride;
+  asm("" : "+r"(line));
+  return line;
+}
+
 // `Height` rows times all the panels, `Width` at a time. The rows of `upcoming` are prefetched
 // a few to a panel, so that the wait for them overlaps the arithmetic.
 template <Index Height, Index Width, class Left, class Right>
@@ -141,15 +148,19 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
         }
       }
     }
-    FXCAST_UNROLL
-    for (Index v = 0; v < kVectors; ++v) {
-      const Index at = column(v);
+    auto for_sums = [&](Rows rows, auto body) __attribute__((always_inline)) {
       FXCAST_UNROLL
-      for (Index row = 0; row < Height; ++row) {
-        if (sum.start.data) sums[row][v] += load(sum.start[row] + at);
-        store(sum.result[row] + at, sums[row][v]);
+      for (Index v = 0; v < kVectors; v += kPerPanel) {
+        float* line = rows.data + column(v);
+        FXCAST_UNROLL
+        for (Index row = 0; row < Height; ++row, line = stepped(line, rows.stride)) {
+          FXCAST_UNROLL
+          for (Index i = 0; i < kPerPanel; ++i) body(line + i * kLanes, sums[row][v + i]);
+        }
       }
-    }
+    };
+    if (sum.start.data) for_sums(sum.start, [](float* at, Vector& own) { own += load(at); });
+    for_sums(sum.result, [](float* at, Vector own) { store(at, own); });
   }
 }
 
