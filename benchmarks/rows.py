@@ -102,6 +102,7 @@ def _stored(family: str, shapes: Iterable[Shape]) -> list[Race]:
 _SINGLE = [(100, 1, 256), (100, 1, 512)]
 _BATCHED = [(100, 16, 256), (35, 20, 650), (128, 64, 128)]
 _ODD = [(97, 1, 250), (53, 13, 333)]
+_NARROW = [(200, 1, 32), (200, 32, 50), (100, 256, 20)]
 _FEW_ROWS = [(1, 768, 3072), (4, 768, 3072)]
 _LONG = [(1000, 16, 256)]
 _ONNX, _EAGER, _INDUCTOR = ("ONNX Runtime", "eager"), ("eager",), ("Inductor", "eager")
@@ -169,9 +170,10 @@ _CPU: list[Row] = [
     *_races("minilm-train-scale", [(8, 128)], _UNSCALED, 1 / 1.05),
     *_races("resnet50-train-scale", [(4,)], _UNSCALED, 1 / 1.05),
     # No targets: these show whether the figures above hold away from their shapes and settings.
-    *_races("lstm-infer", _ODD + _LONG, _ONNX),
+    *_races("lstm-infer", _ODD + _LONG + _NARROW, _ONNX),
     *_races("gru-train", _ODD, _EAGER),
-    *_races("lstm-train", _LONG, _EAGER),
+    *_races("lstm-train", _LONG + _NARROW, _EAGER),
+    *_races("step-train", [(1, 256)], _INDUCTOR),
     *_races("sru-infer", [(101, 7, 500)], ("sru",)),
     *_races("linear-infer", [(3, 750, 3001)], ("FBGEMM", "autocast")),
     *_races("cells-infer-frozen", [(50, 16, 512)], ("Inductor frozen",)),

@@ -16,7 +16,7 @@ from fxcast.kernels.cpu.native import describe, library
 __all__ = ["backward", "describe", "forward", "new_saved"]
 
 _UNPACKING_COST = 4
-"""Of a weight's element, relative to padding one of a gradient, on Zen 3."""
+"""The time to unpack a weight's element over the time to pad a gradient's, on Zen 3."""
 
 
 def _saved_shape(layer: Layer) -> tuple[int, int, int]:
@@ -39,8 +39,8 @@ def _product(layer: Layer) -> Callable[..., None]:
     return library().matmul_in_pairs if is_paired(layer.weights[1]) else matmul
 
 
-def _matched(layer: Layer, grads: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-    """With padding after each gate in both or in neither, whichever is quicker to copy."""
+def _padded_alike(layer: Layer, grads: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Both operands with padding after each gate, or both without, whichever is quicker."""
     gates, (rows, depth), columns = layer.cell.gates, grads.shape, layer.input.shape[-1]
     if formats.is_plain(weight) or gates == 1 or layer.hidden_size % WIDTH == 0:
         return grads, weight
@@ -54,7 +54,7 @@ def _input_gradient(layer: Layer, from_input: Tensor, result: Tensor) -> None:
     directions = layer.directions
     products = [result] if directions == 1 else from_input.new_empty(2, *result.shape).unbind()
     for direction, weight in enumerate(layer.weights[:: 2 + layer.projects]):
-        left, right = _matched(layer, from_input[:, direction], weight)
+        left, right = _padded_alike(layer, from_input[:, direction], weight)
         _product(layer)(left, right, None, products[direction])
     if directions == 2:
         torch.add(products[0], products[1], out=result)

@@ -20,7 +20,7 @@ T* saved_line(T* row, Lanes at, Index i) {
 }
 
 // Where a vector of units keeps its values in a forward step. What stores a value returns it too.
-// All but `saved` have room for whole vectors.
+// Only `saved` has a ragged end. Other rows are padded, and threads share them by whole panels.
 template <Index Saved>
 struct Units {
   Lanes at;

@@ -24,17 +24,17 @@ class BackwardShare {
       return Factor({weight.slice(1, own)}, share.all_rows(), scratch_);
     };
     const Weight* weights = layer.weights_of(share.direction);
-    const Weight& hidden = weights[1];
-    const bool has_padding = hidden.size[0] > Cell::kGates * layer.hidden_size();
-    const bool is_whole = !has_padding && hidden.size[0] <= kMostDepth;
-    parts_ = is_whole ? 1 : Cell::kGates;
+    const Index depth = Cell::kGates * layer.hidden_size();
+    const bool joins_gates = weights[1].size[0] == depth && depth <= kMostJoinedDepth;
+    parts_ = joins_gates ? 1 : Cell::kGates;
     for (Index part = 0; part < parts_; ++part)
-      to_hidden_[part] = factor(is_whole ? hidden : layer.gate<Cell>(hidden, part), share.outputs);
+      to_hidden_[part] =
+          factor(joins_gates ? weights[1] : layer.gate<Cell>(weights[1], part), share.outputs);
     hidden_ = unprojected_ = scratch_.zero_rows(share.batch(), share.outputs.size);
     carried_ = scratch_.zero_rows(share.batch(), share.units.size);
     if (layer.projects()) {
       to_unprojected_ = factor(weights[2].slice(0, {0, layer.output_size()}), share.units);
-      unprojected_ = scratch_.rows(share.batch(), share.units.size);
+      unprojected_ = scratch_.zero_rows(share.batch(), share.units.size);
     }
   }
 
@@ -50,8 +50,8 @@ class BackwardShare {
   }
 
  private:
-  // Up to this depth, a tile of the left operand stays in L1, and the gates are one product.
-  static constexpr Index kMostDepth = 512;
+  // Gates without padding are one product, if a tile of their gradients stays in L1.
+  static constexpr Index kMostJoinedDepth = 512;
 
   Rows step_rows(const View<3>& grads, Index turn) const {
     return share_.step_rows(rows_of(grads.select(1, share_.direction)), turn);

@@ -30,7 +30,8 @@ class ForwardShare {
     unprojected_ = share.own_rows(shared.unprojected);
     chunk_rows_ = std::max(share.batch(), std::min(kChunkRows, layer.steps.rows()));
     inputs_ = scratch_.rows(chunk_rows_, io.input.size[2]);
-    sums_ = scratch_.rows(chunk_rows_, Cell::kSums * padded_);
+    sums_ = share.units.size % kLanes ? scratch_.zero_rows(chunk_rows_, Cell::kSums * padded_)
+                                      : scratch_.rows(chunk_rows_, Cell::kSums * padded_);
     carried_ = scratch_.zero_rows(share.batch(), padded_);
     prepare_parameters();
   }

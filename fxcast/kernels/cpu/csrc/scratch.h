@@ -54,7 +54,7 @@ class Scratch {
     return {allocate(count * stride), stride};
   }
 
-  // For rows whose padding is computed with: what lay there may be subnormal, and so slow.
+  // For rows that are read as whole vectors. What lay in their padding may be subnormal, and slow.
   Rows zero_rows(Index count, Index columns) {
     const Rows all = rows(count, columns);
     std::fill_n(all.data, count * all.stride, 0.f);

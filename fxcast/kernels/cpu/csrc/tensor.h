@@ -88,8 +88,8 @@ struct Rows {
 };
 
 // Calls `body(at, line, own)` for each vector of each row: `line` of `matrix`, and `own` of `rows`.
-// If that `IsRepeatable`, a ragged end is a whole vector that overlaps the one before it.
-template <bool IsRepeatable, class Body>
+// If a lane may be done twice, a ragged end is a whole vector that overlaps the one before it.
+template <bool MayRepeat, class Body>
 FXCAST_INLINE void for_lines(const Matrix& matrix, Rows rows, Body body) {
   with_type(matrix.dtype, [&](auto type) {
     const Index count = matrix.size[0], size = matrix.size[1], stride = matrix.stride[0];
@@ -98,7 +98,7 @@ FXCAST_INLINE void for_lines(const Matrix& matrix, Rows rows, Body body) {
       Index start = 0;
       for (; start + kLanes <= size; start += kLanes) body(Lanes{start, kLanes}, line, rows[row]);
       if (start == size) continue;
-      if (IsRepeatable && start)
+      if (MayRepeat && start)
         body(Lanes{size - kLanes, kLanes}, line, rows[row]);
       else
         body(Lanes{start, size - start}, line, rows[row]);
@@ -106,6 +106,7 @@ FXCAST_INLINE void for_lines(const Matrix& matrix, Rows rows, Body body) {
   });
 }
 
+// Here and below, the source and the target share no memory.
 FXCAST_OUT_OF_LINE void widen(const Matrix& matrix, Rows to) {
   if (const Index stride = matrix.stride[1]; stride != 1)
     for_lines<false>(matrix, to, [=](Lanes at, auto* line, float* own) {

@@ -98,6 +98,7 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
                                     const Matrix* upcoming) {
   using T = typename Right::Element;
   const Right right = all.slice(panels);
+  // Field by field, for the reason that `View::slice` gives.
   const Sum sum{{into.result.data, into.result.stride}, {into.start.data, into.start.stride}};
   constexpr Index kTileColumns = std::min(kPanel, 2 * kLanes);
   constexpr Index kPerPanel = kTileColumns / kLanes, kVectors = kPerPanel * Width;
