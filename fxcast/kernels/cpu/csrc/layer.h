@@ -106,7 +106,9 @@ class Share {
   }
   Matrix own_lines(const Matrix& all, Range range) const {
     const Line first = all[range.start + first_row_];
-    return {first.data, all.dtype, {range.size, all.size[1]},
+    return {first.data,
+            all.dtype,
+            {range.size, all.size[1]},
             {all.stride[0] * row_stride_, all.stride[1]}};
   }
 
