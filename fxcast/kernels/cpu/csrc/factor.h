@@ -101,6 +101,7 @@ class Factor {
   }
 
  private:
+  // A lone piece or tile is planned without a division, which would slow a narrow layer's step.
   template <class Body>
   static void for_pieces(Index size, Index piece, bool backwards, Body body) {
     for (Index pieces = size > piece ? ceil_div(size, piece) : size > 0, i = 0; i < pieces; ++i) {
@@ -132,9 +133,8 @@ class Factor {
   // The gates take turns in the list, so that all the sums of a unit are ready together.
   void list_panels(Index gate, Scratch& scratch) {
     const Weight right = gates_[gate].weight.slice(1, {direct_, columns() - direct_});
-    const Index count = panel_count_;
     auto list = [&](const auto* first, Index jump) {
-      for (Index i = 0; i < count; ++i)
+      for (Index i = 0; i < panel_count_; ++i)
         panels_[i * gate_count_ + gate] = {first + i * jump,
                                            gates_[gate].column + direct_ + i * kPanel};
     };
@@ -142,7 +142,7 @@ class Factor {
       using T = decltype(type);
       auto repack = [&](auto packed) {
         const Index size = panel_size<decltype(packed)>(depth());
-        auto* room = scratch.allocate<decltype(packed)>(count * size);
+        auto* room = scratch.allocate<decltype(packed)>(panel_count_ * size);
         pack_panels<T>(right, room);
         list(room, size);
       };
