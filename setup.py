@@ -12,7 +12,8 @@ BUILDS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     # Here it only serves CPUs without AVX2, and this takes a third off the time to compile it.
     BUILDS["portable"] = ["-O2"]
-    BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
+    # Haswell, the one CPU with AVX2 that cannot prefetch for a write, ignores that instruction.
+    BUILDS["avx2"] = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
     BUILDS["avx512"] = [*BUILDS["avx2"], "-mavx512f", "-mavx512vl", "-mavx512bw"]
     BUILDS["avx512_bf16"] = [*BUILDS["avx512"], "-mavx512bf16"]
 # Free-threaded Python has no stable ABI, so there the kernels are built for that one version.

@@ -52,20 +52,18 @@ class Share {
  public:
   const Index direction;
   const Range units, outputs;  // Its part of hidden_size, and of output_size.
+  Barrier& barrier;
 
-  Share(const Layer& layer, Index direction, Seat seat, Barrier& barrier, const Worker& worker)
+  Share(const Layer& layer, Index direction, Seat seat, Barrier& barrier)
       : direction(direction),
         units(split(layer.hidden_size(), seat.members, seat.member, kPanel)),
         outputs(split(layer.output_size(), seat.members, seat.member, kPanel)),
+        barrier(barrier),
         layer_(layer),
         seat_(seat),
         block_(split(layer.batch(), seat.teams, seat.team)),
         first_row_(layer.is_packed ? seat.team : block_.start),
-        row_stride_(layer.is_packed ? seat.teams : 1),
-        barrier_(barrier),
-        worker_(worker) {}
-
-  void meet() const { barrier_.wait(seat_.members, worker_); }
+        row_stride_(layer.is_packed ? seat.teams : 1) {}
 
   // A team takes a block of the batch, or if packed every few rows, to share the lengths evenly.
   // `turn` counts the steps in this direction's order.
@@ -116,8 +114,6 @@ class Share {
   Seat seat_;
   Range block_;
   Index first_row_, row_stride_;
-  Barrier& barrier_;
-  const Worker& worker_;
 };
 
 // Calls `body(share)` for every share of the layer.
@@ -127,11 +123,15 @@ void for_shares(Index threads, const Layer& layer, Body body) {
   const Index elements = hidden.size[0] * hidden.size[1];
   const double work = 1.0 * layer.directions() * layer.steps.rows() * input.size[0] *
                       (input.size[1] + layer.output_size());
-  const Recurrence recurrence{
-      layer.directions(), layer.steps.count(), layer.batch(), layer.hidden_size(), elements,
-      elements * element_size(hidden.dtype), work};
-  for_seats(threads, recurrence, [&](Index direction, Seat seat, Barrier& barrier, auto& worker) {
-    body(Share(layer, direction, seat, barrier, worker));
+  const Recurrence recurrence{layer.directions(),
+                              layer.steps.count(),
+                              layer.batch(),
+                              layer.hidden_size(),
+                              elements,
+                              elements * element_size(hidden.dtype),
+                              work};
+  for_seats(threads, recurrence, [&](Index direction, Seat seat, Barrier& barrier) {
+    body(Share(layer, direction, seat, barrier));
   });
 }
 

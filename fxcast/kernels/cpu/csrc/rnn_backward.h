@@ -63,7 +63,8 @@ class BackwardShare {
     if (layer_.projects()) {
       Rows projected = step_rows(io_.grad_projected, turn);
       copy(hidden_, rows, share_.outputs.size, projected.from(0, share_.outputs.start));
-      share_.meet();
+      share_.barrier.meet();
+      share_.barrier.will_read(projected, rows, layer_.output_size());
       to_unprojected_.multiply(projected, rows, {unprojected_, {}});
     }
     Rows saved = share_.step_rows(rows_of(io_.saved[share_.direction]), turn);
@@ -72,7 +73,8 @@ class BackwardShare {
     for (Index row = 0; row < rows; ++row)
       differentiate(saved[row] + layer_.output_size() + Cell::kSaved * first, unprojected_[row],
                     carried_[row], from_input[row] + first, from_hidden[row] + first);
-    share_.meet();
+    share_.barrier.meet();
+    share_.barrier.will_read(from_hidden, rows, Cell::kGates * layer_.hidden_size());
     const bool backwards = turn % 2;
     for (Index i = 0; i < parts_; ++i) {
       const Index part = backwards ? parts_ - 1 - i : i;

@@ -40,6 +40,7 @@ class ForwardShare {
     for (Rows hidden : hidden_)
       widen(share_.states(layer_.hidden, share_.outputs), hidden.from(0, share_.outputs.start));
     widen(share_.states(Cell::kHasCell ? layer_.cell : layer_.hidden, share_.units), carried_);
+    share_.barrier.arrive();
     for (Index turn = 0; turn < layer_.steps.count();) {
       const Index end = multiply_inputs(turn);
       for (Index row = 0; turn < end; row += share_.rows(turn++)) step(turn, sums_.from(row));
@@ -97,21 +98,30 @@ class ForwardShare {
     const Rows results = (layer_.projects() ? unprojected_ : next).from(0, share_.units.start);
     const Rows saved =
         io_.saved ? share_.step_rows(rows_of(io_.saved[share_.direction]), turn) : Rows{};
+    const Rows saved_by_cell =
+        saved.from(0, layer_.output_size() + Cell::kSaved * share_.units.start);
     auto apply_cell = [&](Range tile, Range units) {
       if (!saved.data) return activate<0>({sums, results}, tile, units);
-      const Index first = layer_.output_size() + Cell::kSaved * share_.units.start;
-      activate<Cell::kSaved>({sums, results, saved.from(0, first)}, tile, units);
+      activate<Cell::kSaved>({sums, results, saved_by_cell}, tile, units);
     };
-    share_.meet();
+    Barrier& barrier = share_.barrier;
+    barrier.wait();
+    barrier.will_read(hidden, rows, layer_.output_size());
+    barrier.will_write(results, rows, share_.units.size);
+    // The others see an arrival only after every store before it.
+    if (saved.data) barrier.will_write(saved_by_cell, rows, Cell::kSaved * share_.units.size);
     from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, std::cref(apply_cell));
+    barrier.arrive();
     if (saved.data)
       copy(hidden.from(0, outputs.start), rows, outputs.size, saved.from(0, outputs.start));
     if (layer_.projects()) {
       const Index first = layer_.output_size() + Cell::kSaved * layer_.hidden_size();
       if (saved.data)
         copy(results, rows, share_.units.size, saved.from(0, first + share_.units.start));
-      share_.meet();
+      barrier.wait();
+      barrier.will_read(unprojected_, rows, layer_.hidden_size());
       projection_.multiply(unprojected_, rows, {next.from(0, outputs.start), {}});
+      barrier.arrive();
     }
     narrow(next.from(0, outputs.start),
            share_.lines(io_.output, turn).slice(1, share_.sequence_outputs()));

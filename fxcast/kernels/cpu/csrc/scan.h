@@ -51,8 +51,7 @@ class ScanShare final : public Frame {
  public:
   struct Team {
     Seat seat{0, 1, 0, 1};
-    Barrier* barrier = nullptr;
-    const Worker* worker = nullptr;
+    Barrier barrier;
     const Slot* shared = nullptr;  // `product_slots` for the whole batch.
   };
 
@@ -100,25 +99,38 @@ class ScanShare final : public Frame {
   }
 
   void multiply(Index stage, Index step) override {
-    if (!repeats_) meet();
+    Barrier& barrier = team_.barrier;
+    if (!repeats_) barrier.meet();
+    for_products(stage, step, [&](Index i, Rows left, Rows sums) {
+      const Program::Product& product = program_.products[i];
+      const Index lines = block_rows_ * product.height;
+      const Range own = columns_[i];
+      if (own.size == 0) return;
+      if (!repeats_) barrier.will_read(left, lines, product.depth);
+      barrier.will_write(sums.from(0, own.start), lines, own.size);
+      factors_[i].multiply(left, lines, {sums.from(0, own.start), {}}, step % 2);
+    });
+    barrier.meet();
+    for_products(stage, step, [&](Index i, Rows, Rows sums) {
+      const Program::Product& product = program_.products[i];
+      barrier.will_read(sums.from(first_ * product.height), rows * product.height, product.columns);
+    });
+  }
+
+ private:
+  bool writes() const { return !repeats_ || team_.seat.member == 0; }
+
+  // Calls `body(index, left, sums)` for each product that ends a stage, with the team's rows.
+  template <class Body>
+  void for_products(Index stage, Index step, Body body) const {
     for (Index i = 0; i < program_.product_count; ++i) {
       const Program::Product& product = program_.products[i];
       auto lines = [&](Index buffer) {
         const Slot& slot = slots_[buffer];
         return Rows{slot.at<float>(step % 2, -first_), slot.row_stride / 4 / product.height};
       };
-      if (product.stage == stage && columns_[i].size)
-        factors_[i].multiply(lines(product.left), block_rows_ * product.height,
-                             {lines(product.sums).from(0, columns_[i].start), {}}, step % 2);
+      if (product.stage == stage) body(i, lines(product.left), lines(product.sums));
     }
-    meet();
-  }
-
- private:
-  bool writes() const { return !repeats_ || team_.seat.member == 0; }
-
-  void meet() const {
-    if (team_.barrier) team_.barrier->wait(team_.seat.members, *team_.worker);
   }
 
   Slot operand_slot(const View<3>& operand) const {
@@ -140,7 +152,7 @@ class ScanShare final : public Frame {
 
   const GeneratedScan& scan_;
   const Program& program_;
-  const Team team_;
+  Team team_;
   const bool repeats_;
   Index block_rows_, first_;  // The team's rows, and the first of them that is this member's.
   Scratch scratch_;
@@ -185,11 +197,10 @@ inline void scan_with_products(Index threads, const GeneratedScan& scan) {
   recurrence.work = 1.0 * scan.steps * scan.rows() * (recurrence.elements + program.work);
   Scratch scratch;
   const std::vector<Slot> shared = product_slots(program, scan.rows() * (threads > 1), 2, scratch);
-  for_seats(threads, recurrence, [&](Index, Seat seat, Barrier& barrier, const Worker& worker) {
+  for_seats(threads, recurrence, [&](Index, Seat seat, const Barrier& barrier) {
     const Range rows = split(scan.rows(), seat.teams, seat.team);
     const Index blocks = ceil_div(rows.size, std::max(kBlockRows, 2 * seat.members));
-    ScanShare share(scan, {seat, &barrier, &worker, shared.data()}, rows.size,
-                    ceil_div(rows.size, blocks));
+    ScanShare share(scan, {seat, barrier, shared.data()}, rows.size, ceil_div(rows.size, blocks));
     for (Index i = 0; i < blocks; ++i) {
       const Range block = split(rows.size, blocks, i);
       share.run({rows.start + block.start, block.size}, 0);

@@ -7,7 +7,7 @@
 
 #include <vector>
 
-#include "threads.h"
+#include "barrier.h"
 #include "tiles.h"
 
 namespace fxcast {
@@ -57,23 +57,25 @@ inline Teams form_teams(const Recurrence& recurrence, Index all_threads) {
   return best;
 }
 
-// Calls `body(direction, seat, barrier, worker)` for each seat of each direction's teams.
+// Calls `body(direction, seat, barrier)` for each seat of each direction's teams.
 template <class Body>
 void for_seats(Index threads, const Recurrence& recurrence, Body body) {
   // Threads that must meet cost twice as much to wake as those of a product.
   const Index useful = useful_threads(threads, recurrence.work / 2);
   const Index wanted = form_teams(recurrence, useful).threads();
-  std::vector<Barrier> barriers(2 * wanted);
+  std::vector<Arrivals> arrivals(wanted);
   const bool is_crowded = wanted > 1 && recurrence.steps > 1 && wanted > usable_cores();
-  for (Barrier& barrier : barriers) barrier.set_crowded(is_crowded);
   parallel(threads, wanted, [&](const Worker& worker) {
     const Teams teams = form_teams(recurrence, worker.count);  // The system may have given fewer.
     const Index sides = teams.sides;
     const Index place = worker.index / sides, team = place / teams.members;
     if (team >= teams.count) return;
     const Seat seat{team, teams.count, place % teams.members, teams.members};
-    for (Index side = worker.index % sides; side < recurrence.directions; side += sides)
-      body(side, seat, barriers[2 * team + side], worker);
+    const Index first_side = worker.index % sides;
+    Barrier barrier(&arrivals[(team * sides + first_side) * seat.members], seat.member,
+                    seat.members, worker, is_crowded);
+    for (Index side = first_side; side < recurrence.directions; side += sides)
+      body(side, seat, barrier);
   });
 }
 

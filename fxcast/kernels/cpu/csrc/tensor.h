@@ -142,12 +142,15 @@ inline void copy(Rows from, Index rows, Index columns, Rows to) {
 
 constexpr Index kCacheLine = 64;
 
-inline void prefetch(const Line& line) {
-  if (line.stride[0] != 1) return;
-  const Index bytes = line.size[0] * element_size(line.dtype);
-  for (Index byte = -Index(uintptr_t(line.data) % kCacheLine); byte < bytes; byte += kCacheLine)
-    __builtin_prefetch(line.data + byte);
+template <int Writes = 0>
+void prefetch(const void* data, Index bytes) {
+  for (Index byte = -Index(uintptr_t(data) % kCacheLine); byte < bytes; byte += kCacheLine)
+    __builtin_prefetch(static_cast<const char*>(data) + byte, Writes);
   asm volatile("");  // Or g++ finds that this has no effect, and drops every call.
+}
+
+inline void prefetch(const Line& line) {
+  if (line.stride[0] == 1) prefetch(line.data, line.size[0] * element_size(line.dtype));
 }
 
 }  // namespace fxcast

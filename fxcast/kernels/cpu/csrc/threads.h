@@ -75,26 +75,6 @@ void wait_until(Condition is_met, bool is_crowded = false) {
   }
 }
 
-class alignas(2 * kCacheLine) Barrier {
- public:
-  // With more threads than cores, spinning only keeps the others from arriving.
-  void set_crowded(bool is_crowded) { is_crowded_ = is_crowded; }
-
-  void wait(Index members, const Worker& worker) {
-    if (members == 1) return;
-    Index everyone = round_up(arrivals_.fetch_add(1, std::memory_order_acq_rel) + 1, members);
-    auto all_arrived = [&] {
-      if (worker.failed.load(std::memory_order_relaxed)) throw std::bad_alloc();
-      return arrivals_.load(std::memory_order_acquire) >= everyone;
-    };
-    wait_until(all_arrived, is_crowded_);
-  }
-
- private:
-  std::atomic<Index> arrivals_{0};
-  bool is_crowded_ = false;
-};
-
 // How many of `threads` are worth waking for `work` multiply-adds.
 inline Index useful_threads(Index threads, double work) {
   // On Zen 3, a spinning thread of the pool breaks even here. Starting one takes about 100 us.
