@@ -135,7 +135,16 @@ def test_layer_matches_float64(data, kind, layout, threads):
         check_against_float64(module, input, batch_sizes, state, BFLOAT16, **options)
 
 
-@pytest.mark.parametrize("steps", [4, 9])
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("size", range(25, 42))
+def test_gates_that_end_anywhere_in_a_panel_match_float64(kind, size):
+    module, input = MODULES[kind](33, size), torch.randn(5, 7, 33)
+    options = {"arrange": packer(module), "check": assert_within_a_rounding}
+    with kernel_threads(1):
+        check_against_float64(module, input, None, random_state(module, 7), BFLOAT16, **options)
+
+
+@pytest.mark.parametrize("steps", [4, 9, 12])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -1e30])
 def test_nan_and_infinity_behave_as_in_torch(value, steps):
     module, input = nn.GRU(5, 19).bfloat16().float(), torch.randn(steps, 3, 5)

@@ -117,6 +117,15 @@ def test_layer_matches_float64(data, kind, size, dtype, side, threads):
         )
 
 
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("size", range(17, 32))
+def test_gates_that_end_anywhere_in_a_panel_match_float64(kind, size):
+    module, batch_sizes = MODULES[kind](33, size), torch.tensor([14, 13, 8, 3, 2, 1])
+    input, state = torch.randn(int(batch_sizes.sum()), 33), random_state(module, 14)
+    with kernel_threads(1):
+        check_against_float64(module, input, batch_sizes, state, torch.half, arrange=packer(module))
+
+
 @each_side
 @pytest.mark.parametrize("layout", [None, "contiguous"])
 def test_a_faster_blas_matches_float64(monkeypatch, side, layout):

@@ -5,6 +5,7 @@
 #include <memory>
 #include <numeric>
 
+#include "ends.h"
 #include "packing.h"
 #include "scratch.h"
 #include "tiles.h"
@@ -73,6 +74,13 @@ class Factor {
     panel_count_ = ceil_div(columns() - direct_, kPanel);
     panels_ = scratch.allocate<Panel>(count * panel_count_);
     for (Index gate = 0; gate < count && panel_count_; ++gate) list_panels(gate, scratch);
+    if (const Index end = (columns() - direct_) % kPanel;
+        JoinedEnds::pay(count, end, depth(), rows))
+      with_panel_type([&](auto type) {
+        using T = decltype(type);
+        ends_ = JoinedEnds(panels_ + (panel_count_ - 1) * count, count, end,
+                           ceil_div(depth(), kStep<T>), kStep<T> * sizeof(T), scratch);
+      });
   }
 
   // The rows of `sum` have room for whole panels. A caller that repeats a product too large for the
@@ -93,10 +101,8 @@ class Factor {
         if (finish) finish(block, {0, direct_});
       }
       if (panel_count_ == 0) return;
-      if (in_pairs_) return by_panels<Paired>(own, block, sum, backwards, finish);
-      const bool is_widened = reading_ != Reading::panels && !kWideningIsFree;
-      with_type(is_widened ? Dtype::float32 : weight().dtype,
-                [&](auto type) { by_panels<decltype(type)>(own, block, sum, backwards, finish); });
+      with_panel_type(
+          [&](auto type) { by_panels<decltype(type)>(own, block, sum, backwards, finish); });
     });
   }
 
@@ -122,6 +128,14 @@ class Factor {
   const Weight& weight() const { return gates_->weight; }
   Index depth() const { return weight().size[0]; }
   Index columns() const { return weight().size[1]; }
+
+  // Calls `body` with a value of the type that the listed panels hold.
+  template <class Body>
+  FXCAST_INLINE void with_panel_type(Body body) const {
+    if (in_pairs_) return body(Paired{});
+    const bool is_widened = reading_ != Reading::panels && !kWideningIsFree;
+    with_type(is_widened ? Dtype::float32 : weight().dtype, body);
+  }
 
   Rows as_multiplied(Rows left, Index rows, Scratch& scratch) const {
     if (!in_pairs_) return left;
@@ -165,10 +179,13 @@ class Factor {
       piece = width * std::max<Index>(1, kPieceBytes / (width * bytes));
     }
     for_pieces(panel_count_, piece, backwards, [&](Range part) {
-      const Panels<T> panels{panels_ + part.start * gates, part.size * gates, depth()};
+      const bool joins = part.end() == panel_count_ && ends_.serve(block.size);
+      const Panels<T> panels{panels_ + part.start * gates, (part.size - joins) * gates, depth()};
       const Index first = direct_ + part.start * kPanel;
       for_tiles(block.size, kTileRows, [&](Range tile) {
         const Range rows{block.start + tile.start, tile.size};
+        if (joins)
+          ends_.multiply<T>(left.from(tile.start), rows.size, depth(), sum.from(rows.start));
         multiply_panels(left.from(tile.start), rows.size, panels, sum.from(rows.start));
         if (finish) finish(rows, {first, std::min(part.size * kPanel, columns() - first)});
       });
@@ -245,6 +262,7 @@ class Factor {
   Index direct_ = 0;  // How many columns of each gate are not read as panels. The rest are listed.
   Panel* panels_ = nullptr;
   Index panel_count_ = 0;  // Of each gate.
+  JoinedEnds ends_;
 };
 
 }  // namespace fxcast
