@@ -51,8 +51,7 @@ class Barrier {
   template <int Writes>
   void ask_for(Rows all, Index rows, Index columns) const {
     constexpr Index kMostRows = 4;  // With more, Zen 3 gains nothing.
-    if (members_ == 1 || rows > kMostRows) return;
-    for (Index row = 0; row < rows; ++row) prefetch<Writes>(all[row], columns * sizeof(float));
+    if (members_ > 1 && rows <= kMostRows) prefetch<Writes>(all, rows, columns);
   }
 
   Arrivals* team_ = nullptr;

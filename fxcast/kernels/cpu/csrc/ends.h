@@ -55,9 +55,10 @@ class JoinedEnds {
       for (Index lane = 0; lane < columns_; lane += kLanes) {
         const Sum sum = into.from(0, ends_[gate].column + lane);
         const Rows own = sums_.from(0, gate * columns_ + lane);
-        for (Index row = 0; row < rows; ++row)
-          store(sum.result[row],
-                load(own[row]) + (sum.start.data ? load(sum.start[row]) : Vector{}));
+        for (Index row = 0; row < rows; ++row) {
+          const Vector start = sum.start.data ? load(sum.start[row]) : Vector{};
+          store(sum.result[row], load(own[row]) + start);
+        }
       }
   }
 

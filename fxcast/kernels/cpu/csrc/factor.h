@@ -1,10 +1,10 @@
 // The right operand of a product, as one thread reads it.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <numeric>
 
+#include "callback.h"
 #include "ends.h"
 #include "packing.h"
 #include "scratch.h"
@@ -55,7 +55,7 @@ struct Gate {
 class Factor {
  public:
   // Is told which rows, and which columns of every gate, have just got their sums.
-  using Finish = std::function<void(Range rows, Range columns)>;
+  using Finish = Callback<Range, Range>;
 
   Factor() = default;
 

@@ -117,8 +117,7 @@ class Share {
 };
 
 // Calls `body(share)` for every share of the layer.
-template <class Body>
-void for_shares(Index threads, const Layer& layer, Body body) {
+FXCAST_OUT_OF_LINE void for_shares(Index threads, const Layer& layer, Callback<const Share&> body) {
   const Weight &input = layer.weights[0], &hidden = layer.weights[1];
   const Index elements = hidden.size[0] * hidden.size[1];
   const double work = 1.0 * layer.directions() * layer.steps.rows() * input.size[0] *

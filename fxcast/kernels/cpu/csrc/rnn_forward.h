@@ -110,7 +110,7 @@ class ForwardShare {
     barrier.will_write(results, rows, share_.units.size);
     // The others see an arrival only after every store before it.
     if (saved.data) barrier.will_write(saved_by_cell, rows, Cell::kSaved * share_.units.size);
-    from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, std::cref(apply_cell));
+    from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, apply_cell);
     barrier.arrive();
     if (saved.data)
       copy(hidden.from(0, outputs.start), rows, outputs.size, saved.from(0, outputs.start));

@@ -58,8 +58,8 @@ inline Teams form_teams(const Recurrence& recurrence, Index all_threads) {
 }
 
 // Calls `body(direction, seat, barrier)` for each seat of each direction's teams.
-template <class Body>
-void for_seats(Index threads, const Recurrence& recurrence, Body body) {
+FXCAST_OUT_OF_LINE void for_seats(Index threads, const Recurrence& recurrence,
+                                  Callback<Index, Seat, Barrier&> body) {
   // Threads that must meet cost twice as much to wake as those of a product.
   const Index useful = useful_threads(threads, recurrence.work / 2);
   const Index wanted = form_teams(recurrence, useful).threads();

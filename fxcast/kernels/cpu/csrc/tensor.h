@@ -149,6 +149,11 @@ void prefetch(const void* data, Index bytes) {
   asm volatile("");  // Or g++ finds that this has no effect, and drops every call.
 }
 
+template <int Writes>
+FXCAST_OUT_OF_LINE void prefetch(Rows all, Index rows, Index columns) {
+  for (Index row = 0; row < rows; ++row) prefetch<Writes>(all[row], columns * sizeof(float));
+}
+
 inline void prefetch(const Line& line) {
   if (line.stride[0] == 1) prefetch(line.data, line.size[0] * element_size(line.dtype));
 }

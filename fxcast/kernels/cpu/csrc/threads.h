@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "callback.h"
 #include "tensor.h"
 
 namespace fxcast {
@@ -83,8 +84,7 @@ inline Index useful_threads(Index threads, double work) {
 }
 
 // Calls `body(worker)` on `wanted` threads at once, or on fewer if the system gives no more.
-template <class Body>
-void parallel(Index threads, Index wanted, Body body) {
+FXCAST_OUT_OF_LINE void parallel(Index threads, Index wanted, Callback<const Worker&> body) {
   std::atomic<bool> failed{false};
   auto work = [&](Index index, Index count) {
     try {
@@ -120,8 +120,7 @@ void parallel(Index threads, Index wanted, Body body) {
 }
 
 // Calls `body(task)` for each task. A thread that is held up leaves its share to the others.
-template <class Body>
-void for_tasks(Index threads, Index wanted, Index tasks, Body body) {
+FXCAST_OUT_OF_LINE void for_tasks(Index threads, Index wanted, Index tasks, Callback<Index> body) {
   std::atomic<Index> taken{0};
   parallel(threads, std::min(wanted, tasks), [&](const Worker& worker) {
     // A fixed first task lets a thread find the same weights in its cache on the next call.
@@ -130,8 +129,7 @@ void for_tasks(Index threads, Index wanted, Index tasks, Body body) {
 }
 
 // The same, for tasks whose results lie side by side. Those that run at once are far apart.
-template <class Body>
-void for_distant_tasks(Index threads, Index wanted, Index tasks, Body body) {
+inline void for_distant_tasks(Index threads, Index wanted, Index tasks, Callback<Index> body) {
   for_tasks(threads, wanted, tasks, [&](Index turn) {
     const Index run = turn % wanted;
     body(run * (tasks / wanted) + std::min(run, tasks % wanted) + turn / wanted);
