@@ -8,6 +8,8 @@ from setuptools import Extension, setup
 
 SOURCES = Path("fxcast/kernels/cpu/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fvisibility=hidden"]
+# Or an edit elsewhere moves the inner loops, and their speed by a few percent.
+FLAGS += ["-falign-functions=64"]
 BUILDS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     # Here it only serves CPUs without AVX2, and this takes a third off the time to compile it.

@@ -24,9 +24,10 @@ struct Range {
 };
 
 // One of `parts` nearly equal pieces of `size`, cut at multiples of `unit`. It may be empty.
+// The last piece has the most units, since its last one may be short.
 inline Range split(Index size, Index parts, Index part, Index unit = 1) {
   Index units = ceil_div(size, unit);
-  auto edge = [&](Index i) { return std::min(size, ceil_div(units * i, parts) * unit); };
+  auto edge = [&](Index i) { return std::min(size, units * i / parts * unit); };
   return {edge(part), edge(part + 1) - edge(part)};
 }
 
