@@ -108,7 +108,7 @@ class ForwardShare {
     barrier.wait();
     barrier.will_read(hidden, rows, layer_.output_size());
     barrier.will_write(results, rows, share_.units.size);
-    // The others see an arrival only after every store before it.
+    // A store that misses the cache would delay the arrival.
     if (saved.data) barrier.will_write(saved_by_cell, rows, Cell::kSaved * share_.units.size);
     from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, apply_cell);
     barrier.arrive();
