@@ -24,23 +24,24 @@ class Barrier {
         failed_(&worker.failed),
         is_crowded_(is_crowded) {}
 
-  void arrive() {
-    if (members_ > 1) team_[member_].count.store(++count_, std::memory_order_release);
+  void arrive() const {
+    if (members_ > 1) team_[member_].count.store(own_count() + 1, std::memory_order_release);
   }
 
   void wait() const {
     if (members_ == 1) return;
+    const Index count = own_count();
     auto all_arrived = [&] {
       if (failed_->load(std::memory_order_relaxed)) throw std::bad_alloc();
       bool all = true;
       for (Index i = 0; i < members_; ++i)
-        all &= i == member_ || team_[i].count.load(std::memory_order_acquire) >= count_;
+        all &= team_[i].count.load(std::memory_order_acquire) >= count;
       return all;
     };
     wait_until(all_arrived, is_crowded_);
   }
 
-  void meet() { arrive(), wait(); }
+  void meet() const { arrive(), wait(); }
 
   // A step of few rows would wait for the others' cache lines one by one. These ask for all at
   // once.
@@ -48,6 +49,8 @@ class Barrier {
   void will_write(Rows to, Index rows, Index columns) const { ask_for<1>(to, rows, columns); }
 
  private:
+  Index own_count() const { return team_[member_].count.load(std::memory_order_relaxed); }
+
   template <int Writes>
   void ask_for(Rows all, Index rows, Index columns) const {
     constexpr Index kMostRows = 4;  // With more, Zen 3 gains nothing.
@@ -55,7 +58,7 @@ class Barrier {
   }
 
   Arrivals* team_ = nullptr;
-  Index member_ = 0, members_ = 1, count_ = 0;
+  Index member_ = 0, members_ = 1;
   const std::atomic<bool>* failed_ = nullptr;
   bool is_crowded_ = false;
 };

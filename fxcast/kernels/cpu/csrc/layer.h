@@ -52,9 +52,9 @@ class Share {
  public:
   const Index direction;
   const Range units, outputs;  // Its part of hidden_size, and of output_size.
-  Barrier& barrier;
+  const Barrier& barrier;
 
-  Share(const Layer& layer, Index direction, Seat seat, Barrier& barrier)
+  Share(const Layer& layer, Index direction, Seat seat, const Barrier& barrier)
       : direction(direction),
         units(split(layer.hidden_size(), seat.members, seat.member, kPanel)),
         outputs(split(layer.output_size(), seat.members, seat.member, kPanel)),
@@ -129,7 +129,7 @@ FXCAST_OUT_OF_LINE void for_shares(Index threads, const Layer& layer, Callback<c
                               elements,
                               elements * element_size(hidden.dtype),
                               work};
-  for_seats(threads, recurrence, [&](Index direction, Seat seat, Barrier& barrier) {
+  for_seats(threads, recurrence, [&](Index direction, Seat seat, const Barrier& barrier) {
     body(Share(layer, direction, seat, barrier));
   });
 }

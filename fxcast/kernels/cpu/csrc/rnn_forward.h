@@ -104,7 +104,7 @@ class ForwardShare {
       if (!saved.data) return activate<0>({sums, results}, tile, units);
       activate<Cell::kSaved>({sums, results, saved_by_cell}, tile, units);
     };
-    Barrier& barrier = share_.barrier;
+    const Barrier& barrier = share_.barrier;
     barrier.wait();
     barrier.will_read(hidden, rows, layer_.output_size());
     barrier.will_write(results, rows, share_.units.size);

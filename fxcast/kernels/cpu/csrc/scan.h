@@ -99,10 +99,9 @@ class ScanShare final : public Frame {
   }
 
   void multiply(Index stage, Index step) override {
-    Barrier& barrier = team_.barrier;
+    const Barrier& barrier = team_.barrier;
     if (!repeats_) barrier.meet();
-    for_products(stage, step, [&](Index i, Rows left, Rows sums) {
-      const Program::Product& product = program_.products[i];
+    for_products(stage, step, [&](Index i, const auto& product, Rows left, Rows sums) {
       const Index lines = block_rows_ * product.height;
       const Range own = columns_[i];
       if (own.size == 0) return;
@@ -111,8 +110,7 @@ class ScanShare final : public Frame {
       factors_[i].multiply(left, lines, {sums.from(0, own.start), {}}, step % 2);
     });
     barrier.meet();
-    for_products(stage, step, [&](Index i, Rows, Rows sums) {
-      const Program::Product& product = program_.products[i];
+    for_products(stage, step, [&](Index, const auto& product, Rows, Rows sums) {
       barrier.will_read(sums.from(first_ * product.height), rows * product.height, product.columns);
     });
   }
@@ -120,7 +118,7 @@ class ScanShare final : public Frame {
  private:
   bool writes() const { return !repeats_ || team_.seat.member == 0; }
 
-  // Calls `body(index, left, sums)` for each product that ends a stage, with the team's rows.
+  // Calls `body(index, product, left, sums)` for those that end a stage, with the team's rows.
   template <class Body>
   void for_products(Index stage, Index step, Body body) const {
     for (Index i = 0; i < program_.product_count; ++i) {
@@ -129,7 +127,7 @@ class ScanShare final : public Frame {
         const Slot& slot = slots_[buffer];
         return Rows{slot.at<float>(step % 2, -first_), slot.row_stride / 4 / product.height};
       };
-      if (product.stage == stage) body(i, lines(product.left), lines(product.sums));
+      if (product.stage == stage) body(i, product, lines(product.left), lines(product.sums));
     }
   }
 
@@ -152,7 +150,7 @@ class ScanShare final : public Frame {
 
   const GeneratedScan& scan_;
   const Program& program_;
-  Team team_;
+  const Team team_;
   const bool repeats_;
   Index block_rows_, first_;  // The team's rows, and the first of them that is this member's.
   Scratch scratch_;

@@ -59,7 +59,7 @@ inline Teams form_teams(const Recurrence& recurrence, Index all_threads) {
 
 // Calls `body(direction, seat, barrier)` for each seat of each direction's teams.
 FXCAST_OUT_OF_LINE void for_seats(Index threads, const Recurrence& recurrence,
-                                  Callback<Index, Seat, Barrier&> body) {
+                                  Callback<Index, Seat, const Barrier&> body) {
   // Threads that must meet cost twice as much to wake as those of a product.
   const Index useful = useful_threads(threads, recurrence.work / 2);
   const Index wanted = form_teams(recurrence, useful).threads();
@@ -72,8 +72,8 @@ FXCAST_OUT_OF_LINE void for_seats(Index threads, const Recurrence& recurrence,
     if (team >= teams.count) return;
     const Seat seat{team, teams.count, place % teams.members, teams.members};
     const Index first_side = worker.index % sides;
-    Barrier barrier(&arrivals[(team * sides + first_side) * seat.members], seat.member,
-                    seat.members, worker, is_crowded);
+    const Barrier barrier(&arrivals[(team * sides + first_side) * seat.members], seat.member,
+                          seat.members, worker, is_crowded);
     for (Index side = first_side; side < recurrence.directions; side += sides)
       body(side, seat, barrier);
   });
