@@ -19,9 +19,10 @@ from fxcast.kernels.scan.program import (
     reads,
 )
 from fxcast.kernels.scan.text import PointWriter, Text, reduction_of
+from fxcast.kernels.scan.units import count_units
 
 _TYPES = {torch.float32: "float", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
-_STEPS = {Role.INPUT: "step", Role.OUTPUT: "step", Role.SUMS: "step % 2"}
+_STEPS = {Role.INPUT: "step", Role.OUTPUT: "step", Role.LEFT: "step % 2", Role.SUMS: "step % 2"}
 
 
 def _block(text: Text, opening: str, closing: str = "}") -> AbstractContextManager[None]:
@@ -53,9 +54,9 @@ class _NestWriter(PointWriter):
 
     LANGUAGE, DEFINITION = "cpp", "const Vector {} = {};"
 
-    def __init__(self, text: Text, nest: Nest, program: Program) -> None:
+    def __init__(self, text: Text, nest: Nest, program: Program, units: int) -> None:
         super().__init__(text)
-        self._nest, self._lifetimes = nest, program.lifetimes
+        self._nest, self._lifetimes, self._units = nest, program.lifetimes, units
 
     def _load(self, access: Access) -> str:
         if (stride := _lane_stride(access)) == 0:
@@ -96,7 +97,9 @@ class _NestWriter(PointWriter):
         text.add(*(f"Vector {name} = splat({_identity(x)});" for x, name in accumulators.items()))
         for access in (x for store in stores for x in reads(store.value) if not _lane_stride(x)):
             self._value(access)  # The compiler cannot tell that the loop's stores leave it alone.
-        with _block(text, f"for_vectors({self._nest.shape[-1]}, [&](Lanes at)", "});"):
+        size, units = self._nest.shape[-1], self._units
+        loop = f"for_units<{size}, {units}>(units" if units else f"for_vectors({size}"
+        with _block(text, f"{loop}, [&](Lanes at)", "});"):
             self._point(accumulators)
         for store, name in accumulators.items():
             combine = f"[](Vector a, Vector b) {{ return {self._combined(store, 'a', 'b')}; }}"
@@ -125,13 +128,14 @@ def _pointer(buffer: Buffer) -> str:
     return f"{name}* {buffer.name} = slots[{buffer.number}].at<{name}>({place});"
 
 
-def _write_stage(text: Text, number: int, stage: Stage, program: Program) -> None:
+def _write_stage(text: Text, number: int, stage: Stage, program: Program, units: int) -> None:
     used = {x.buffer for nest in stage.nests for store in nest.stores for x in store.accesses()}
     in_memory = (x for x in program.buffers if program.lifetimes.get(x) is not Lifetime.POINT)
-    with _block(text, f"FXCAST_STAGE stage{number}(const Slot* slots, Index step, Index row)"):
+    parameters = "const Slot* slots, Index step, Index row, Range units"
+    with _block(text, f"FXCAST_STAGE stage{number}({parameters})"):
         text.add(*(_pointer(buffer) for buffer in in_memory if buffer in used))
         for nest in stage.nests:
-            _NestWriter(text, nest, program).write()
+            _NestWriter(text, nest, program, units).write()
     text.add("")
 
 
@@ -139,7 +143,7 @@ def _work(expression: Expression) -> int:
     return 1 + sum(map(_work, expression.operands)) if isinstance(expression, Apply) else 0
 
 
-def _write_tables(text: Text, program: Program) -> None:
+def _write_tables(text: Text, program: Program, units: int) -> None:
     with _block(text, "const Program::Buffer kBuffers[] =", "};"):
         for buffer in program.buffers:
             lifetime = program.lifetimes.get(buffer)
@@ -161,22 +165,22 @@ def _write_tables(text: Text, program: Program) -> None:
         text.add("{},")
     nests = [nest for stage in program.stages for nest in stage.nests]
     work = sum(math.prod(shape) * (1 + _work(x.value)) for shape, stores in nests for x in stores)
-    whole = f"kBuffers, {len(program.buffers)}, kProducts, {len(program.products)}, {work}, run"
-    text.add(f'extern "C" const Program fxcast_program{{{whole}}};')
+    tables = f"kBuffers, {len(program.buffers)}, kProducts, {len(program.products)}"
+    text.add(f'extern "C" const Program fxcast_program{{{tables}, {work}, {units}, run}};')
 
 
 def source(program: Program) -> str:
-    text = Text("  ")
+    text, units = Text("  "), count_units(program)
     text.add('#include "step.h"', "", "namespace fxcast {", "")
     for number, stage in enumerate(program.stages):
-        _write_stage(text, number, stage, program)
+        _write_stage(text, number, stage, program, units)
     steps = "for (Index step = 0; step < frame.steps; ++step)"
     with _block(text, "static void run(Frame& frame)"), _block(text, steps):
         for number, stage in enumerate(program.stages):
-            call = f"stage{number}(frame.slots, step, row);"
+            call = f"stage{number}(frame.slots, step, row, frame.units);"
             text.add(f"for (Index row = 0; row < frame.rows; ++row) {call}")
             text.add(*[f"frame.multiply({number}, step);"] * bool(stage.products))
     text.add("")
-    _write_tables(text, program)
+    _write_tables(text, program, units)
     text.add("", "}  // namespace fxcast")
     return str(text)

@@ -22,6 +22,14 @@ def with_products(h, x, first, second, scale):
     return h, h
 
 
+def with_units(h, lines, x, keeps, gates, candidates, bias):
+    """Its units meet only in products, of which one waits for the other and has three lines."""
+    reset, update = (h @ gates + bias).sigmoid().chunk(2, 1)
+    lines = ((lines * reset[:, None]) @ candidates + x[:, None]).tanh()
+    h = torch.lerp(h * keeps, lines[:, 0] - lines[:, 2], update)
+    return h, lines, torch.cat([h, reset], 1)
+
+
 def without_products(state, x, b, a):
     state = (x[..., None] * a).sigmoid() * state + b[:, None]
     return state, (state * b[:, None]).sum(-1)
@@ -31,6 +39,14 @@ def without_products(state, x, b, a):
     ("step", "shapes"),
     [
         (with_products, lambda n: ([(n, 201)], [(9, n, 201)], [(201, 333), (333, 201), (333,)])),
+        (
+            with_units,
+            lambda n: (
+                [(n, 336), (n, 3, 336)],
+                [(9, n, 336), (9, n, 1)],
+                [(336, 672), (336, 336), (672,)],
+            ),
+        ),
         (without_products, lambda n: ([(n, 64, 19)], [(5, n, 64), (5, n, 19)], [(64, 19)])),
     ],
 )
@@ -53,5 +69,5 @@ def test_each_op_has_torchs_accuracy_and_its_nan_and_infinities():
 @pytest.mark.slow
 @pytest.mark.parametrize("build", OTHER_BUILDS)
 def test_other_builds_pass_these_tests(build):
-    tests = "each_op or random_step or with_products"
+    tests = "each_op or random_step or with_products or with_units"
     run_python("-m", "pytest", "-qx", "-pno:cacheprovider", "-k", tests, __file__, FXCAST_CPU=build)

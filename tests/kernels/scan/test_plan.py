@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fxcast.kernels.scan import interpreter
+from fxcast.kernels.scan.units import count_units
 from fxcast.ops import dispatch, fallback, scan
 from fxcast.runtime.loops import loop
 from tests.kernels.scan import bodies
@@ -112,6 +113,31 @@ def test_a_step_is_cut_where_it_falls_apart(monkeypatch, step, states, rows, con
 )
 def test_rows_that_meet_are_not_cut_apart(mix):
     assert_matches_float64(lambda h, x: (mix(h + x).tanh(),), randn((4, 6)), randn((3, 4, 6)), [])
+
+
+@pytest.mark.parametrize(
+    ("size", "mix", "units"),
+    [
+        (64, lambda h, x: h * x, 64),
+        (64, lambda h, x: h * x.flip(1) + x[:, :1], 64),
+        (64, lambda h, x: torch.cat(h.chunk(2, 1)[::-1], 1), 32),
+        (64, lambda h, x: h.roll(16, 1), 16),
+        (64, lambda h, x: h.roll(1, 1), 0),
+        (64, lambda h, x: h.flip(1), 0),
+        (64, lambda h, x: h * h[:, :1], 0),
+        (64, lambda h, x: h.softmax(1), 0),
+        (64, lambda h, x: h.unflatten(1, (2, -1)).transpose(1, 2).flatten(1), 0),
+        (72, lambda h, x: h * x, 0),
+    ],
+)
+def test_units_are_shared_out_only_if_none_needs_another(programs, size, mix, units):
+    def step(h, x, weight):
+        gate, candidate = (h @ weight).chunk(2, 1)
+        return (mix(gate.sigmoid() * candidate, x).tanh(),)
+
+    states, rows = [torch.randn(2, size)], [torch.randn(3, 2, size)]
+    assert_matches_float64(step, states, rows, [torch.randn(size, 2 * size) / size])
+    assert list(map(count_units, programs)) == [units]
 
 
 def test_a_sum_over_the_batch_is_finished_before_anything_but_a_linear_op():

@@ -19,10 +19,11 @@ struct Slot {
   }
 };
 
-// One thread's rows. Steps count in the order in which they run.
+// One thread's rows, and its units of them. Steps count in the order in which they run.
 class Frame {
  public:
   Index steps, rows;
+  Range units;
   const Slot* slots;
 
   // Runs the products that end a stage, for all rows.
@@ -38,8 +39,8 @@ struct Program {
     Index size;
   };
 
-  // Steps alternate between two copies of the sums, so that one thread may write while another
-  // still reads.
+  // Steps alternate between two copies of `left` and of `sums`, so that one thread may write while
+  // another still reads.
   struct Product {
     Index stage, weight, left, sums, height, depth, columns;
   };
@@ -48,7 +49,8 @@ struct Program {
   Index buffer_count;
   const Product* products;
   Index product_count;
-  Index work;  // How many ops a row's step applies to single values.
+  Index work;   // How many ops a row's step applies to single values.
+  Index units;  // `count_units` in kernels/scan/units.py.
   void (*run)(Frame&);
 };
 

@@ -36,17 +36,28 @@ inline std::vector<Slot> product_slots(const Program& program, Index rows, Index
   for (Index i = 0; i < program.product_count; ++i) {
     const Program::Product& product = program.products[i];
     slots[product.left] =
-        new_slot(scratch, rows, program.buffers[product.left].size, product.height);
+        new_slot(scratch, rows, program.buffers[product.left].size, product.height, copies);
     slots[product.sums] =
         new_slot(scratch, rows, program.buffers[product.sums].size, product.height, copies);
   }
   return slots;
 }
 
+// The members of a team share out the columns of each product. This is how they share all else.
+enum class Sharing {
+  units,  // Each keeps its own sums, and they meet before a product.
+  rows,   // They meet before a product and after it.
+  none,   // Each repeats it all, and they meet after a product.
+};
+
+inline Sharing choose_sharing(const Program& program, Index rows, Index members) {
+  const Index largest_share = ceil_div(program.units, members * kPanel) * kPanel;
+  const bool is_even = 8 * largest_share * members <= 9 * program.units;
+  if (members > 1 && program.units && is_even) return Sharing::units;
+  return rows >= members ? Sharing::rows : Sharing::none;
+}
+
 // One thread's way through all steps of some rows.
-//
-// The members of a team share out the columns of each product, and the rows of all else. If there
-// are too few rows for that, each member works on all of them, which spares a meeting.
 class ScanShare final : public Frame {
  public:
   struct Team {
@@ -57,7 +68,13 @@ class ScanShare final : public Frame {
 
   // The team has `all_rows`, and is given up to `most_rows` at a time.
   ScanShare(const GeneratedScan& scan, const Team& team, Index all_rows, Index most_rows)
-      : scan_(scan), program_(scan.program), team_(team), repeats_(all_rows < team.seat.members) {
+      : scan_(scan),
+        program_(scan.program),
+        team_(team),
+        sharing_(choose_sharing(program_, all_rows, team.seat.members)) {
+    steps = scan.steps;
+    units =
+        sharing_ == Sharing::units ? share_of(program_.units, kPanel) : Range{0, program_.units};
     own_ = product_slots(program_, most_rows, 1, scratch_);
     for (Index i = 0; i < program_.buffer_count; ++i) {
       const auto [role, size] = program_.buffers[i];
@@ -65,20 +82,11 @@ class ScanShare final : public Frame {
       if (role == Role::total || role == Role::temporary || (role == Role::output && !writes()))
         own_[i] = {reinterpret_cast<char*>(scratch_.allocate(size)), 0, 0};
     }
-    for (Index i = 0; i < program_.product_count; ++i) {
-      const Program::Product& product = program_.products[i];
-      const Range own = split(product.columns, team.seat.members, team.seat.member, kPanel);
-      const Weight weight = scan.weights[product.weight].slice(0, {0, product.depth}).slice(1, own);
-      columns_.push_back(own);
-      factors_.push_back({{weight}, scan.steps * all_rows * product.height, scratch_});
-    }
-    steps = scan.steps;
+    for (Index i = 0; i < program_.product_count; ++i) prepare(program_.products[i], all_rows);
   }
 
   void run(Range block, Index part) {
-    const Seat& seat = team_.seat;
-    const Range own =
-        repeats_ ? Range{0, block.size} : split(block.size, seat.members, seat.member);
+    const Range own = sharing_ == Sharing::rows ? share_of(block.size) : Range{0, block.size};
     const Range batch{block.start + own.start, own.size};
     block_rows_ = block.size, first_ = own.start, rows = own.size;
     slots_ = own_;
@@ -86,7 +94,7 @@ class ScanShare final : public Frame {
       const Role role = program_.buffers[i].role;
       if (role == Role::input || (role == Role::output && writes()))
         slots_[i] = operand_slot(scan_.operands[i].select(2, part).slice(1, batch));
-      if (seat.members > 1 && (role == Role::sums || (role == Role::left && !repeats_))) {
+      if (is_shared(role)) {
         slots_[i] = team_.shared[i];
         slots_[i].data += batch.start * slots_[i].row_stride;
       }
@@ -100,15 +108,17 @@ class ScanShare final : public Frame {
 
   void multiply(Index stage, Index step) override {
     const Barrier& barrier = team_.barrier;
-    if (!repeats_) barrier.meet();
+    const bool shares_left = is_shared(Role::left), shares_sums = is_shared(Role::sums);
+    if (shares_left) barrier.meet();
     for_products(stage, step, [&](Index i, const auto& product, Rows left, Rows sums) {
       const Index lines = block_rows_ * product.height;
       const Range own = columns_[i];
       if (own.size == 0) return;
-      if (!repeats_) barrier.will_read(left, lines, product.depth);
-      barrier.will_write(sums.from(0, own.start), lines, own.size);
+      if (shares_left) barrier.will_read(left, lines, product.depth);
+      if (shares_sums) barrier.will_write(sums.from(0, own.start), lines, own.size);
       factors_[i].multiply(left, lines, {sums.from(0, own.start), {}}, step % 2);
     });
+    if (!shares_sums) return;
     barrier.meet();
     for_products(stage, step, [&](Index, const auto& product, Rows, Rows sums) {
       barrier.will_read(sums.from(first_ * product.height), rows * product.height, product.columns);
@@ -116,7 +126,29 @@ class ScanShare final : public Frame {
   }
 
  private:
-  bool writes() const { return !repeats_ || team_.seat.member == 0; }
+  Range share_of(Index size, Index unit = 1) const {
+    return split(size, team_.seat.members, team_.seat.member, unit);
+  }
+
+  bool writes() const { return sharing_ != Sharing::none || team_.seat.member == 0; }
+
+  bool is_shared(Role role) const {
+    return team_.seat.members > 1 && ((role == Role::left && sharing_ != Sharing::none) ||
+                                      (role == Role::sums && sharing_ != Sharing::units));
+  }
+
+  // The size of the runs that `size` values fall into, in each of which it has the same share.
+  Index run_size(Index size) const { return sharing_ == Sharing::units ? program_.units : size; }
+
+  void prepare(const Program::Product& product, Index all_rows) {
+    const Weight weight = scan_.weights[product.weight].slice(0, {0, product.depth});
+    const Index run = run_size(product.columns);
+    const Range own = columns_.emplace_back(share_of(run, kPanel));
+    std::vector<Gate> gates;
+    for (Index first = 0; first < product.columns; first += run)
+      gates.push_back({weight.slice(1, {first + own.start, own.size}), first});
+    factors_.emplace_back(gates.data(), gates.size(), steps * all_rows * product.height, scratch_);
+  }
 
   // Calls `body(index, product, left, sums)` for those that end a stage, with the team's rows.
   template <class Body>
@@ -143,19 +175,24 @@ class ScanShare final : public Frame {
     for (Index i = 0; i < program_.buffer_count; ++i) {
       const Role role = program_.buffers[i].role;
       const Index most = role == Role::state ? batch.size : role == Role::total;
-      for (Index row = 0; row < std::min(most, batch.size); ++row)
-        body(scan_.operands[i][0][batch.start + row][part], slots_[i].at<float>(0, row));
+      for (Index row = 0; row < std::min(most, batch.size); ++row) {
+        const Line state = scan_.operands[i][0][batch.start + row][part];
+        const Index run = run_size(state.size[0]);
+        const Range own = sharing_ == Sharing::units ? units : Range{0, run};
+        for (Index first = own.start; first < state.size[0]; first += run)
+          body(state.slice(0, {first, own.size}), slots_[i].at<float>(0, row) + first);
+      }
     }
   }
 
   const GeneratedScan& scan_;
   const Program& program_;
   const Team team_;
-  const bool repeats_;
+  const Sharing sharing_;
   Index block_rows_, first_;  // The team's rows, and the first of them that is this member's.
   Scratch scratch_;
   std::vector<Slot> own_, slots_;
-  std::vector<Range> columns_;
+  std::vector<Range> columns_;  // In the first run of each product.
   std::vector<Factor> factors_;
 };
 

@@ -33,6 +33,13 @@ FXCAST_OUT_OF_LINE void scatter(Lanes at, T* line, Index stride, Vector value) {
   for (Index i = 0; i < at.count; ++i) line[(at.start + i) * stride] = values[i];
 }
 
+// As `for_vectors`, for the whole panels `own` of each run of `Units` values.
+template <Index Size, Index Units, class Body>
+FXCAST_INLINE void for_units(Range own, Body body) {
+  for (Index run = 0; run < Size; run += Units)
+    for (Index unit = own.start; unit < own.end(); unit += kLanes) body(Lanes{run + unit, kLanes});
+}
+
 // With `padding` in the lanes that lie outside the line.
 FXCAST_INLINE Vector inside(Lanes at, Vector value, float padding) {
   if (at.count == kLanes) return value;

@@ -18,11 +18,6 @@ FXCAST_INLINE void with_type(Dtype dtype, Body body) {
   body(float{});
 }
 
-struct Range {
-  Index start, size;
-  Index end() const { return start + size; }
-};
-
 // One of `parts` nearly equal pieces of `size`, cut at multiples of `unit`. It may be empty.
 // The last piece has the most units, since its last one may be short.
 inline Range split(Index size, Index parts, Index part, Index unit = 1) {

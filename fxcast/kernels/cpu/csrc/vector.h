@@ -46,6 +46,11 @@ typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4), may_
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Mask __attribute__((vector_size(4 * kLanes)));
 
+struct Range {
+  Index start, size;
+  Index end() const { return start + size; }
+};
+
 constexpr Index ceil_div(Index value, Index unit) { return (value + unit - 1) / unit; }
 constexpr Index round_up(Index value, Index unit) { return ceil_div(value, unit) * unit; }
 
