@@ -98,7 +98,7 @@ def _frexp(call: Call, x: Value) -> list[Value]:
 
 
 @rule("_to_copy _unsafe_view alias clone convert_element_type detach lift_fresh_copy view_of")
-@rule("reshape squeeze unsqueeze view")
+@rule("copy_strided reshape squeeze unsqueeze view")
 def _same_values(call: Call, x: Value, *args: Any, **options: Any) -> Value:
     if call.op is torch.ops.aten.view.dtype:
         raise Unsupported("as another dtype")

@@ -147,6 +147,11 @@ def test_a_sum_over_the_batch_is_finished_before_anything_but_a_linear_op():
     assert_matches_float64(step, randn((4, 6), (6,), ()), randn((3, 4, 6)), [])
 
 
+def test_lerp_gets_a_kernel_for_operands_in_different_orders():
+    states = [torch.randn(6, 4).t().requires_grad_()]
+    assert_matches_float64(lambda h, x: (h.lerp(x, 0.3),), states, randn((3, 4, 6)), [])
+
+
 def test_large_integers_are_compared_exactly():
     def step(h, x, ids, wanted):
         return (torch.where((ids == wanted)[:, None], h + x, h) * (ids % 3)[:, None],)
