@@ -125,6 +125,7 @@ def test_layer_matches_float64(data, kind, input_size, size, dtype, state_dtype,
         ("lstm", {"hidden_size": 260, "proj_size": 70, "bidirectional": True}, 60, 1, 3),
         ("gru", {"hidden_size": 130, "bidirectional": True}, 9, 3, 4),
         ("gru", {"hidden_size": 20}, 3, 270, 2),
+        ("gru", {"hidden_size": 40, "bidirectional": True}, 3, 150, 6),
         ("rnn_tanh", {"hidden_size": 300}, 4, 50, 4),
     ],
 )
@@ -175,6 +176,14 @@ def test_a_gradient_does_not_depend_on_which_others_are_needed(wanted):
         return torch.autograd.grad(output.sum(), own[wanted])[0]
 
     assert torch.equal(gradient([wanted]), gradient(range(len(leaves))))
+
+
+def test_a_bias_gradient_of_many_like_rows_does_not_drift():
+    module, rows = nn.RNN(1, 1), 1_000_000
+    output, _ = run_fxcast(module, torch.zeros(1, rows, 1), None, [])
+    (found,) = torch.autograd.grad(output.mean(), module.bias_hh_l0)
+    bias = (module.bias_ih_l0 + module.bias_hh_l0).detach().double()
+    torch.testing.assert_close(found.double(), 1 - bias.tanh() ** 2, rtol=1e-5, atol=0)
 
 
 def test_backward_can_be_repeated():

@@ -35,42 +35,44 @@ def forward(layer: Layer, results: Sequence[Tensor], saved: Tensor | None) -> No
     library().rnn_forward(kind, input, biases, output, last, saved, batch_sizes, state, weights)
 
 
-def _product(layer: Layer) -> Callable[..., None]:
-    return library().matmul_in_pairs if is_paired(layer.weights[1]) else matmul
-
-
 def _padded_alike(layer: Layer, grads: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Both operands with padding after each gate, or both without, whichever is quicker."""
-    gates, (rows, depth), columns = layer.cell.gates, grads.shape, layer.input.shape[-1]
-    if formats.is_plain(weight) or gates == 1 or layer.hidden_size % WIDTH == 0:
+    if layer.hidden_size % WIDTH == 0 or formats.is_plain(weight) or layer.cell.gates == 1:
         return grads, weight
+    gates, (rows, depth), columns = layer.cell.gates, grads.shape, layer.input.shape[-1]
     if rows < _UNPACKING_COST * columns:
         return padded(grads, gates), weight
     return grads, formats.unpack(weight, (depth, columns), gates)
 
 
-def _input_gradient(layer: Layer, from_input: Tensor, result: Tensor) -> None:
+def _input_gradient(
+    layer: Layer, from_input: Sequence[Tensor], multiply: Callable[..., None], result: Tensor
+) -> None:
     """Each direction's gradients times its `weight_ih`, summed before they are rounded."""
-    directions = layer.directions
-    products = [result] if directions == 1 else from_input.new_empty(2, *result.shape).unbind()
-    for direction, weight in enumerate(layer.weights[:: 2 + layer.projects]):
-        left, right = _padded_alike(layer, from_input[:, direction], weight)
-        _product(layer)(left, right, None, products[direction])
-    if directions == 2:
+    is_sum = len(from_input) == 2
+    products = from_input[0].new_empty(2, *result.shape).unbind() if is_sum else [result]
+    weights = layer.weights[:: 2 + layer.projects]
+    for grads, weight, product in zip(from_input, weights, products, strict=True):
+        multiply(*_padded_alike(layer, grads, weight), None, product)
+    if is_sum:
         torch.add(products[0], products[1], out=result)
 
 
 def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradients) -> None:
-    directions, rows, _ = shape = _saved_shape(layer)
+    directions, rows, width = shape = _saved_shape(layer)
     if saved.shape != shape or saved.dtype != torch.float32 or not saved.is_contiguous():
         # This library's forward did not make it, so it cannot be read.
         saved = new_saved(layer)
         forward(layer, [saved.new_empty(grad.shape) for grad in grads], saved)
 
+    def for_each_direction(size: int) -> list[Tensor]:
+        return [saved.new_empty(rows, size) for _ in range(directions)]
+
     # The gradients of the results of each weight's products.
-    from_input = saved.new_empty(rows, directions, layer.cell.gates * layer.hidden_size)
-    from_hidden = torch.empty_like(from_input) if layer.cell.keeps_apart else from_input
-    projected = saved.new_empty(rows, directions, layer.output_size) if layer.projects else None
+    cell, hidden_size, output_size = layer.cell, layer.hidden_size, layer.output_size
+    from_input = for_each_direction(cell.gates * hidden_size)
+    from_hidden = for_each_direction(cell.gates * hidden_size) if cell.keeps_apart else from_input
+    projected = for_each_direction(output_size) if layer.projects else []
     library().rnn_backward(
         layer.kind,
         saved,
@@ -79,27 +81,21 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
         from_input,
         from_hidden,
         projected,
+        into.biases,
         layer.batch_sizes,
         grads[1:],
         layer.weights,
     )
 
+    multiply = library().matmul_in_pairs if is_paired(layer.weights[1]) else matmul
     if into.input is not None:
-        _input_gradient(layer, from_input, into.input.flatten(0, -2))
+        _input_gradient(layer, from_input, multiply, into.input.flatten(0, -2))
     if not into.weights:
         return
-    input, multiply = layer.input.flatten(0, -2), _product(layer)
-    for direction, kept in enumerate(saved):
-        weights = into.weights[(2 + layer.projects) * direction :]
-        multiply(from_input[:, direction].t(), input, None, weights[0])
-        multiply(from_hidden[:, direction].t(), kept[:, : layer.output_size], None, weights[1])
-        if projected is not None:
-            unprojected = kept[:, kept.shape[1] - layer.hidden_size :]
-            multiply(projected[:, direction].t(), unprojected, None, weights[2])
-        if into.biases:
-            bias_ih, bias_hh = into.biases[2 * direction : 2 * direction + 2]
-            torch.sum(from_input[:, direction], 0, out=bias_ih)
-            if from_hidden is from_input:
-                bias_hh.copy_(bias_ih)
-            else:
-                torch.sum(from_hidden[:, direction], 0, out=bias_hh)
+    input, results = layer.input.flatten(0, -2), iter(into.weights)
+    for direction in range(directions):
+        multiply(from_input[direction].t(), input, None, next(results))
+        multiply(from_hidden[direction].t(), saved[direction, :, :output_size], None, next(results))
+        if projected:
+            unprojected = saved[direction, :, width - hidden_size :]
+            multiply(projected[direction].t(), unprojected, None, next(results))

@@ -129,6 +129,8 @@ View<Dims> as_result(const View<Dims>& view) {
   return view;
 }
 
+inline Matrix to_result(PyObject* tensor) { return as_result(to_view<2>(tensor)); }
+
 // Only an LSTM has a cell.
 struct State {
   View<3> hidden, cell;

@@ -51,16 +51,17 @@ struct Layer {
 class Share {
  public:
   const Index direction;
+  const Seat seat;
   const Range units, outputs;  // Its part of hidden_size, and of output_size.
   const Barrier& barrier;
 
   Share(const Layer& layer, Index direction, Seat seat, const Barrier& barrier)
       : direction(direction),
+        seat(seat),
         units(split(layer.hidden_size(), seat.members, seat.member, kPanel)),
         outputs(split(layer.output_size(), seat.members, seat.member, kPanel)),
         barrier(barrier),
         layer_(layer),
-        seat_(seat),
         block_(split(layer.batch(), seat.teams, seat.team)),
         first_row_(layer.is_packed ? seat.team : block_.start),
         row_stride_(layer.is_packed ? seat.teams : 1) {}
@@ -68,7 +69,7 @@ class Share {
   // A team takes a block of the batch, or if packed every few rows, to share the lengths evenly.
   // `turn` counts the steps in this direction's order.
   Index batch() const { return own(layer_.batch()); }
-  Index all_rows() const { return ceil_div(layer_.steps.rows(), seat_.teams); }
+  Index all_rows() const { return ceil_div(layer_.steps.rows(), seat.teams); }
   Index rows(Index turn) const {
     return turn < layer_.steps.count() ? own(layer_.steps[step(turn)].size) : 0;
   }
@@ -100,7 +101,7 @@ class Share {
  private:
   Index step(Index turn) const { return direction ? layer_.steps.count() - 1 - turn : turn; }
   Index own(Index batch) const {
-    return layer_.is_packed ? ceil_div(batch - seat_.team, seat_.teams) : block_.size;
+    return layer_.is_packed ? ceil_div(batch - seat.team, seat.teams) : block_.size;
   }
   Matrix own_lines(const Matrix& all, Range range) const {
     const Line first = all[range.start + first_row_];
@@ -111,7 +112,6 @@ class Share {
   }
 
   const Layer& layer_;
-  Seat seat_;
   Range block_;
   Index first_row_, row_stride_;
 };

@@ -80,8 +80,14 @@ inline void call_rnn_backward(Arguments args) {
   with_cell(args.text(), [&](auto cell) {
     const View<3> saved = args.view<3>(), grad_output = args.view<3>();
     const State first = args.state();
-    LayerBackward io{saved,            grad_output,      first.hidden,    first.cell,
-                     args.result<3>(), args.result<3>(), args.result<3>()};
+    LayerBackward io{saved,
+                     grad_output,
+                     first.hidden,
+                     first.cell,
+                     args.list(to_result),
+                     args.list(to_result),
+                     args.list(to_result),
+                     args.list(to_view<1>)};
     Layer layer = read_layer(args, io.grad_output);
     without_gil([&](Index threads) { rnn_backward<decltype(cell)>(threads, layer, io); });
   });

@@ -1,9 +1,10 @@
-// The sequential part of a recurrent layer's backward pass: the gradients of each step's products.
-// Those of the input and the parameters follow from them, each as one product over all steps.
+// The sequential part of a recurrent layer's backward pass: the gradients of each step's products,
+// and of the biases. Those of the input and the weights follow, each as one product over all steps.
 #pragma once
 
 #include "cells.h"
 #include "layer.h"
+#include "row_sums.h"
 
 namespace fxcast {
 
@@ -11,13 +12,17 @@ namespace fxcast {
 struct LayerBackward {
   View<3> saved, grad_output;
   View<3> grad_hidden, grad_cell;  // Of the first state.
-  // Float32 `[rows, directions, size]`. The first two are one tensor unless the cell is a GRU.
-  View<3> grad_from_input, grad_from_hidden, grad_projected;
+  // Float32 `[rows, size]` for each direction. The first two are the same unless the cell is a GRU.
+  std::vector<Matrix> grad_from_input, grad_from_hidden, grad_projected;
+  std::vector<Line> grad_biases;  // For each direction, input and hidden; or none.
 };
 
 template <class Cell>
 class BackwardShare {
  public:
+  // How many of a direction's two biases have gradients that differ.
+  static constexpr Index kBiases = Cell::kSums > Cell::kGates ? 2 : 1;
+
   BackwardShare(const Layer& layer, const LayerBackward& io, const Share& share)
       : layer_(layer), io_(io), share_(share) {
     auto factor = [&](const Weight& weight, Range own) {
@@ -32,13 +37,15 @@ class BackwardShare {
           factor(joins_gates ? weights[1] : layer.gate<Cell>(weights[1], part), share.outputs);
     hidden_ = unprojected_ = scratch_.zero_rows(share.batch(), share.outputs.size);
     carried_ = scratch_.zero_rows(share.batch(), share.units.size);
+    for (BiasSums& sums : biases_) sums = {share.units.size, scratch_};
     if (layer.projects()) {
       to_unprojected_ = factor(weights[2].slice(0, {0, layer.output_size()}), share.units);
       unprojected_ = scratch_.zero_rows(share.batch(), share.units.size);
     }
   }
 
-  void run() {
+  // `biases` gets the team's part of the biases' gradients, with a row for each gate of each.
+  void run(Rows biases) {
     widen(share_.states(layer_.hidden, share_.outputs), hidden_);
     if (Cell::kHasCell) widen(share_.states(layer_.cell, share_.units), carried_);
     for (Index turn = layer_.steps.count(); turn--;) step(turn);
@@ -47,14 +54,18 @@ class BackwardShare {
       for (Index unit = 0; unit < share_.units.size; ++unit)
         hidden_[row][unit] += carried_[row][unit];
     narrow(hidden_, share_.states(io_.grad_hidden, share_.outputs));
+    for (Index bias = 0; bias < kBiases; ++bias)
+      biases_[bias].copy_to(biases.from(bias * Cell::kGates, share_.units.start));
   }
 
  private:
+  using BiasSums = RowSums<Cell::kGates>;
+
   // Gates without padding are one product, if a tile of their gradients stays in L1.
   static constexpr Index kMostJoinedDepth = 512;
 
-  Rows step_rows(const View<3>& grads, Index turn) const {
-    return share_.step_rows(rows_of(grads.select(1, share_.direction)), turn);
+  Rows step_rows(const std::vector<Matrix>& grads, Index turn) const {
+    return share_.step_rows(rows_of(grads[share_.direction]), turn);
   }
 
   void step(Index turn) {
@@ -70,9 +81,15 @@ class BackwardShare {
     Rows saved = share_.step_rows(rows_of(io_.saved[share_.direction]), turn);
     Rows from_input = step_rows(io_.grad_from_input, turn);
     Rows from_hidden = step_rows(io_.grad_from_hidden, turn);
-    for (Index row = 0; row < rows; ++row)
-      differentiate(saved[row] + layer_.output_size() + Cell::kSaved * first, unprojected_[row],
-                    carried_[row], from_input[row] + first, from_hidden[row] + first);
+    for (Index start = 0; start < rows; start += BiasSums::kMostRows) {
+      const Range some{start, std::min(BiasSums::kMostRows, rows - start)};
+      for (Index row = start; row < some.end(); ++row)
+        differentiate(saved[row] + layer_.output_size() + Cell::kSaved * first, unprojected_[row],
+                      carried_[row], from_input[row] + first, from_hidden[row] + first);
+      for (Index bias = 0; bias < kBiases && !io_.grad_biases.empty(); ++bias)
+        biases_[bias].add((bias ? from_hidden : from_input).from(start, first), some.size,
+                          layer_.hidden_size());
+    }
     share_.barrier.meet();
     share_.barrier.will_read(from_hidden, rows, Cell::kGates * layer_.hidden_size());
     const bool backwards = turn % 2;
@@ -109,13 +126,30 @@ class BackwardShare {
   Index parts_;  // Of `to_hidden_`.
   Factor to_hidden_[Cell::kGates], to_unprojected_;
   Rows hidden_, unprojected_, carried_;  // The gradients of these, for its own columns.
+  BiasSums biases_[kBiases];
 };
 
 template <class Cell>
 void rnn_backward(Index threads, const Layer& layer, const LayerBackward& io) {
-  if (layer.batch() == 0) return;
-  for_shares(threads, layer,
-             [&](const Share& share) { BackwardShare<Cell>(layer, io, share).run(); });
+  constexpr Index kBiases = BackwardShare<Cell>::kBiases;
+  const Index size = layer.hidden_size(), team_rows = layer.directions() * kBiases * Cell::kGates;
+  Scratch scratch;
+  const Rows parts = scratch.rows(std::min(threads, layer.batch()) * team_rows, size);
+  auto part = [&](Index team, Index direction, Index bias = 0) {
+    return parts.from(team * team_rows + (direction * kBiases + bias) * Cell::kGates);
+  };
+  std::atomic<Index> teams{0};
+  if (layer.batch() > 0)
+    for_shares(threads, layer, [&](const Share& share) {
+      BackwardShare<Cell>(layer, io, share).run(part(share.seat.team, share.direction));
+      teams = share.seat.teams;
+    });
+  for (size_t i = 0; i < io.grad_biases.size(); ++i) {
+    const Rows total{io.grad_biases[i].as<float>(), size};
+    std::fill_n(total.data, Cell::kGates * size, 0.f);
+    for (Index team = 0; team < teams; ++team)
+      accumulate(as_matrix(part(team, i / 2, i % kBiases), Cell::kGates, size), total);
+  }
 }
 
 }  // namespace fxcast

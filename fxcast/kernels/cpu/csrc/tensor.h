@@ -132,8 +132,12 @@ inline Matrix as_row(const Line& line) {
 inline void widen(const Line& line, float* to) { widen(as_row(line), {to}); }
 inline void narrow(float* from, const Line& line) { narrow({from}, as_row(line)); }
 
+inline Matrix as_matrix(Rows all, Index rows, Index columns) {
+  return {reinterpret_cast<char*>(all.data), Dtype::float32, {rows, columns}, {all.stride, 1}};
+}
+
 inline void copy(Rows from, Index rows, Index columns, Rows to) {
-  narrow(from, {reinterpret_cast<char*>(to.data), Dtype::float32, {rows, columns}, {to.stride, 1}});
+  narrow(from, as_matrix(to, rows, columns));
 }
 
 constexpr Index kCacheLine = 64;
