@@ -79,6 +79,17 @@ def recording_gradients() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def allowing_vmap() -> Iterator[None]:
+    """A dispatch mode switches it off for the ops it calls. One watches a graph's first call."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchDynamicLayerFrontMode, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchBatched, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchDynamicLayerBackMode, False),
+    ):
+        yield
+
+
 def in_function_transform() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -13,6 +13,7 @@ from fxcast.kernels.scan.inputs import stacked
 from fxcast.kernels.scan.translate import rule_name
 from fxcast.ops.scan import graphs, peak
 from fxcast.ops.scan.layouts import in_order, order_of
+from fxcast.torch_internals import dispatcher
 
 
 def _changing(module: GraphModule, arguments: int) -> set[Node]:
@@ -44,7 +45,8 @@ class _Part:
         if not any(self._are_rows):
             return [x.expand(length, *x.shape) for x in self.for_one_step(arguments)]
         dims = tuple(0 if is_row else None for is_row in self._are_rows)
-        return torch.vmap(self._module.forward, dims)(*(arguments[i] for i in self._places))
+        with dispatcher.allowing_vmap():
+            return torch.vmap(self._module.forward, dims)(*(arguments[i] for i in self._places))
 
 
 def _is_integer(node: Node) -> bool:

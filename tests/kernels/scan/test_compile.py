@@ -62,6 +62,22 @@ def test_gradients_are_scaled_for_each_row():
 
 
 @torch.no_grad()
+def test_a_mask_from_lengths_keeps_its_kernel_under_a_dispatch_mode():
+    """AOTAutograd makes the first call of each graph under one."""
+    cell, input, lengths = nn.Linear(16, 16), torch.randn(6, 3, 16), torch.tensor([6, 1, 4])
+
+    def masked(input, lengths):
+        h = torch.zeros_like(input[0])
+        for t in range(len(input)):
+            h = torch.where((t < lengths)[:, None], cell(h + input[t]).tanh(), h)
+        return h
+
+    found = compiled(masked, compiler="aot_eager")(input, lengths)
+    torch.testing.assert_close(found, masked(input, lengths), atol=5e-3, rtol=0)
+    assert kernels() == {f"fxcast scan, generated {native.describe()}"}
+
+
+@torch.no_grad()
 def test_the_source_is_logged_and_has_none_of_the_models_names(messages):
     name = 'odd */ "name"\n#error'
     model = looping(

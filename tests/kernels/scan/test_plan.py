@@ -1,10 +1,12 @@
 """From a step to its program, which here is run by the interpreter."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from fxcast.kernels.scan import interpreter
 from fxcast.kernels.scan.units import count_units
@@ -152,12 +154,16 @@ def test_lerp_gets_a_kernel_for_operands_in_different_orders():
     assert_matches_float64(lambda h, x: (h.lerp(x, 0.3),), states, randn((3, 4, 6)), [])
 
 
-def test_large_integers_are_compared_exactly():
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
+def test_large_integers_are_compared_exactly(mode):
     def step(h, x, ids, wanted):
         return (torch.where((ids == wanted)[:, None], h + x, h) * (ids % 3)[:, None],)
 
     ids, wanted = 2**40 + torch.randint(3, (5, 4)), torch.full((4,), 2**40 + 1)
-    assert_matches_float64(step, randn((4, 6)), [*randn((5, 4, 6)), ids], [wanted])
+    operands = randn((4, 6)), [*randn((5, 4, 6)), ids], [wanted]
+    key = register(step, *operands)
+    with mode():
+        assert_matches_float64(step, *operands, key=key)
 
 
 def test_viterbi_gives_eagers_places():
