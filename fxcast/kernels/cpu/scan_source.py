@@ -19,7 +19,7 @@ from fxcast.kernels.scan.program import (
     reads,
 )
 from fxcast.kernels.scan.text import PointWriter, Text, reduction_of
-from fxcast.kernels.scan.units import count_units
+from fxcast.kernels.scan.units import Units, find_units
 
 _TYPES = {torch.float32: "float", torch.float16: "Float16", torch.bfloat16: "BFloat16"}
 _STEPS = {Role.INPUT: "step", Role.OUTPUT: "step", Role.LEFT: "step % 2", Role.SUMS: "step % 2"}
@@ -54,7 +54,7 @@ class _NestWriter(PointWriter):
 
     LANGUAGE, DEFINITION = "cpp", "const Vector {} = {};"
 
-    def __init__(self, text: Text, nest: Nest, program: Program, units: int) -> None:
+    def __init__(self, text: Text, nest: Nest, program: Program, units: Units) -> None:
         super().__init__(text)
         self._nest, self._lifetimes, self._units = nest, program.lifetimes, units
 
@@ -98,7 +98,8 @@ class _NestWriter(PointWriter):
         for access in (x for store in stores for x in reads(store.value) if not _lane_stride(x)):
             self._value(access)  # The compiler cannot tell that the loop's stores leave it alone.
         size, units = self._nest.shape[-1], self._units
-        loop = f"for_units<{size}, {units}>(units" if units else f"for_vectors({size}"
+        is_divided = self._nest in units.nests
+        loop = f"for_units<{size}, {units.size}>(units" if is_divided else f"for_vectors({size}"
         with _block(text, f"{loop}, [&](Lanes at)", "});"):
             self._point(accumulators)
         for store, name in accumulators.items():
@@ -128,7 +129,7 @@ def _pointer(buffer: Buffer) -> str:
     return f"{name}* {buffer.name} = slots[{buffer.number}].at<{name}>({place});"
 
 
-def _write_stage(text: Text, number: int, stage: Stage, program: Program, units: int) -> None:
+def _write_stage(text: Text, number: int, stage: Stage, program: Program, units: Units) -> None:
     used = {x.buffer for nest in stage.nests for store in nest.stores for x in store.accesses()}
     in_memory = (x for x in program.buffers if program.lifetimes.get(x) is not Lifetime.POINT)
     parameters = "const Slot* slots, Index step, Index row, Range units"
@@ -143,7 +144,7 @@ def _work(expression: Expression) -> int:
     return 1 + sum(map(_work, expression.operands)) if isinstance(expression, Apply) else 0
 
 
-def _write_tables(text: Text, program: Program, units: int) -> None:
+def _write_tables(text: Text, program: Program, units: Units) -> None:
     with _block(text, "const Program::Buffer kBuffers[] =", "};"):
         for buffer in program.buffers:
             lifetime = program.lifetimes.get(buffer)
@@ -166,11 +167,11 @@ def _write_tables(text: Text, program: Program, units: int) -> None:
     nests = [nest for stage in program.stages for nest in stage.nests]
     work = sum(math.prod(shape) * (1 + _work(x.value)) for shape, stores in nests for x in stores)
     tables = f"kBuffers, {len(program.buffers)}, kProducts, {len(program.products)}"
-    text.add(f'extern "C" const Program fxcast_program{{{tables}, {work}, {units}, run}};')
+    text.add(f'extern "C" const Program fxcast_program{{{tables}, {work}, {units.size}, run}};')
 
 
 def source(program: Program) -> str:
-    text, units = Text("  "), count_units(program)
+    text, units = Text("  "), find_units(program)
     text.add('#include "step.h"', "", "namespace fxcast {", "")
     for number, stage in enumerate(program.stages):
         _write_stage(text, number, stage, program, units)

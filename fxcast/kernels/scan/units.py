@@ -5,23 +5,36 @@ the whole step, with their columns of each gate, as in a stock layer.
 """
 
 import math
+from typing import NamedTuple
 
 from fxcast.formats.panels import WIDTH
-from fxcast.kernels.scan.program import Program, Role
+from fxcast.kernels.scan.program import Nest, Program, Role
 
 
-def count_units(program: Program) -> int:
-    """0 unless they fill whole panels, and none needs another's values, as in a layer norm."""
+class Units(NamedTuple):
+    size: int = 0
+    nests: frozenset[Nest] = frozenset()
+    """Those that go unit by unit. The others follow from the inputs alone, as a mask does."""
+
+
+def find_units(program: Program) -> Units:
+    """There are none unless they fill whole panels, and no unit reads another's values."""
     if not program.products:
-        return 0
-    multiples = [x.size for x in program.buffers if x.role in (Role.STATE, Role.TOTAL)]
+        return Units()
+    divided = {x for x in program.buffers if x.role not in (Role.INPUT, Role.TEMPORARY)}
+    multiples = [x.size for x in divided if x.role in (Role.STATE, Role.TOTAL)]
     for product in program.products:
         multiples += [product.columns, product.pitch * (product.height > 1)]
-    for shape, stores in (nest for stage in program.stages for nest in stage.nests):
-        # Nothing writes an input, so any unit may read all of it.
-        own = [x for store in stores for x in store.accesses() if x.buffer.role is not Role.INPUT]
-        if any(x.reduction for x in stores) or any(x.strides[-1:] != (1,) for x in own):
-            return 0
-        multiples += [shape[-1], *(number for x in own for number in (x.offset, *x.strides[:-1]))]
-    units = math.gcd(*multiples)
-    return 0 if units % WIDTH else units
+    nests = set[Nest]()
+    for nest in (nest for stage in program.stages for nest in stage.nests):
+        accesses = [access for store in nest.stores for access in store.accesses()]
+        if divided.isdisjoint(access.buffer for access in accesses):
+            continue
+        nests.add(nest)
+        divided.update(store.target.buffer for store in nest.stores)
+        own = [access for access in accesses if access.buffer in divided]
+        if any(x.reduction for x in nest.stores) or any(x.strides[-1:] != (1,) for x in own):
+            return Units()
+        multiples += [nest.shape[-1], *(n for x in own for n in (x.offset, *x.strides[:-1]))]
+    size = math.gcd(*multiples)
+    return Units() if size % WIDTH else Units(size, frozenset(nests))

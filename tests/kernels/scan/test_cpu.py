@@ -26,7 +26,7 @@ def with_units(h, lines, x, keeps, gates, candidates, bias):
     """Its units meet only in products, of which one waits for the other and has three lines."""
     reset, update = (h @ gates + bias).sigmoid().chunk(2, 1)
     lines = ((lines * reset[:, None]) @ candidates + x[:, None]).tanh()
-    h = torch.lerp(h * keeps, lines[:, 0] - lines[:, 2], update)
+    h = torch.lerp(h * (1 - keeps), lines[:, 0] - lines[:, 2], update)
     return h, lines, torch.cat([h, reset], 1)
 
 

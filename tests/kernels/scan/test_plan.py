@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from fxcast.kernels.scan import interpreter
-from fxcast.kernels.scan.units import count_units
+from fxcast.kernels.scan.units import find_units
 from fxcast.ops import dispatch, fallback, scan
 from fxcast.runtime.loops import loop
 from tests.kernels.scan import bodies
@@ -122,6 +122,7 @@ def test_rows_that_meet_are_not_cut_apart(mix):
     [
         (64, lambda h, x: h * x, 64),
         (64, lambda h, x: h * x.flip(1) + x[:, :1], 64),
+        (64, lambda h, x: h * (1 - x[:, :3].sum(1, keepdim=True)), 64),
         (64, lambda h, x: torch.cat(h.chunk(2, 1)[::-1], 1), 32),
         (64, lambda h, x: h.roll(16, 1), 16),
         (64, lambda h, x: h.roll(1, 1), 0),
@@ -139,7 +140,7 @@ def test_units_are_shared_out_only_if_none_needs_another(programs, size, mix, un
 
     states, rows = [torch.randn(2, size)], [torch.randn(3, 2, size)]
     assert_matches_float64(step, states, rows, [torch.randn(size, 2 * size) / size])
-    assert list(map(count_units, programs)) == [units]
+    assert [find_units(program).size for program in programs] == [units]
 
 
 def test_a_sum_over_the_batch_is_finished_before_anything_but_a_linear_op():

@@ -50,7 +50,7 @@ struct Program {
   const Product* products;
   Index product_count;
   Index work;   // How many ops a row's step applies to single values.
-  Index units;  // `count_units` in kernels/scan/units.py.
+  Index units;  // As kernels/scan/units.py finds them, or 0.
   void (*run)(Frame&);
 };
 
