@@ -27,6 +27,11 @@ def _changing(module: GraphModule, arguments: int) -> set[Node]:
     return found
 
 
+def _copy(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """`vmap` has no rule for ATen's. It would run that step by step, and warn on every call."""
+    return source.to(like).expand_as(like).contiguous()
+
+
 class _Part:
     """Some of a step's nodes, as a function of those of its arguments that they need."""
 
@@ -36,6 +41,10 @@ class _Part:
         self._are_rows = [place in rows for place in self._places]
         self._module = graphs.extract(module, [given[place] for place in self._places], results)
         graphs.forget_values(self._module)
+        for node in self._module.graph.nodes:
+            if node.target is torch.ops.aten.copy.default:
+                node.target = _copy
+        self._module.recompile()
 
     def for_one_step(self, arguments: Sequence[Any]) -> list[Tensor]:
         pairs = zip(self._places, self._are_rows, strict=True)

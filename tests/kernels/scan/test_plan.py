@@ -167,6 +167,14 @@ def test_large_integers_are_compared_exactly(mode):
         assert_matches_float64(step, *operands, key=key)
 
 
+def test_a_fill_with_an_integer_of_the_step_prints_nothing(capfd, recwarn):
+    def step(h, x, number):
+        return ((h + x * torch.zeros(6, dtype=torch.int64).copy_(number)).tanh(),)
+
+    assert_matches_float64(step, randn((4, 6)), [*randn((3, 4, 6)), torch.arange(3)], [])
+    assert "batching rule" not in capfd.readouterr().err + "".join(map(str, recwarn))
+
+
 def test_viterbi_gives_eagers_places():
     def step(scores, emissions, transitions):
         best, places = (scores[:, :, None] + transitions).max(1)
