@@ -14,6 +14,7 @@ from fxcast.analysis.facts import Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells import CELLS
 from fxcast.cells.call import CELL_OF, STEPS, Call, split_parameters
+from fxcast.cells.cell import Cell
 from fxcast.ops import packed_sequence, recurrent
 from fxcast.passes import builder
 from fxcast.passes.context import Context
@@ -89,15 +90,25 @@ def drop_zero_state(node: Node) -> None:
                 node.graph.erase_node(part)
 
 
-def open_step(node: Node, call: Call) -> None:
+def next_state(
+    cell: Cell, input: Any, state: Any, weights: Any, biases: Any, half: torch.dtype | None
+) -> list[Any]:
+    """A cell in plain ops. Of one that is stored in `half`, all but the products is float32."""
+    from_input = F.linear(input, weights[0], *biases[:1])
+    from_hidden = F.linear(state[0], weights[1], *biases[1:])
+    if half is None:
+        return cell.step(from_input, from_hidden, state)
+    wide = [state[index].float() for index in range(1 + cell.has_cell_state)]
+    return [part.to(half) for part in cell.step(from_input.float(), from_hidden.float(), wide)]
+
+
+def open_step(node: Node, call: Call, half: torch.dtype | None = None) -> None:
     with builder.splicing(node) as splicer:
         call = Call.of(call.op, splicer.proxies(call.args))
         cell, state, weights, biases = call.cell, call.state, call.weights, call.biases
         if not isinstance(state, list) or not state:
             state = splicer.call(modules.state_or_zeros, call.input, state, weights[1], cell.name)
-        from_input = F.linear(call.input, weights[0], *biases[:1])
-        from_hidden = F.linear(state[0], weights[1], *biases[1:])
-        splicer.finish(cell.as_state(cell.step(from_input, from_hidden, state)))
+        splicer.finish(cell.as_state(next_state(cell, call.input, state, weights, biases, half)))
 
 
 def _replace_with_stock(node: Node) -> None:

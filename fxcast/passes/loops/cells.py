@@ -9,10 +9,11 @@ from fxcast.analysis.loops import Loop
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import CELL_OF, STEPS, Call
 from fxcast.passes import builder
-from fxcast.passes.lower import open_step, step_call
+from fxcast.passes.lower import next_state, open_step, step_call
+from fxcast.runtime import casts
 
 
-def _open_layers(node: Node) -> None:
+def _open_layers(node: Node, half: torch.dtype | None) -> None:
     with builder.splicing(node) as splicer:
         call = Call.of(op_name(node), splicer.proxies(node.args))
         hidden, last = call.input.squeeze(int(call.batch_first)), []
@@ -22,29 +23,23 @@ def _open_layers(node: Node) -> None:
                 hidden = F.dropout(hidden, call.dropout)
             weights = call.weights[layer * count : (layer + 1) * count]
             biases, state = call.biases[2 * layer : 2 * layer + 2], [x[layer] for x in call.state]
-            from_input = F.linear(hidden, weights[0], *biases[:1])
-            hidden, *cell = call.cell.step(
-                from_input, F.linear(state[0], weights[1], *biases[1:]), state
-            )
+            hidden, *cell = next_state(call.cell, hidden, state, weights, biases, half)
             hidden = F.linear(hidden, weights[2]) if count == 3 else hidden
             last.append([hidden, *cell])
         output = torch.stack([hidden], int(call.batch_first))
         splicer.finish((output, *map(torch.stack, zip(*last, strict=True))))
 
 
-def _is_uniform(node: Node) -> bool:
-    """In half, and under autocast, the op's own state is wider than its parts would be."""
-    traced = [value(x) for x in (node, *node.all_input_nodes)]
-    return {x.dtype for x in nodes.tensors_in(traced)} in ({torch.float32}, {torch.float64})
-
-
 def open_cells(loop: Loop) -> None:
-    for node in [x for x in loop.graph.nodes if op_name(x) in CELL_OF and _is_uniform(x)]:
-        name = op_name(node)
+    for node in [x for x in loop.graph.nodes if op_name(x) in CELL_OF]:
+        traced = nodes.tensors_in([value(x) for x in (node, *node.all_input_nodes)])
+        if len(dtypes := {x.dtype for x in traced}) != 1:
+            continue  # As under autocast, which would round the parts where the op does not.
+        name, half = op_name(node), next(iter(dtypes.intersection(casts.HALF_DTYPES)), None)
         if recurrences.is_sequence(node):
             if recurrences.takes_one_step(node):
-                _open_layers(node)
+                _open_layers(node, half)
         elif recurrences.is_step(node):
-            open_step(node, recurrences.call_of(node))
+            open_step(node, recurrences.call_of(node), half)
         elif name in STEPS and nodes.spelling(node) == name and (call := step_call(node, name)):
-            open_step(node, call)
+            open_step(node, call, half)

@@ -1,5 +1,6 @@
 """Generated kernels as `torch.compile` gives them: the report, the build and its cache."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -45,6 +46,44 @@ def test_a_handwritten_loop_trains_as_one_kernel(make, dtype):
         workload.model, workload.inputs, lambda x, _: compiled(x, dtype=dtype), tolerance
     )
     assert kernels() == {f"fxcast scan, generated {native.describe()}"}
+
+
+def fed_back(self, h, x):
+    h = self.cell(x * x[:, :1] + h, h)
+    return h, h.mean(1)
+
+
+def fed_back_through_layers(self, h, x):
+    output, _ = self.cell((x + h)[None], (h[:, :8].expand(2, -1, -1), h.expand(2, -1, -1)))
+    return output[0].repeat(1, 2), h
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize(
+    ("step", "make", "dtype", "tolerance"),
+    [
+        (fed_back, lambda: nn.GRUCell(16, 16), torch.float16, 3e-3),
+        pytest.param(
+            fed_back_through_layers,
+            lambda: nn.LSTM(16, 16, 2, proj_size=8),
+            torch.bfloat16,
+            2e-2,
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_cell_that_is_stored_in_half_trains_as_one_kernel(step, make, dtype, tolerance):
+    model, input = looping(step, cell=make()).to(dtype), steps(dtype=dtype)
+    exact = copy.deepcopy(model).double()
+
+    def results(call, owner, input):
+        outputs, last = call(input)
+        return outputs, *torch.autograd.grad(outputs.sum() + last.sum(), [*owner.cell.parameters()])
+
+    found, wanted = results(compiled(model), model, input), results(exact, exact, input.double())
+    assert kernels() == {f"fxcast scan, generated {native.describe()}"}
+    for got, want in zip(found, wanted, strict=True):
+        assert got.dtype == dtype and (got - want).norm() < tolerance * want.norm()
 
 
 def test_gradients_are_scaled_for_each_row():

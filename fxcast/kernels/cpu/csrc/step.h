@@ -11,19 +11,23 @@ namespace fxcast {
 
 template <class T>
 FXCAST_INLINE Vector broadcast(const T* from) {
-  if constexpr (std::is_same_v<T, float>)
+  typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+  if constexpr (std::is_same_v<T, float>) {
     return splat(*from);
-  else
-    return splat(load_first(from, 1)[0]);
+  } else {
+    const Halves bits = uint16_t(*from) + Halves{};
+    T values[kLanes];
+    std::memcpy(values, &bits, sizeof values);
+    return load(values);
+  }
 }
 
 // Stores the first lane.
 template <class T>
 FXCAST_INLINE void put(T* to, Vector value) {
-  if constexpr (std::is_same_v<T, float>)
-    *to = value[0];
-  else
-    store_first(to, 1, value);
+  T values[kLanes];
+  store(values, value);
+  *to = values[0];
 }
 
 template <class T>
