@@ -29,7 +29,8 @@ def _changing(module: GraphModule, arguments: int) -> set[Node]:
 
 def _copy(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     """`vmap` has no rule for ATen's. It would run that step by step, and warn on every call."""
-    return source.to(like).expand_as(like).contiguous()
+    everywhere = torch.ones_like(like, dtype=torch.bool)  # The result gets its strides.
+    return torch.where(everywhere, source.to(like), like)
 
 
 class _Part:

@@ -169,7 +169,8 @@ def test_large_integers_are_compared_exactly(mode):
 
 def test_a_fill_with_an_integer_of_the_step_prints_nothing(capfd, recwarn):
     def step(h, x, number):
-        return ((h + x * torch.zeros(6, dtype=torch.int64).copy_(number)).tanh(),)
+        filled = torch.zeros(2, 3, dtype=torch.int64).t().copy_(number)
+        return ((h + x * filled.t().view(6)).tanh(),)
 
     assert_matches_float64(step, randn((4, 6)), [*randn((3, 4, 6)), torch.arange(3)], [])
     assert "batching rule" not in capfd.readouterr().err + "".join(map(str, recwarn))
