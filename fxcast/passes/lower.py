@@ -94,12 +94,18 @@ def next_state(
     cell: Cell, input: Any, state: Any, weights: Any, biases: Any, half: torch.dtype | None
 ) -> list[Any]:
     """A cell in plain ops. Of one that is stored in `half`, all but the products is float32."""
-    from_input = F.linear(input, weights[0], *biases[:1])
-    from_hidden = F.linear(state[0], weights[1], *biases[1:])
+
+    def product(operand: Any, index: int) -> Any:
+        if half is None:
+            return F.linear(operand, weights[index], *biases[index : index + 1])
+        sums = F.linear(operand, weights[index]).float()
+        return sums + biases[index].float() if biases else sums
+
+    from_input, from_hidden = product(input, 0), product(state[0], 1)
     if half is None:
         return cell.step(from_input, from_hidden, state)
     wide = [state[index].float() for index in range(1 + cell.has_cell_state)]
-    return [part.to(half) for part in cell.step(from_input.float(), from_hidden.float(), wide)]
+    return [part.to(half) for part in cell.step(from_input, from_hidden, wide)]
 
 
 def open_step(node: Node, call: Call, half: torch.dtype | None = None) -> None:

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +9,7 @@ import fxcast
 from fxcast.ops import scan
 from fxcast.policy import Pin
 from tests.passes.loops import Recorder, elman, looping, steps
-from tests.programs import assert_same_program, compiled, dtypes, net
+from tests.programs import assert_same_program, compiled, dtypes, error, net
 
 
 def products_in_step(model, input, **options):
@@ -183,6 +185,26 @@ def test_a_cell_whose_state_is_not_its_own_is_opened(forward, cell):
     report = assert_same_program(net(forward, cell=cell()), (steps(requires_grad=True),))
     assert report.lowered_ops["loop"] == 1 and report.half_flops_share == 1
     assert not any(row.op.startswith("lstm") for row in report.rows)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_half_layer_in_a_loop_runs_under_autocast_of_the_other_dtype(is_inside):
+    def step(self, h, x):
+        with torch.autocast("cpu", torch.bfloat16) if is_inside else contextlib.nullcontext():
+            return self.cell((x + h)[None], h[None])[0][0].to(h.dtype), h
+
+    model, input = looping(step, cell=nn.GRU(16, 16)).half(), steps(dtype=torch.half)
+    with torch.autocast("cpu", torch.bfloat16, enabled=not is_inside):
+        found = compiled(model)(input)[1]
+    assert error(found, model.double()(input.double())[1]) < 1e-2
+
+
+def test_the_biases_of_an_opened_half_cell_cancel_before_they_are_rounded():
+    model = looping(lambda self, h, x: (self.cell(x + h, h), h), cell=nn.RNNCell(16, 16))
+    model.cell.bias_ih.data.fill_(300), model.cell.bias_hh.data.fill_(-300)
+    input = steps(dtype=torch.bfloat16)
+    found = compiled(model.bfloat16())(input)[1]
+    assert error(found, model.double()(input.double())[1]) < 1e-2
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Find the hidden units of a step, if they meet only in the left operands of its products.
 
-With `n` units, element `i` of a buffer is unit `i % n`'s. A thread can then take some units through
-the whole step, with their columns of each gate, as in a stock layer.
+With `n` units, element `i` of a state, or of what follows from one, is unit `i % n`'s. A thread can
+then take some units through the whole step, with their columns of each gate, as in a stock layer.
 """
 
 import math
@@ -13,6 +13,7 @@ from fxcast.kernels.scan.program import Nest, Program, Role
 
 class Units(NamedTuple):
     size: int = 0
+    """0 if there are none."""
     nests: frozenset[Nest] = frozenset()
     """Those that go unit by unit. The others follow from the inputs alone, as a mask does."""
 

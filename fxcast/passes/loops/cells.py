@@ -9,6 +9,7 @@ from fxcast.analysis.loops import Loop
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import CELL_OF, STEPS, Call
 from fxcast.passes import builder
+from fxcast.passes.context import Context
 from fxcast.passes.lower import next_state, open_step, step_call
 from fxcast.runtime import casts
 
@@ -30,12 +31,19 @@ def _open_layers(node: Node, half: torch.dtype | None) -> None:
         splicer.finish((output, *map(torch.stack, zip(*last, strict=True))))
 
 
-def open_cells(loop: Loop) -> None:
+def _may_be_under_autocast(loop: Loop, context: Context) -> bool:
+    around = context.regions.get(None)
+    calls = map(op_name, (*loop.node.graph.nodes, *loop.graph.nodes))
+    return bool(around and around.enabled) or "_enter_autocast" in calls
+
+
+def open_cells(loop: Loop, context: Context) -> None:
     for node in [x for x in loop.graph.nodes if op_name(x) in CELL_OF]:
         traced = nodes.tensors_in([value(x) for x in (node, *node.all_input_nodes)])
-        if len(dtypes := {x.dtype for x in traced}) != 1:
-            continue  # As under autocast, which would round the parts where the op does not.
+        dtypes = {x.dtype for x in traced}
         name, half = op_name(node), next(iter(dtypes.intersection(casts.HALF_DTYPES)), None)
+        if len(dtypes) != 1 or (half and _may_be_under_autocast(loop, context)):
+            continue  # Autocast would give the parts other dtypes than it gave the op.
         if recurrences.is_sequence(node):
             if recurrences.takes_one_step(node):
                 _open_layers(node, half)
