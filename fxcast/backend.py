@@ -9,7 +9,8 @@ from torch.fx import GraphModule
 
 from fxcast import capture, compilers, pipeline, reporting
 from fxcast.analysis import frozen_models, selectors
-from fxcast.analysis.facts import Region, Target
+from fxcast.analysis.autocast import Region
+from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import warn
 from fxcast.ops.routes import tuning

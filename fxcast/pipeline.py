@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from configparser import ConfigParser
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from fxcast import ops
-from fxcast.analysis import frozen_models, nodes, selectors
-from fxcast.analysis.facts import Region, Target
+from fxcast.analysis import autocast, frozen_models, nodes, selectors
+from fxcast.analysis.autocast import Region
+from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import printable, unknown, warn
 from fxcast.passes.body_contexts import body_contexts
@@ -116,8 +116,7 @@ def transform(
 
 
 def callers_autocast() -> Region | None:
-    enabled = [device for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)]
-    return Region(enabled[0], enabled=True) if enabled else None
+    return next(reversed(autocast.of_caller()), None)
 
 
 def rewrite(
@@ -140,8 +139,7 @@ def rewrite(
     context = Context(module, auto.settled(policy, tensors), target, scopes, exact, tensors={})
     context.examples = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
     context.trains = target is Target.MODULE or not exact or _records_gradients(module.graph)
-    if region:
-        context.regions[None] = region
+    context.region = region
     result = _run(context)
     result.policy = policy
     faster = auto.faster_dtype(auto.device_of(tensors))

@@ -3,13 +3,14 @@
 import dataclasses
 import enum
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from fxcast.analysis import nodes
+from fxcast.analysis.autocast import Region
 from fxcast.analysis.effects import Effects
 from fxcast.analysis.loops import is_loop
 from fxcast.analysis.scopes import Scopes
@@ -30,13 +31,6 @@ class Target(enum.Enum):
     """As `COMPILER`. With `kernels=False`, fxcast's recurrent ops are replaced after the passes."""
 
 
-class Region(NamedTuple):
-    """The innermost `torch.autocast` block around a node."""
-
-    device: str
-    enabled: bool
-
-
 @dataclasses.dataclass
 class Facts:
     module: GraphModule
@@ -49,8 +43,10 @@ class Facts:
     """The example behind each placeholder and attribute, where there is one."""
     examples: dict[Node, Any] = dataclasses.field(default_factory=dict)
     """The example for each placeholder, of any type."""
-    regions: dict[Node | None, Region] = dataclasses.field(default_factory=dict)
-    """By node. Under None is the region around the whole graph."""
+    region: Region | None = None
+    """Of autocast, around the whole graph."""
+    regions: dict[Node, Region] = dataclasses.field(default_factory=dict)
+    """The one that decides for each node."""
     fixed: set[Node] = dataclasses.field(default_factory=set)
     """Values that depend on no parameter and no floating argument."""
     effects: Effects = dataclasses.field(init=False)

@@ -13,8 +13,9 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast.analysis import nodes, recurrences
+from fxcast.analysis.autocast import Region
 from fxcast.analysis.decision import Kernel, Rewrite
-from fxcast.analysis.facts import Facts, Region, Target
+from fxcast.analysis.facts import Facts, Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import Call
 from fxcast.cells.layer import Layer

@@ -12,7 +12,8 @@ from torch.fx import GraphModule
 from torch.nn.utils.rnn import PackedSequence
 
 from fxcast import pipeline
-from fxcast.analysis.facts import Region, Target
+from fxcast.analysis.autocast import Region
+from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.diagnose.snapshot import Snapshot
 from fxcast.enabled import leftovers

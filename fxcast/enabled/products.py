@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from fxcast import pipeline
-from fxcast.analysis.facts import Region, Target
+from fxcast.analysis.autocast import Region
+from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.policy import Policy, lists, names, rules
 from fxcast.reporting.records import GraphRecord, uncompiled_products

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from fxcast.analysis.facts import Region
+from fxcast.analysis.autocast import Region
 from fxcast.pipeline import callers_autocast
 from fxcast.torch_internals import modes, regions
 

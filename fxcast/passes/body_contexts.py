@@ -3,7 +3,7 @@
 from torch.fx import GraphModule, Node
 
 from fxcast.analysis import nodes, weight_casts
-from fxcast.analysis.facts import Region
+from fxcast.analysis.autocast import Region
 from fxcast.analysis.loops import Group, Loop, is_loop
 from fxcast.passes.context import Context
 from fxcast.policy import lists
@@ -33,11 +33,9 @@ def body_contexts(outer: Context) -> list[Context]:
 def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
     module = fx_graphs.copy_graph_module(body)
     context = Context(module, outer.policy, outer.target, outer.scopes, outer.exact, tensors={})
-    context.outer, context.trains, region = outer, outer.trains, outer.regions.get(call)
+    context.outer, context.trains, context.region = outer, outer.trains, outer.regions.get(call)
     if nodes.op_name(call) == "wrap_with_autocast":
-        region = Region(str(call.args[0]), bool(call.args[2]))
-    if region:
-        context.regions[None] = region
+        context.region = Region(str(call.args[0]), bool(call.args[2]))
     if is_loop(call):
         # A state or a row is another tensor at each step.
         context.loop = Loop(call)

@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from fxcast.analysis import half_regions, nodes
+from fxcast.analysis import autocast, half_regions, nodes
+from fxcast.analysis.autocast import Region
 from fxcast.analysis.kernel_choice import matrix_product
 from fxcast.analysis.loops import Group, Loop, is_loop, obstacle_to
 from fxcast.analysis.nodes import op_name, value
@@ -31,14 +32,11 @@ from fxcast.reporting import GraphRecord
 from fxcast.runtime import loops, scales
 from fxcast.torch_internals import fx_graphs
 
-Autocast = tuple[str, torch.dtype | None, bool]
-"""A device's type, a dtype, and whether the region is enabled."""
-
 
 @contextlib.contextmanager
-def _inside(regions: Sequence[Autocast]) -> Iterator[None]:
+def _inside(regions: Sequence[Region]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for device, dtype, enabled in regions:
+        for device, enabled, dtype in regions:
             stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
         yield
 
@@ -87,7 +85,7 @@ class _Arguments:
         self._fixed = [None if x in self.passed else _fixed(traced[x]) for x in traced]
         self._places = [self.passed.index(x) if x in self.passed else None for x in traced]
 
-    def caller_of(self, step: GraphModule, regions: Sequence[Autocast]) -> Any:
+    def caller_of(self, step: GraphModule, regions: Sequence[Region]) -> Any:
         return functools.partial(_call_step, step, self._places, self._fixed, regions)
 
 
@@ -96,14 +94,20 @@ def _fixed(traced: Any) -> Any:
 
 
 def _call_step(
-    step: GraphModule, places: list[int | None], fixed: list[Any], regions: Any, *args: Any
+    step: GraphModule,
+    places: list[int | None],
+    fixed: list[Any],
+    regions: Sequence[Region],
+    *args: Any,
 ) -> Any:
     given = (x if place is None else args[place] for place, x in zip(places, fixed, strict=True))
     with _inside(regions):
         return fx_graphs.call_quietly(step, *given)
 
 
-def _register(loop: Loop, arguments: _Arguments, regions: Any, settings: Settings) -> str:
+def _register(
+    loop: Loop, arguments: _Arguments, regions: Sequence[Region], settings: Settings
+) -> str:
     operands, results, count = loop.operands(), value(loop.node), loop.state_count
     trains = any(result.requires_grad for result in results)
     rows, copies = loop.operands(Group.ROWS), loop.operands(Group.COPIES)
@@ -125,7 +129,7 @@ def _register(loop: Loop, arguments: _Arguments, regions: Any, settings: Setting
         return scan.register(body, plain, settings._replace(length=_traced(loop.node.args[1])))
 
 
-def _lower(loop: Loop, regions: Sequence[Autocast], settings: Settings) -> str:
+def _lower(loop: Loop, regions: Sequence[Region], settings: Settings) -> str:
     """Why the loop stays as it is, if it does."""
     if obstacle := obstacle_to(loop):
         return obstacle
@@ -151,13 +155,9 @@ class _Lowering:
     def __init__(self, record: GraphRecord, settings: Settings) -> None:
         self._record, self._settings = record, settings
 
-    def visit(self, module: GraphModule, regions: list[Autocast]) -> None:
+    def visit(self, module: GraphModule, around: Sequence[Region]) -> None:
         """Inner loops come first, so that the step around one is traced with its op."""
-        for node in list(module.graph.nodes):
-            if op_name(node) == "_enter_autocast":
-                regions = [*regions, _autocast_of(node)]
-            elif op_name(node) == "_exit_autocast":
-                regions = regions[:-1]
+        for node, regions in autocast.nested(module.graph, *around):
             if is_loop(node):
                 _pass_formats_in(Loop(node))
             for body in map(nodes.attribute, nodes.bodies(node)):
@@ -167,7 +167,7 @@ class _Lowering:
                 self._visit_loop(Loop(node), regions)
         module.recompile()
 
-    def _visit_loop(self, loop: Loop, regions: list[Autocast]) -> None:
+    def _visit_loop(self, loop: Loop, regions: Sequence[Region]) -> None:
         record, place = self._record, nodes.source(loop.node)[0]
         name = f"The loop at {place}" if place else "A loop"
         obstacle = (
@@ -198,11 +198,6 @@ def _not_fused(passes: Sequence[Step]) -> str:
     return ""
 
 
-def _autocast_of(node: Node) -> Autocast:
-    device, dtype = nodes.argument(node, 0, "device_type"), nodes.argument(node, 1, "dtype")
-    return device, dtype, nodes.argument(node, 2, "enabled", True)
-
-
 def _has_loop(module: GraphModule) -> bool:
     graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
     return any(graph.find_nodes(op="call_function", target=loops.loop) for graph in graphs)
@@ -210,6 +205,4 @@ def _has_loop(module: GraphModule) -> bool:
 
 def lower_loops(module: GraphModule, record: GraphRecord, settings: Settings) -> None:
     if _has_loop(module):
-        enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
-        callers: list[Autocast] = [(x, torch.get_autocast_dtype(x), True) for x in enabled]
-        _Lowering(record, settings).visit(module, callers)
+        _Lowering(record, settings).visit(module, autocast.of_caller())

@@ -8,10 +8,10 @@ start with all of them half, and drop those that fail until none does.
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import loops, nodes, operands, ranges, recurrences
+from fxcast.analysis import autocast, loops, nodes, operands, ranges, recurrences
 from fxcast.analysis.decision import Decision
 from fxcast.analysis.effects import Effects
-from fxcast.analysis.facts import Region, Target
+from fxcast.analysis.facts import Target
 from fxcast.analysis.kernel_choice import (
     choose_kernel,
     has_no_kernels,
@@ -31,21 +31,6 @@ _MOST_HALF_CONSUMERS = 8
 _FOLLOWS = Decision(True, "follows its input")
 _FORCEABLE = lists.LISTED - lists.VIEWS
 _TUPLES = frozenset({"chunk", "split", "split_with_sizes", "tensor_split", "unbind"})
-
-
-def _find_regions(graph: Graph, context: Context) -> None:
-    stack = [context.regions.get(None)]
-    for node in graph.nodes:
-        if op_name(node) == "_enter_autocast":
-            enabled = nodes.argument(node, 2, "enabled", True)
-            stack.append(Region(nodes.argument(node, 0, "device_type"), enabled))
-        elif op_name(node) == "_exit_autocast" and len(stack) > 1:
-            stack.pop()
-        elif nodes.is_call(node):
-            device = nodes.device_of(node) if len(stack) > 1 or stack[0] else None
-            for region in filter(None, stack):
-                if not region.enabled or device is None or device.type == region.device:
-                    context.regions[node] = region
 
 
 def _label(rule: type | str) -> str:
@@ -283,7 +268,7 @@ def _note_unlisted_layers(context: Context) -> None:
 
 def plan(graph: Graph, context: Context) -> None:
     context.effects = Effects(graph, context.tensors)
-    _find_regions(graph, context)
+    context.regions = autocast.innermost(graph, context.region)
     ranges.find_fixed(graph, context)
     planner = _Planner(graph, context)
     for node in context.walk(filter(nodes.is_call, graph.nodes)):

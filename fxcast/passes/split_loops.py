@@ -57,7 +57,7 @@ def _split(loop: Loop, context: Context) -> None:
     lower(loop.graph, dataclasses.replace(context, module=loop.step, tensors={}))
     for name in move_cells_out(loop, keeps_draws):
         context.notes.append(f"The calls of {name} in the loop at {place} run as one sequence op.")
-    open_cells(loop, context)
+    open_cells(loop, context.region)
     open_sums(loop)
     split_products(loop, {*loop.operands(Group.ROWS), *parts.of_rows_alone(loop, keeps_draws)})
     moves.hoist_steady(loop)

@@ -199,6 +199,18 @@ def test_a_half_layer_in_a_loop_runs_under_autocast_of_the_other_dtype(is_inside
     assert error(found, model.double()(input.double())[1]) < 1e-2
 
 
+def test_autocast_elsewhere_in_the_graph_leaves_a_half_cell_to_be_opened():
+    def step(self, h, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            x = self.fc(x)
+        return self.cell(x.to(h.dtype) + h, h), h
+
+    model, input = looping(step, cell=nn.GRUCell(16, 16)).half(), steps(dtype=torch.half)
+    found = compiled(model)(input)[1]
+    assert not any(row.op == "gru_cell" for row in fxcast.report().rows)
+    assert error(found, model.double()(input.double())[1]) < 1e-2
+
+
 def test_the_biases_of_an_opened_half_cell_cancel_before_they_are_rounded():
     model = looping(lambda self, h, x: (self.cell(x + h, h), h), cell=nn.RNNCell(16, 16))
     model.cell.bias_ih.data.fill_(300), model.cell.bias_hh.data.fill_(-300)

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from fxcast.analysis import nodes, recurrences
+from fxcast.analysis import autocast, nodes, recurrences
+from fxcast.analysis.autocast import Region
 from fxcast.analysis.loops import Loop
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import CELL_OF, STEPS, Call
 from fxcast.passes import builder
-from fxcast.passes.context import Context
 from fxcast.passes.lower import next_state, open_step, step_call
 from fxcast.runtime import casts
 
@@ -31,18 +31,15 @@ def _open_layers(node: Node, half: torch.dtype | None) -> None:
         splicer.finish((output, *map(torch.stack, zip(*last, strict=True))))
 
 
-def _may_be_under_autocast(loop: Loop, context: Context) -> bool:
-    around = context.regions.get(None)
-    calls = map(op_name, (*loop.node.graph.nodes, *loop.graph.nodes))
-    return bool(around and around.enabled) or "_enter_autocast" in calls
-
-
-def open_cells(loop: Loop, context: Context) -> None:
-    for node in [x for x in loop.graph.nodes if op_name(x) in CELL_OF]:
+def open_cells(loop: Loop, outermost: Region | None) -> None:
+    around = dict(autocast.nested(loop.node.graph, outermost))[loop.node]
+    for node, regions in autocast.nested(loop.graph, *around):
+        if op_name(node) not in CELL_OF:
+            continue
         traced = nodes.tensors_in([value(x) for x in (node, *node.all_input_nodes)])
         dtypes = {x.dtype for x in traced}
         name, half = op_name(node), next(iter(dtypes.intersection(casts.HALF_DTYPES)), None)
-        if len(dtypes) != 1 or (half and _may_be_under_autocast(loop, context)):
+        if len(dtypes) != 1 or (half and any(region.enabled for region in regions)):
             continue  # Autocast would give the parts other dtypes than it gave the op.
         if recurrences.is_sequence(node):
             if recurrences.takes_one_step(node):
