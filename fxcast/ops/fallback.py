@@ -53,14 +53,6 @@ detours: dict[Calls, str] = {}
 """The route that took over, after a failure or a timing."""
 
 
-def detours_by_layer() -> dict[tuple[str, str, str], str]:
-    """By op, device and layer: the routes that took over any of its calls."""
-    found: dict[tuple[str, str, str], dict[str, None]] = {}
-    for calls, route in detours.copy().items():
-        found.setdefault(calls[:3], {})[route] = None
-    return {layer: " or ".join(routes) for layer, routes in found.items()}
-
-
 def is_out_of_memory(error: BaseException | None) -> bool:
     return error is not None and (
         isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -186,7 +186,11 @@ class _Lowering:
         for index, row in enumerate(record.rows):
             if planned and device and row._replace(shared=0) == planned:
                 record.rows[index] = row._replace(
-                    kernel=f"fxcast scan, {how}", family="scan", device=device.type, layer=LAYER
+                    kernel=f"fxcast scan, {how}",
+                    family="scan",
+                    device=device.type,
+                    layer=LAYER,
+                    steps=tuple(step.key for step in passes),
                 )
                 return
 

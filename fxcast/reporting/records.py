@@ -30,6 +30,8 @@ class Row(NamedTuple):
     """With `device` and `layer`, names the calls whose change of route would change `kernel`."""
     device: str = ""
     layer: str = ""
+    steps: tuple[str, ...] = ()
+    """The keys of a scan's passes. They tell one loop from another, which `layer` does not."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -39,9 +39,15 @@ _GRADIENTS = {
 }
 
 
-def _as_it_runs_now(row: Row, graph: int, detours: dict[tuple[str, str, str], str]) -> Row:
-    route = detours.get((row.family, row.device, row.layer))
-    return row._replace(graph=graph, kernel=f"fxcast {route}" if route else row.kernel)
+def _may_make(row: Row, calls: fallback.Calls) -> bool:
+    is_other_loop = bool(row.steps) and calls.details not in row.steps
+    return (row.family, row.device) == (calls.op, calls.device) and not is_other_loop
+
+
+def _as_it_runs_now(row: Row, graph: int, detours: dict[fallback.Calls, str]) -> Row:
+    own = (x for x in detours if x.layer == row.layer and _may_make(row, x))
+    routes = " or ".join(dict.fromkeys(detours[calls] for calls in own))
+    return row._replace(graph=graph, kernel=f"fxcast {routes}" if routes else row.kernel)
 
 
 def _share(rows: list[Row], selected: Iterable[Row], runs: Sequence[float] = ()) -> float:
@@ -85,7 +91,7 @@ class Report:
         """
         records = list(records)
         self.graphs = sum(record.is_graph for record in records)
-        detours = fallback.detours_by_layer()
+        detours = fallback.detours.copy()
         self.rows = [
             _as_it_runs_now(row, i, detours) for i, r in enumerate(records) for row in r.rows
         ]
@@ -134,10 +140,9 @@ class Report:
             for rule in last.unmatched_rules:
                 if all(rule in x.unmatched_rules for x in records if x.policy == policy):
                     yield f"The rule {rule} matches nothing."
-        in_use = {(row.family, row.device) for row in self.rows}
         failed: dict[tuple[str, fallback.Failure], dict[str, None]] = {}
         for (calls, _), failure in fallback.failures.copy().items():
-            if (calls.op, calls.device) in in_use:
+            if any(_may_make(row, calls) for row in self.rows):
                 failed.setdefault((calls.device, failure), {})[calls.layer] = None
         for (device, failure), layers in failed.items():
             first, more = next(iter(layers)), len(layers) - 1

@@ -25,6 +25,10 @@ def compiled(model, args=None, **options):
     return torch.compile(model, backend="fxcast", options={"compiler": "eager", **options})
 
 
+def decay(self, h, x):
+    return h / 2 + x, h
+
+
 def kernels():
     return {row.kernel for row in fxcast.report().rows if row.family == "scan"}
 
@@ -154,6 +158,20 @@ def test_a_failed_build_warns_and_leaves_the_step_to_the_next_route(monkeypatch)
     with pytest.warns(FxcastWarning, match="the step of a loop.*op by op"):
         torch.testing.assert_close(compiled(model)(input), model(input), atol=5e-3, rtol=0)
     assert kernels() == {"fxcast op by op"}
+
+
+@pytest.mark.falls_back
+@torch.no_grad()
+def test_the_report_lays_a_failure_on_its_own_loop(monkeypatch):
+    broken, sound = (compiled(looping(x)) for x in (lambda self, h, x: (h - x, h), decay))
+    with monkeypatch.context() as patch, pytest.warns(FxcastWarning, match="op by op"):
+        patch.setattr(scan_source, "source", lambda program: "#error broken\n")
+        broken(steps())
+    sound(steps())
+    assert kernels() == {"fxcast op by op", f"fxcast scan, generated {native.describe()}"}
+    torch.compiler.reset()
+    sound(steps())
+    assert not any("fell back" in note for note in fxcast.report().notes)
 
 
 @pytest.mark.slow
