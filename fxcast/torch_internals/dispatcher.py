@@ -90,6 +90,14 @@ def allowing_vmap() -> Iterator[None]:
         yield
 
 
+def lacks_batching_rule(op: object) -> bool:
+    """Whether `vmap` would call an op once for each slice, and warn of that each time."""
+    keys = DispatchKey.FuncTorchBatched, DispatchKey.FuncTorchBatchedDecomposition
+    return isinstance(op, torch._ops.OpOverload) and not any(
+        map(op.has_kernel_for_dispatch_key, (*keys, DispatchKey.CompositeImplicitAutograd))
+    )
+
+
 def in_function_transform() -> bool:
     """Whether `torch.func` or forward-mode autograd is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

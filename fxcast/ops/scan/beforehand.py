@@ -1,5 +1,7 @@
 """The parts of a step that torch computes before a generated kernel runs."""
 
+import contextlib
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +30,7 @@ def _changing(module: GraphModule, arguments: int) -> set[Node]:
 
 
 def _copy(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    """`vmap` has no rule for ATen's. It would run that step by step, and warn on every call."""
+    """`vmap` has no rule for ATen's, which any write to a part of a tensor becomes."""
     everywhere = torch.ones_like(like, dtype=torch.bool)  # The result gets its strides.
     return torch.where(everywhere, source.to(like), like)
 
@@ -42,28 +44,45 @@ class _Part:
         self._are_rows = [place in rows for place in self._places]
         self._module = graphs.extract(module, [given[place] for place in self._places], results)
         graphs.forget_values(self._module)
-        for node in self._module.graph.nodes:
-            if node.target is torch.ops.aten.copy.default:
-                node.target = _copy
-        self._module.recompile()
 
-    def for_one_step(self, arguments: Sequence[Any]) -> list[Tensor]:
+    def for_step(self, arguments: Sequence[Any], step: int = 0) -> list[Tensor]:
         pairs = zip(self._places, self._are_rows, strict=True)
-        return self._module.forward(*(arguments[i][0] if row else arguments[i] for i, row in pairs))
+        given = (arguments[i][step] if is_row else arguments[i] for i, is_row in pairs)
+        return self._module.forward(*given)
 
-    def for_each_step(self, arguments: Sequence[Any], length: int) -> list[Tensor]:
+
+class _EachStep(_Part):
+    """The same for all steps: at once if `vmap` can, and else in turn."""
+
+    def __init__(self, module: GraphModule, results: Sequence[Node], rows: range) -> None:
+        super().__init__(module, results, rows)
+        graph = self._module.graph
+        if copies := graph.find_nodes(op="call_function", target=torch.ops.aten.copy.default):
+            for node in copies:
+                node.target = _copy
+            self._module.recompile()
+        given = itertools.compress(graphs.placeholders(self._module), self._are_rows)
+        ops = [node.target for node in graphs.descendants(self._module, list(given))]
+        self._may_batch = not any(map(dispatcher.lacks_batching_rule, ops))
+
+    def stacked(self, arguments: Sequence[Any], length: int) -> list[Tensor]:
         if not any(self._are_rows):
-            return [x.expand(length, *x.shape) for x in self.for_one_step(arguments)]
-        dims = tuple(0 if is_row else None for is_row in self._are_rows)
-        with dispatcher.allowing_vmap():
-            return torch.vmap(self._module.forward, dims)(*(arguments[i] for i in self._places))
+            return [x.expand(length, *x.shape) for x in self.for_step(arguments)]
+        if self._may_batch:
+            dims = tuple(0 if is_row else None for is_row in self._are_rows)
+            # Some rules refuse a mask or an open slice. The step's own errors come again below.
+            with contextlib.suppress(RuntimeError), dispatcher.allowing_vmap():
+                return torch.vmap(self._module.forward, dims)(*(arguments[i] for i in self._places))
+        steps = [self.for_step(arguments, step) for step in range(length)]
+        self._may_batch = False
+        return list(map(torch.stack, zip(*steps, strict=True)))
 
 
 def _is_integer(node: Node) -> bool:
     return graphs.is_tensor(node) and values.is_integer(node.meta["val"].dtype)
 
 
-def from_integers(body: GraphModule, rows: range) -> list[Node]:
+def _from_integers(body: GraphModule, rows: range) -> list[Node]:
     """What follows from integers in the rows, such as a mask. A kernel would round those."""
     late = _changing(body, rows.start)
     early = [
@@ -77,17 +96,33 @@ def from_integers(body: GraphModule, rows: range) -> list[Node]:
 
 
 class FurtherRows:
-    """Nodes that are computed for all steps at once, and put after the step's own rows."""
+    """What follows from integers is computed for all steps first, and put after the step's rows.
 
-    def __init__(self, body: GraphModule, nodes: Sequence[Node], rows: range) -> None:
-        self._part, self._end = _Part(body, nodes, rows), rows.stop
-        self._orders = [stacked(order_of(x.meta["val"])) for x in nodes]
+    An output that is one of those integers is then complete, and stays out of the kernel.
+    """
+
+    def __init__(self, body: GraphModule, rows: range) -> None:
+        self.nodes, results = _from_integers(body, rows), graphs.results(body)
+        self._part, self._end = _EachStep(body, self.nodes, rows), rows.stop
+        self._orders = [stacked(order_of(x.meta["val"])) for x in self.nodes]
+        self._outputs = {
+            place: rows.stop + self.nodes.index(node)
+            for place, node in enumerate(results)
+            if place >= rows.start and node in self.nodes and _is_integer(node)
+        }
+        self.other_results = [x for place, x in enumerate(results) if place not in self._outputs]
 
     def added_to(self, arguments: Sequence[Any], length: int) -> Sequence[Any]:
         if not self._orders:
             return arguments
-        rows = map(in_order, self._part.for_each_step(arguments, length), self._orders)
+        rows = map(in_order, self._part.stacked(arguments, length), self._orders)
         return [*arguments[: self._end], *rows, *arguments[self._end :]]
+
+    def all_results(self, others: list[Tensor], arguments: Sequence[Any]) -> list[Tensor]:
+        """From the kernel's results, and the arguments that `added_to` gave."""
+        for place, row in self._outputs.items():
+            others.insert(place, arguments[row].clone(memory_format=torch.contiguous_format))
+        return others
 
 
 class Weights:
@@ -108,5 +143,5 @@ class Weights:
         self._part = _Part(module, weights, rows)
 
     def among(self, arguments: Sequence[Any]) -> list[Tensor]:
-        pairs = zip(self._part.for_one_step(arguments), self._transposes, strict=True)
+        pairs = zip(self._part.for_step(arguments), self._transposes, strict=True)
         return [formats.transposed(x) if is_transposed else x for x, is_transposed in pairs]

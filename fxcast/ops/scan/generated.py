@@ -100,11 +100,11 @@ class Generated:
         self._generator, self._sizes = dispatch.generator(device.type), _Sizes(examples, length)
         self._states, self._keeps_draws = rows.start, keeps_draws
 
-        early = beforehand.from_integers(body, rows)
+        self._further_rows = beforehand.FurtherRows(body, rows)
+        early, results = self._further_rows.nodes, self._further_rows.other_results
         inputs = [*given[: rows.stop], *early, *given[rows.stop :]]
         effects = filter(_matters, filter(graphs.has_effect, body.graph.nodes))
-        module = _decomposed(graphs.extract(body, inputs, graphs.results(body), effects))
-        self._further_rows = beforehand.FurtherRows(body, early, rows)
+        module = _decomposed(graphs.extract(body, inputs, results, effects))
         self._weights = beforehand.Weights(module, range(rows.start, rows.stop + len(early)))
         for node in module.graph.nodes:
             origin = aten_graphs.origin_of(node) or "a tensor that it builds from Python's numbers"
@@ -141,4 +141,5 @@ class Generated:
         if (found := self._kernel_for(self._sizes.of(arguments))) is None:
             return None
         (plan, kernel), arguments = found, self._further_rows.added_to(arguments, length)
-        return plan.run(kernel, length, arguments, self._weights.among(arguments), is_reversed)
+        results = plan.run(kernel, length, arguments, self._weights.among(arguments), is_reversed)
+        return self._further_rows.all_results(results, arguments)

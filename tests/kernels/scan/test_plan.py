@@ -176,6 +176,48 @@ def test_a_fill_with_an_integer_of_the_step_prints_nothing(capfd, recwarn):
     assert "batching rule" not in capfd.readouterr().err + "".join(map(str, recwarn))
 
 
+def written(index, value):
+    def write(ids):
+        copy = ids.clone()
+        copy[index(ids)] = value(ids)
+        return copy
+
+    return write
+
+
+BEYOND_VMAP = {
+    "shift": written(lambda ids: (..., slice(1, None)), lambda ids: ids[:, :-1]),
+    "stride": written(lambda ids: (..., slice(0, None, 2)), lambda ids: ids[:, 3:]),
+    "mask": written(lambda ids: ids > 1, lambda ids: 0),
+    "number": written(lambda ids: (..., 0), lambda ids: 1),
+    "isin": lambda ids: torch.isin(ids, ids[0, :1]),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_VMAP)
+def test_integer_ops_that_vmap_cannot_batch_keep_the_kernel(name, capfd, recwarn):
+    def step(h, x, ids):
+        return ((h + x * BEYOND_VMAP[name](ids)).tanh(),)
+
+    rows = [*randn((3, 4, 6)), torch.randint(3, (3, 4, 6))]
+    assert_matches_float64(step, randn((4, 6)), rows, [])
+    assert "batching rule" not in capfd.readouterr().err + "".join(map(str, recwarn))
+
+
+def test_outputs_that_follow_from_integers_are_exact():
+    def step(h, x, ids):
+        halves = ids.t() // 2
+        return (h + x * (ids % 3)).tanh(), halves, h, halves, ids.cumsum(1)
+
+    rows = [*randn((3, 4, 6)), 2**40 + torch.randint(9, (3, 4, 6))]
+    operands = randn((4, 6)), rows, []
+    key = register(step, *operands)
+    found, expected = scan.call(key, 3, *operands), loop(step, 3, *operands)
+    assert not obstacles(key)
+    torch.testing.assert_close(list(found), list(expected), check_stride=True)
+    assert found[1].data_ptr() != found[3].data_ptr()
+
+
 def test_viterbi_gives_eagers_places():
     def step(scores, emissions, transitions):
         best, places = (scores[:, :, None] + transitions).max(1)
