@@ -129,59 +129,70 @@ def _pointer(buffer: Buffer) -> str:
     return f"{name}* {buffer.name} = slots[{buffer.number}].at<{name}>({place});"
 
 
-def _write_stage(text: Text, number: int, stage: Stage, program: Program, units: Units) -> None:
-    used = {x.buffer for nest in stage.nests for store in nest.stores for x in store.accesses()}
-    in_memory = (x for x in program.buffers if program.lifetimes.get(x) is not Lifetime.POINT)
-    parameters = "const Slot* slots, Index step, Index row, Range units"
-    with _block(text, f"FXCAST_STAGE stage{number}({parameters})"):
-        text.add(*(_pointer(buffer) for buffer in in_memory if buffer in used))
-        for nest in stage.nests:
-            _NestWriter(text, nest, program, units).write()
-    text.add("")
-
-
 def _work(expression: Expression) -> int:
     return 1 + sum(map(_work, expression.operands)) if isinstance(expression, Apply) else 0
 
 
-def _write_tables(text: Text, program: Program, units: Units) -> None:
-    with _block(text, "const Program::Buffer kBuffers[] =", "};"):
-        for buffer in program.buffers:
-            lifetime = program.lifetimes.get(buffer)
-            role = "kept" if lifetime is Lifetime.STEP else buffer.role.value
-            text.add(f"{{Role::{role}, {0 if lifetime is Lifetime.POINT else buffer.size}}},")
-    with _block(text, "const Program::Product kProducts[] =", "};"):
+class _ProgramWriter:
+    def __init__(self, text: Text, program: Program) -> None:
+        self._text, self._program, self._units = text, program, find_units(program)
+
+    def _stage(self, number: int, stage: Stage) -> None:
+        text, program = self._text, self._program
+        used = {x.buffer for nest in stage.nests for store in nest.stores for x in store.accesses()}
+        in_memory = (x for x in program.buffers if program.lifetimes.get(x) is not Lifetime.POINT)
+        parameters = "const Slot* slots, Index step, Index row, Range units"
+        with _block(text, f"FXCAST_STAGE stage{number}({parameters})"):
+            text.add(*(_pointer(buffer) for buffer in in_memory if buffer in used))
+            for nest in stage.nests:
+                _NestWriter(text, nest, program, self._units).write()
+        text.add("")
+
+    def _tables(self) -> None:
+        text, program, units = self._text, self._program, self._units
+        with _block(text, "const Program::Buffer kBuffers[] =", "};"):
+            for buffer in program.buffers:
+                lifetime = program.lifetimes.get(buffer)
+                role = "kept" if lifetime is Lifetime.STEP else buffer.role.value
+                text.add(f"{{Role::{role}, {0 if lifetime is Lifetime.POINT else buffer.size}}},")
+        with _block(text, "const Program::Product kProducts[] =", "};"):
+            for number, stage in enumerate(program.stages):
+                for x in stage.products:
+                    fields = (
+                        number,
+                        x.weight,
+                        x.left.number,
+                        x.sums.number,
+                        x.height,
+                        x.depth,
+                        x.columns,
+                    )
+                    text.add(f"{{{', '.join(map(str, fields))}}},")
+            text.add("{},")
+        nests = [nest for stage in program.stages for nest in stage.nests]
+        work = sum(
+            math.prod(shape) * (1 + _work(x.value)) for shape, stores in nests for x in stores
+        )
+        tables = f"kBuffers, {len(program.buffers)}, kProducts, {len(program.products)}"
+        text.add(f'extern "C" const Program fxcast_program{{{tables}, {work}, {units.size}, run}};')
+
+    def write(self) -> None:
+        text, program = self._text, self._program
+        text.add('#include "step.h"', "", "namespace fxcast {", "")
         for number, stage in enumerate(program.stages):
-            for x in stage.products:
-                fields = (
-                    number,
-                    x.weight,
-                    x.left.number,
-                    x.sums.number,
-                    x.height,
-                    x.depth,
-                    x.columns,
-                )
-                text.add(f"{{{', '.join(map(str, fields))}}},")
-        text.add("{},")
-    nests = [nest for stage in program.stages for nest in stage.nests]
-    work = sum(math.prod(shape) * (1 + _work(x.value)) for shape, stores in nests for x in stores)
-    tables = f"kBuffers, {len(program.buffers)}, kProducts, {len(program.products)}"
-    text.add(f'extern "C" const Program fxcast_program{{{tables}, {work}, {units.size}, run}};')
+            self._stage(number, stage)
+        steps = "for (Index step = 0; step < frame.steps; ++step)"
+        with _block(text, "static void run(Frame& frame)"), _block(text, steps):
+            for number, stage in enumerate(program.stages):
+                call = f"stage{number}(frame.slots, step, row, frame.units);"
+                text.add(f"for (Index row = 0; row < frame.rows; ++row) {call}")
+                text.add(*[f"frame.multiply({number}, step);"] * bool(stage.products))
+        text.add("")
+        self._tables()
+        text.add("", "}  // namespace fxcast")
 
 
 def source(program: Program) -> str:
-    text, units = Text("  "), find_units(program)
-    text.add('#include "step.h"', "", "namespace fxcast {", "")
-    for number, stage in enumerate(program.stages):
-        _write_stage(text, number, stage, program, units)
-    steps = "for (Index step = 0; step < frame.steps; ++step)"
-    with _block(text, "static void run(Frame& frame)"), _block(text, steps):
-        for number, stage in enumerate(program.stages):
-            call = f"stage{number}(frame.slots, step, row, frame.units);"
-            text.add(f"for (Index row = 0; row < frame.rows; ++row) {call}")
-            text.add(*[f"frame.multiply({number}, step);"] * bool(stage.products))
-    text.add("")
-    _write_tables(text, program, units)
-    text.add("", "}  // namespace fxcast")
+    text = Text("  ")
+    _ProgramWriter(text, program).write()
     return str(text)

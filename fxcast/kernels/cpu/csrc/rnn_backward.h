@@ -20,8 +20,9 @@ struct LayerBackward {
 template <class Cell>
 class BackwardShare {
  public:
-  // How many of a direction's two biases have gradients that differ.
-  static constexpr Index kBiases = Cell::kSums > Cell::kGates ? 2 : 1;
+  // Whether the hidden state's product and bias have other gradients than the input's.
+  static constexpr bool kDiffers = Cell::kSums > Cell::kGates;
+  static constexpr Index kBiases = kDiffers ? 2 : 1;
 
   BackwardShare(const Layer& layer, const LayerBackward& io, const Share& share)
       : layer_(layer), io_(io), share_(share) {
@@ -113,8 +114,7 @@ class BackwardShare {
       FXCAST_UNROLL
       for (Index gate = 0; gate < Cell::kGates; ++gate) {
         at.store(from_input + gate * hidden_size, sums[gate]);
-        if (Cell::kSums > Cell::kGates)
-          at.store(from_hidden + gate * hidden_size, sums[Cell::hidden_sum(gate)]);
+        if (kDiffers) at.store(from_hidden + gate * hidden_size, sums[Cell::hidden_sum(gate)]);
       }
     });
   }
