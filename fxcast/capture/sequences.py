@@ -1,11 +1,13 @@
 """What Dynamo traces in place of `nn.LSTM`, `nn.GRU`, `nn.RNN` and the functions behind them."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
 from fxcast.cells import CELLS
@@ -74,13 +76,32 @@ def step(
     return getattr(torch.ops.fxcast, op).default(input, state, weights, biases, weights)
 
 
+def _read(module: nn.RNNBase, name: str) -> Any:
+    """As often as torch does, since a parametrization may draw numbers or advance its buffers.
+
+    Dynamo would answer `hasattr` by running it on the real module, too.
+    """
+    if not parametrize.is_parametrized(module, name):
+        return getattr(module, name, None)
+    getattr(module, name)
+    return getattr(module, name)
+
+
 def _current_weights(module: nn.RNNBase) -> list[Any]:
     """What `_flat_weights` would hold once refreshed. Checkpoint refuses the write itself."""
-    named = [getattr(module, name, None) for name in module._flat_weights_names]
+    names, flat = module._flat_weights_names, module._flat_weights
+    computed = [name for name in names if parametrize.is_parametrized(module, name)]
+    if computed:
+        _read(module, computed[0])  # torch finds that it has changed, and starts again.
+        return [_read(module, name) for name in names]
+    named = [_read(module, name) for name in names]
+    if all(map(operator.is_, named, flat)):
+        # Dynamo would guard on what a reference leads to. After weight dropout that is garbage.
+        return flat
     for weight, seen in zip(named, module._flat_weight_refs, strict=True):
         if weight is not None and seen is not None and seen() is not weight:
             return named
-    return module._flat_weights
+    return flat
 
 
 def update_flat_weights(self: nn.RNNBase) -> None:

@@ -1,4 +1,6 @@
 import copy
+import gc
+import itertools
 import re
 
 import pytest
@@ -204,6 +206,34 @@ def test_weights_are_read_as_torch_reads_them(variant):
         reference.load_state_dict(model.state_dict())
         assert_matches_torch(compiled, model, torch.randn(4, 3, 5), reference=reference)
     assert (len(compiled.graphs), compiled.count("lstm")) == (1, 1)
+
+
+def test_weight_dropout_does_not_depend_on_when_the_first_weight_is_collected():
+    module, input = nn.LSTM(5, 7), torch.randn(4, 3, 5)
+    first = [module.weight_hh_l0]
+    model = WeightDrop(module)
+    model.raw = nn.Parameter(model.raw.data)
+    model.module.weight_hh_l0 = model.raw / 2
+    compiled = Compiled(model, "eager")
+    compiled(input)
+    first.clear()
+    gc.collect()
+    compiled(input)
+    assert len(compiled.graphs) == 1
+
+
+@pytest.mark.parametrize("names", [["weight_hh_l0"], ["weight_hh_l0", "weight_ih_l0"]])
+def test_spectral_norm_iterates_as_often_as_in_torch(names):
+    model, reference, input = nn.GRU(16, 32), nn.GRU(16, 32), torch.randn(4, 3, 16)
+    for name, module in itertools.product(names, (model, reference)):
+        parametrizations.spectral_norm(module, name)
+    for buffer in model.buffers():
+        buffer.normal_()
+    reference.load_state_dict(model.state_dict())
+    compiled = Compiled(model, "eager")
+    for _ in range(2):
+        compiled(input), reference(input)
+        torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=1e-3, rtol=0)
 
 
 def test_a_replaced_parameter_is_seen():
