@@ -117,6 +117,22 @@ def test_an_untracked_write_to_a_quarter_is_seen(rows, columns, quarter, by_rows
     assert is_current(infer(weight), weight)
 
 
+@pytest.mark.parametrize("is_evaluated", [False, True])
+def test_a_step_by_hand_is_seen_where_the_gradient_is_sparse(is_evaluated):
+    sparse, dense, frozen = parameter(128, 1000), parameter(18, 128), torch.randn(18, 18)
+    weights = [sparse, dense, nn.Parameter(frozen, requires_grad=False)]
+    first = cache.half_copies(weights, torch.float16, "auto")[2]
+    for column in range(10):
+        cache.half_copies(weights, torch.float16, "auto")
+        sparse.data[:, column] += 1
+        dense.data += 1
+        with torch.set_grad_enabled(not is_evaluated):
+            copies = cache.half_copies(weights, torch.float16, "auto")
+        assert all(map(is_current, copies, weights))
+        assert copies[2] is first
+        del copies  # As their backward would.
+
+
 def test_only_the_weight_that_was_written_is_cast_again():
     weights = [parameter(16, 16) for _ in range(3)]
     with torch.no_grad():

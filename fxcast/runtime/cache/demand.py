@@ -21,15 +21,15 @@ def _round(weight: Tensor) -> Hashable:
 class Demand:
     def __init__(self) -> None:
         self._round: Hashable = None
-        self._rounds = self._expected = 0
+        self.rounds = self._expected = 0
 
     def outlasts_this_round(self, weight: Tensor) -> bool:
         """Counts a read of the weight. With nothing to go by, the answer is yes."""
         if (now := _round(weight)) != self._round:
-            self._round, self._rounds = now, self._rounds + 1
-        return self._rounds != self._expected
+            self._round, self.rounds = now, self.rounds + 1
+        return self.rounds != self._expected
 
     def restart(self) -> None:
         """The weight has a new value."""
-        if self._rounds:
-            self._round, self._rounds, self._expected = None, 0, self._rounds
+        if self.rounds:
+            self._round, self.rounds, self._expected = None, 0, self.rounds

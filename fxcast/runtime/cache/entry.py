@@ -15,6 +15,9 @@ from fxcast.runtime.cache import sampling
 from fxcast.runtime.cache.demand import Demand
 from fxcast.torch_internals import memory, nn_modules
 
+UNTRACKED = "its values changed"
+"""Why a copy is stale, if only a sample shows it."""
+
 
 class Use(NamedTuple):
     """What a copy is asked for."""
@@ -93,7 +96,7 @@ class Entry:
         if self.has_version and copy.version != memory.version(weight):
             return self.drop_copies("it was written")
         if use.is_sampled and self.on_host and self.probe != copy.sample:
-            return self.drop_copies("its values changed")
+            return self.drop_copies(UNTRACKED)
         if (tensor := copy.revive(use.dtype) if copy.held is None else copy.held) is None:
             return "its copy was freed, since no backward needed it"
         if copy.held is not None and memory.version(tensor) != copy.held_version:
@@ -123,6 +126,10 @@ class Entry:
             demand.restart()
         self.why_absent = reason
         return reason
+
+    def is_in_training(self) -> bool:
+        """Whether its present value has been read for a backward."""
+        return any(demand.rounds for demand in self.demands.values())
 
     def storages(self) -> list[torch.UntypedStorage]:
         return [x for copy in self.copies.values() if (x := copy.storage()) is not None]

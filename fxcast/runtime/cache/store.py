@@ -18,7 +18,7 @@ from fxcast.formats import FORMATS, PLAIN
 from fxcast.formats.plain import Key
 from fxcast.locks import fork_safe_lock
 from fxcast.runtime.cache import sampling
-from fxcast.runtime.cache.entry import Copy, Entry, Use
+from fxcast.runtime.cache.entry import UNTRACKED, Copy, Entry, Use
 from fxcast.runtime.cache.shortcut import Shortcut
 from fxcast.runtime.copies import copies_to_keep, fresh_copies
 
@@ -108,8 +108,20 @@ class Store:
             elif use.is_sampled and isinstance(sample := entry.copies[key].sample, Tensor):
                 unchecked.setdefault(weight.device, []).append((index, entry.probe, sample))
         for group in unchecked.values():
-            stale |= dict.fromkeys(sampling.changed(group), "its values changed")
+            stale |= dict.fromkeys(sampling.changed(group), UNTRACKED)
+        if UNTRACKED in stale.values():
+            stale = self._drop_those_in_training(weights) | stale
         return results, stale
+
+    def _drop_those_in_training(self, weights: Sequence[Tensor]) -> dict[int, str]:
+        """A step by hand, through `.data`, writes to them all.
+
+        Where a gradient is sparse, as behind a one-hot input, the sample misses that.
+        """
+        entries = [self.entries.get(id(weight)) for weight in weights]
+        trained = {i: x for i, x in enumerate(entries) if x and x.is_in_training()}
+        cause = "it is in training, beside a weight whose values changed"
+        return {index: entry.drop_copies(cause) for index, entry in trained.items()}
 
     def _renew(
         self,
