@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import effects, nodes
+from fxcast.analysis import effects, formulas, nodes
 from fxcast.analysis.facts import Facts
 from fxcast.analysis.nodes import op_name
 from fxcast.policy import lists
@@ -24,22 +24,11 @@ class Use(enum.Enum):
     RANGE = "feeds a logarithm, a root or a reciprocal"
     COORDINATES = "gives sampling coordinates"
     FACTORISATION = "feeds a factorisation, an inverse or a solve"
+    FORMULA = "in one formula with a factorisation, an inverse or a solve"
     DISTANCE = "cancels against sums of squares"
 
 
 _STEEP_AT_ZERO = lists.ops("log log10 log1p log2 reciprocal rsqrt sqrt")
-_FACTORISATIONS = lists.ops("""
-    cholesky cholesky_inverse cholesky_solve det geqrf inverse logdet lu lu_solve pca_lowrank
-    pinverse qr slogdet svd svd_lowrank triangular_solve
-""") | {
-    f"linalg_{name}{suffix}"
-    for suffix in ("", "_ex")
-    for name in lists.ops("""
-        cholesky cond det eig eigh eigvals eigvalsh inv ldl_factor ldl_solve lstsq lu lu_factor
-        lu_solve matrix_power matrix_rank pinv qr slogdet solve solve_triangular svd svdvals
-        tensorinv tensorsolve
-    """)
-}
 _COORDINATES = {
     "affine_grid": (0, "theta"),
     "affine_grid_generator": (0, "theta"),
@@ -49,13 +38,7 @@ _COORDINATES = {
 }
 
 _PRODUCTS = lists.PRODUCTS - lists.RECURRENT
-_COPIES = (lists.VIEWS | lists.DROPOUTS | lists.LIKE_ANOTHER) | lists.ops("""
-    cat clone complex copy diag diag_embed double flip float gather imag index index_select
-    masked_fill pad real repeat repeat_interleave roll stack tile tril triu type view_as_complex
-    view_as_real where
-""")
-_TERMS = _COPIES | lists.ops("add div mul neg sub")
-_STORES = _TERMS | {"setitem"}
+_STORES = lists.TERMS | {"setitem"}
 _SUMS = lists.ops("amax amin cumsum max mean min nanmean nansum sum trace") | {
     name for name in lists.STRUCTURAL if "pool" in name
 }
@@ -64,7 +47,7 @@ _LONGEST_CHAIN = 6
 _NORMS = lists.ops("frobenius_norm linalg_vector_norm norm")
 _POWERS = lists.ops("abs hypot pow square")
 _CLAMPS = lists.ops("clamp clamp_max clamp_min maximum minimum")
-_UNBOUNDED = (_TERMS | _SUMS | _POWERS | _CLAMPS) | lists.ops("""
+_UNBOUNDED = (lists.TERMS | _SUMS | _POWERS | _CLAMPS) | lists.ops("""
     addcdiv addcmul gelu interpolate leaky_relu lerp nan_to_num relu silu threshold
 """)
 # A bound on the range does not give back the digits that these uses need.
@@ -75,7 +58,7 @@ _PASSED = {
     Use.RANGE: _UNBOUNDED,
     Use.COORDINATES: _POINTWISE,
     Use.FACTORISATION: _POINTWISE,
-    Use.DISTANCE: _TERMS | _POWERS,
+    Use.DISTANCE: lists.TERMS | _POWERS,
 }
 
 
@@ -120,7 +103,7 @@ def _is_reflected(node: Node) -> bool:
 
 
 def _uncopied(node: Node) -> Node:
-    while op_name(node) in _COPIES and (sources := nodes.value_operands(node)):
+    while op_name(node) in lists.COPIES and (sources := nodes.value_operands(node)):
         node = sources[0]
     return node
 
@@ -135,7 +118,7 @@ def _consumed(node: Node) -> Iterator[tuple[Use, object]]:
         yield Use.RANGE, node.args[0] if _is_reflected(node) else nodes.argument(node, 1, "other")
     elif name in _COORDINATES:
         yield Use.COORDINATES, nodes.argument(node, *_COORDINATES[name])
-    elif name in _FACTORISATIONS:
+    elif name in formulas.FACTORISATIONS:
         yield Use.FACTORISATION, nodes.value_operands(node)
 
 
@@ -209,7 +192,7 @@ class _Search:
 def _numerators(node: Node) -> set[Node]:
     """What a quotient divides, and that value before it was shifted, scaled or viewed."""
     chain = nodes.value_operands(node)[:1] if op_name(node) == "div" else []
-    while chain and op_name(chain[-1]) in _TERMS and len(chain) < _LONGEST_CHAIN:
+    while chain and op_name(chain[-1]) in lists.TERMS and len(chain) < _LONGEST_CHAIN:
         chain += nodes.value_operands(chain[-1])[:1] or chain[-1:]
     return set(chain)
 
@@ -233,7 +216,7 @@ def _sums_of_squares(graph: Graph, facts: Facts) -> set[Node]:
             or (name in ("diag", "diagonal") and op_name(first) in lists.MATMULS)
             or (is_own_dot and len(nodes.nodes_in(node.args)) == 2)
             or is_filtered
-            or (name in _TERMS and not found.isdisjoint(terms))
+            or (name in lists.TERMS and not found.isdisjoint(terms))
         ):
             found.add(node)
     return found
@@ -249,4 +232,4 @@ def sensitive_products(graph: Graph, facts: Facts) -> dict[Node, Use]:
             search.back_from(node, sources, Use.DISTANCE)
         elif name in ("addmm", "baddbmm") and sources[0] in squares:
             search.back_from(node, [node], Use.DISTANCE)
-    return search.found
+    return dict.fromkeys(formulas.products_in_formulas(graph), Use.FORMULA) | search.found

@@ -94,5 +94,12 @@ QUERIES = ops("device dim is_cpu is_cuda len ndim ndimension numel shape size sy
 
 LIKE_ANOTHER = ops("expand_as reshape_as to type_as view_as")
 """Take only a shape, a dtype or a device from any operand but their first."""
+COPIES = (VIEWS | DROPOUTS | LIKE_ANOTHER) | ops("""
+    cat clone complex copy diag diag_embed double flip float gather imag index index_select
+    masked_fill pad real repeat repeat_interleave roll stack tile tril triu type view_as_complex
+    view_as_real where
+""")
+"""Give values of their operands as they are, or at most scaled."""
+TERMS = COPIES | ops("add div mul neg sub")
 
 LISTED = WHITELIST | BLACKLIST | PROMOTE | FOLLOW

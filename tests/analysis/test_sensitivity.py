@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fxcast
 from fxcast.analysis.sensitivity import Use
 from tests.marks import slow
 from tests.programs import (
@@ -70,6 +71,10 @@ SENSITIVE = {
         lambda self, x: self.fc(x)[:, :4].inverse(),
         lambda self, x: torch.linalg.svdvals(self.fc(x).exp()),
     ],
+    Use.FORMULA: [
+        lambda self, x: torch.linalg.inv(x[:, :4] + 9 * self.eye) @ x,
+        lambda self, x: torch.linalg.eigvalsh(self.fc.weight @ x.t().mm(x) @ self.fc.weight.t()),
+    ],
     Use.DISTANCE: [
         lambda self, x: (x**2).sum(1, keepdim=True) - 2 * x @ self.fc.weight.t(),
         lambda self, x: -2 * F.linear(x, self.fc.weight) + self.fc.weight.norm(dim=1).square(),
@@ -82,6 +87,10 @@ SENSITIVE = {
     ],
 }
 HARMLESS = [
+    lambda self, x: self.fc(torch.linalg.solve(self.eye, x)),
+    lambda self, x: torch.linalg.solve(self.eye, x).relu() @ self.fc.weight,
+    lambda self, x: torch.linalg.solve(self.eye, x) + x @ self.fc.weight,
+    lambda self, x: x @ torch.linalg.qr(self.fc.weight).Q,
     lambda self, x: layer_norm(x + self.fc(x)),
     lambda self, x: rms_norm(x + self.fc(x)),
     lambda self, x: ((y := self.fc(x)) - 1) * ((y - 1) * (y - 1)).mean(-1, keepdim=True).rsqrt(),
@@ -137,6 +146,31 @@ def test_the_layers_before_a_sensitive_product_stay_half():
     wrapped = compiled(net(forward, head=nn.Linear(16, 4)))
     assert all(x.isfinite().all() for x in wrapped(rows(32)))
     assert [x.dtype for x in products(report_of(wrapped))] == ["float16", "float32", "float32"]
+
+
+def kalman_filter(self, measurements):
+    mean, covariance, means = torch.zeros(4, 1), 1e3 * torch.eye(4), []
+    for measured in measurements:
+        mean = self.move @ mean
+        covariance = self.move @ covariance @ self.move.T + 0.01 * torch.eye(4)
+        spread = self.see @ covariance @ self.see.T + self.noise
+        gain = covariance @ self.see.T @ torch.linalg.inv(spread)
+        mean = mean + gain @ (measured[:, None] - self.see @ mean)
+        covariance = (torch.eye(4) - gain @ self.see) @ covariance
+        means.append(mean)
+    return torch.stack(means), covariance
+
+
+@pytest.mark.parametrize("steps", [1, 3, 30])
+def test_a_kalman_filter_with_learnt_matrices_is_float32(steps):
+    matrices = {"move": torch.eye(4) + torch.ones(2).diag(2) / 10, "see": torch.eye(2, 4)}
+    parameters = {name: nn.Parameter(x) for name, x in matrices.items()}
+    model = net(kalman_filter, noise=nn.Parameter(torch.eye(2) / 2), **parameters)
+    measurements = torch.randn(steps, 2) + torch.arange(steps)[:, None]
+    torch.testing.assert_close(
+        compiled(model)(measurements), model(measurements), atol=1e-3, rtol=1e-4
+    )
+    assert fxcast.report().half_flops_share == 0
 
 
 def test_the_users_rule_wins():

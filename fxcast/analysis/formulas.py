@@ -1,0 +1,55 @@
+"""The matrix products that are one formula with a factorisation, as in a Kalman filter.
+
+Such a formula magnifies each rounding by the condition of its matrices, be they parameters or not.
+It ends at a layer, and at any op that is not a term of a sum.
+"""
+
+from collections.abc import Callable, Iterable
+
+from torch.fx import Graph, Node
+
+from fxcast.analysis import nodes
+from fxcast.analysis.nodes import op_name
+from fxcast.policy import lists
+
+
+def _with_linalg(names: str, in_linalg: str) -> frozenset[str]:
+    spellings = (f"linalg_{name}{end}" for name in lists.ops(in_linalg) for end in ("", "_ex"))
+    return lists.ops(names).union(spellings)
+
+
+_SOLVES = _with_linalg(
+    "cholesky_inverse cholesky_solve inverse lu_solve pinverse triangular_solve",
+    "inv ldl_solve lstsq lu_solve pinv solve solve_triangular tensorinv tensorsolve",
+)
+FACTORISATIONS = _SOLVES | _with_linalg(
+    "cholesky det geqrf logdet lu pca_lowrank qr slogdet svd svd_lowrank",
+    """
+    cholesky cond det eig eigh eigvals eigvalsh ldl_factor lu lu_factor matrix_power matrix_rank qr
+    slogdet svd svdvals
+    """,
+)
+_PRODUCTS = lists.MATMULS - {"linear"}
+_PARTS = _PRODUCTS | lists.TERMS
+
+
+def _reached(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
+    """The products that `starts` lead to, through the parts of a formula."""
+    waiting, seen = list(starts), set[Node]()
+    while waiting:
+        for node in neighbours(waiting.pop()):
+            if node not in seen and op_name(node) in _PARTS and nodes.may_be_floating(node):
+                seen.add(node)
+                waiting.append(node)
+    return {node for node in seen if op_name(node) in _PRODUCTS}
+
+
+def _readers(node: Node) -> list[Node]:
+    return [user for user in node.users if node in nodes.value_operands(user)]
+
+
+def products_in_formulas(graph: Graph) -> set[Node]:
+    """Those that a solve leads to, and those that lead to them or to any factorisation."""
+    factorisations = [node for node in graph.nodes if op_name(node) in FACTORISATIONS]
+    later = _reached((x for x in factorisations if op_name(x) in _SOLVES), _readers)
+    return later | _reached([*factorisations, *later], nodes.value_operands)
