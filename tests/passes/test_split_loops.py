@@ -54,6 +54,7 @@ BATCHED = {
     "reshape": lambda self, x: self.fc(x.unflatten(1, (4, 4))[..., None, :].flatten(1)),
     "mm": lambda self, x: x.mm(self.fc.weight) @ self.fc.weight,
     "lookup": lambda self, x: self.fc(self.table((x[:, 0] > 0).long())),
+    "one hot": lambda self, x: self.fc(F.one_hot(x[:, 0].gt(0).long(), 16).double()),
     "convolution": lambda self, x: self.fc(self.conv(x.detach().unsqueeze(1)).squeeze(1)),
 }
 

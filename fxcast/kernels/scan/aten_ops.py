@@ -292,10 +292,23 @@ for _op in ("max", "min"):
     RULES[f"arg{_op}"] = functools.partial(_place_of_extreme, f"a{_op}")
 
 
-@rule("scatter")
+def _one_a_line(x: Value, dim: int) -> values.Shape:
+    return tuple(1 if d == dim % x.rank else size for d, size in enumerate(x.shape))
+
+
+@rule("gather")
+def _gather(call: Call, x: Value, dim: int, index: Value, **options: Any) -> Value:
+    """As a loss picks its target. The caller checks that the index is in range."""
+    if not x.rank or index.shape != _one_a_line(x, dim):
+        raise Unsupported("from several places")
+    picked = call.apply("where", apply("eq", _positions(call, x, dim), index), x, 0)
+    return _reduce("sum", call, picked, dim)
+
+
+@rule("scatter scatter_add")
 def _scatter(call: Call, x: Value, dim: int, index: Value, source: Any, **options: Any) -> Value:
-    """As the derivative of `max` uses it: to one place in each line of zeros."""
-    line = tuple(1 if d == dim % x.rank else size for d, size in enumerate(x.shape))
+    """As the derivatives of `max` and `gather` use it: to one place in each line of zeros."""
+    line = _one_a_line(x, dim)
     if options or index.shape != line or getattr(source, "shape", line) != line:
         raise Unsupported("to several places")
     if not values.is_zero(x):

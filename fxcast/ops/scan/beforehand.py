@@ -12,10 +12,11 @@ from torch.fx import GraphModule, Node
 from fxcast import formats
 from fxcast.kernels.scan import aten_products, values
 from fxcast.kernels.scan.inputs import stacked
+from fxcast.kernels.scan.program import Unsupported
 from fxcast.kernels.scan.translate import rule_name
 from fxcast.ops.scan import graphs, peak
 from fxcast.ops.scan.layouts import in_order, order_of
-from fxcast.torch_internals import dispatcher
+from fxcast.torch_internals import aten_graphs, dispatcher
 
 
 def _changing(module: GraphModule, arguments: int) -> set[Node]:
@@ -95,6 +96,14 @@ def _from_integers(body: GraphModule, rows: range) -> list[Node]:
     return [node for node in early if node in used]
 
 
+def with_losses_opened(body: GraphModule) -> GraphModule:
+    """The count of a loss's targets can then be taken first. In a kernel it would tie the rows."""
+    loss = torch.ops.aten.nll_loss_forward.default
+    if not body.graph.find_nodes(op="call_function", target=loss):
+        return body
+    return aten_graphs.decompose(body, aten_graphs.decompositions(lambda op: op is loss))
+
+
 class FurtherRows:
     """What follows from integers is computed for all steps first, and put after the step's rows.
 
@@ -123,6 +132,30 @@ class FurtherRows:
         for place, row in self._outputs.items():
             others.insert(place, arguments[row].clone(memory_format=torch.contiguous_format))
         return others
+
+
+class Indices:
+    """A kernel compares an index with each position, so it would pass over one out of range."""
+
+    def __init__(self, module: GraphModule, rows: range) -> None:
+        late, indices, self._sizes = _changing(module, rows.start), [], list[int]()
+        for node in module.graph.nodes:
+            if (name := rule_name(node.target)) in ("gather", "scatter", "scatter_add"):
+                operands: Any = node.args
+                indexed, dim, index = operands[:3]
+                size = (indexed.meta["val"].shape or [1])[dim]
+                if index not in late and isinstance(size, int):
+                    indices.append(index)
+                    self._sizes.append(size)
+                elif name != "scatter":  # The derivative of `max` scatters to the places it found.
+                    origin = aten_graphs.origin_of(node)
+                    raise Unsupported(f"it has {origin} at places that cannot be checked first")
+        self._part = _EachStep(module, indices, rows) if indices else None
+
+    def check(self, arguments: Sequence[Any], length: int) -> None:
+        found = self._part.stacked(arguments, length) if self._part else []
+        for index, size in zip(found, self._sizes, strict=True):
+            index.new_empty(size).index_select(0, index.flatten())  # Raises, as torch would.
 
 
 class Weights:

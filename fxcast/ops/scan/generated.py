@@ -94,6 +94,7 @@ class Generated:
 
         `rows` are the places of those among its arguments.
         """
+        body = beforehand.with_losses_opened(body)
         given = graphs.placeholders(body)
         examples = [node.meta["val"] for node in given]
         device = _device_of(body)
@@ -105,7 +106,9 @@ class Generated:
         inputs = [*given[: rows.stop], *early, *given[rows.stop :]]
         effects = filter(_matters, filter(graphs.has_effect, body.graph.nodes))
         module = _decomposed(graphs.extract(body, inputs, results, effects))
-        self._weights = beforehand.Weights(module, range(rows.start, rows.stop + len(early)))
+        rows = range(rows.start, rows.stop + len(early))
+        self._weights = beforehand.Weights(module, rows)
+        self._indices = beforehand.Indices(module, rows)
         for node in module.graph.nodes:
             origin = aten_graphs.origin_of(node) or "a tensor that it builds from Python's numbers"
             note = Note(_traced(node.meta.get("val")), origin, self._weights.places.get(node.name))
@@ -141,5 +144,6 @@ class Generated:
         if (found := self._kernel_for(self._sizes.of(arguments))) is None:
             return None
         (plan, kernel), arguments = found, self._further_rows.added_to(arguments, length)
+        self._indices.check(arguments, length)
         results = plan.run(kernel, length, arguments, self._weights.among(arguments), is_reversed)
         return self._further_rows.all_results(results, arguments)

@@ -27,7 +27,7 @@ _POINTWISE = (lists.FOLLOW - lists.STRUCTURAL - {"glu", "pad"}) | lists.ops("""
     lerp log log1p long lt maximum minimum mul ne pow reciprocal rsqrt sin softplus sqrt square sub
     to type_as where
 """)
-_OVER_LAST_DIMS = lists.ops("embedding layer_norm linear matmul rms_norm")
+_OVER_LAST_DIMS = lists.ops("embedding layer_norm linear matmul one_hot rms_norm")
 _OVER_A_BATCH = lists.ops("addmm conv1d conv2d conv3d mm")
 _RESHAPES = lists.ops("flatten reshape squeeze unflatten unsqueeze view")
 _DIM_POSITIONS = {"cat": 1, "chunk": 2, "glu": 1, "log_softmax": 1, "softmax": 1, "split": 2}

@@ -16,7 +16,7 @@ from fxcast.passes.loops import batching, purity
 from fxcast.policy import lists
 from fxcast.torch_internals import fakes
 
-_GAINS = lists.PRODUCTS | lists.ops("embedding layer_norm rms_norm")
+_GAINS = lists.PRODUCTS | lists.ops("embedding layer_norm one_hot rms_norm")
 # An LSTM's gates are 4 times its state, and two of them run side by side.
 _MOST_GROWTH = 8
 # At 32 times its weight, a result took as long either way. At 97, leaving the step cost 20%.

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 
 import pytest
 import torch
@@ -216,6 +217,52 @@ def test_outputs_that_follow_from_integers_are_exact():
     assert not obstacles(key)
     torch.testing.assert_close(list(found), list(expected), check_stride=True)
     assert found[1].data_ptr() != found[3].data_ptr()
+
+
+LOSSES = {
+    "mean": lambda scores, targets: F.cross_entropy(scores, targets, ignore_index=2),
+    "sum": lambda scores, targets: F.nll_loss(scores, targets, reduction="sum"),
+    "each": lambda scores, targets: F.cross_entropy(scores, targets, reduction="none").sum(),
+    "weighted": lambda scores, targets: F.cross_entropy(
+        scores, targets, torch.arange(1, 7).to(scores)
+    ),
+    "smoothed": lambda scores, targets: F.cross_entropy(scores, targets, label_smoothing=0.1),
+    "gather": lambda scores, targets: scores.log_softmax(1).gather(1, targets[:, None]).sum(),
+    "first dim": lambda scores, targets: scores.t().gather(0, targets[None]).exp().mean(),
+}
+
+
+def with_loss(name):
+    def step(h, total, x, targets, weight):
+        h = (h @ weight + x).tanh()
+        return h, total + LOSSES[name](h, targets)
+
+    states = [*randn((4, 6)), torch.zeros((), requires_grad=True)]
+    return step, states, [*randn((3, 4, 6)), torch.arange(12).view(3, 4) % 6], randn((6, 6))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_loss_that_picks_its_targets_is_fused(name):
+    assert_matches_float64(*with_loss(name))
+
+
+@pytest.mark.parametrize("name", ["mean", "gather"])
+@pytest.mark.parametrize("target", [-1, 6, 2**40])
+def test_a_target_out_of_range_raises_torchs_error(name, target):
+    step, states, rows, constants = with_loss(name)
+    key = register(step, states, rows, constants)
+    rows[1][2, 1] = target
+    assert not obstacles(key)
+    with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+        scan.call(key, 3, states, rows, constants)
+
+
+def test_gather_takes_nothing_from_the_places_that_it_passes_over():
+    def step(h, x, places):
+        return (h + (h + x).gather(1, places),)
+
+    x = torch.tensor([1, math.nan, math.inf, -math.inf]).expand(3, 2, 4)
+    assert_matches_float64(step, [torch.ones(2, 4)], [x, torch.zeros(3, 2, 1, dtype=int)], [])
 
 
 def test_viterbi_gives_eagers_places():
