@@ -5,6 +5,7 @@ about may write, alias and keep each of its operands.
 """
 
 import functools
+import inspect
 from collections.abc import Hashable, Iterable
 
 import torch
@@ -82,6 +83,14 @@ def is_opaque(node: Node) -> bool:
     return op_name(node) not in names.known() and not module.startswith("fxcast.")
 
 
+def _updated_statistics(norm: Node) -> list[Node]:
+    if not inspect.isfunction(norm.target):  # Only the functional forms name their arguments.
+        return norm.all_input_nodes[1:]
+    switch = "use_input_stats" if op_name(norm) == "instance_norm" else "training"
+    statistics = [nodes.option(norm, name) for name in ("running_mean", "running_var")]
+    return [] if nodes.option(norm, switch) is False else nodes_in(statistics)
+
+
 def written_operands(node: Node) -> list[Node]:
     if is_opaque(node):
         return node.all_input_nodes
@@ -95,9 +104,9 @@ def written_operands(node: Node) -> list[Node]:
                 written += nodes_in(nodes.argument(node, position, parameter.name))
     elif is_in_place(node):
         written += nodes_in(node.args[0]) if node.args else node.all_input_nodes[:1]
-    if name in _NORMS_WITH_STATISTICS or (
-        name.startswith("embedding") and nodes.option(node, "max_norm") is not None
-    ):
+    if name in _NORMS_WITH_STATISTICS:
+        written += _updated_statistics(node)
+    if name.startswith("embedding") and nodes.option(node, "max_norm") is not None:
         written += node.all_input_nodes[1:]
     return written
 

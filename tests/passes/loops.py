@@ -52,7 +52,7 @@ class Recorder:
         """The ops that run at each step of the only scan."""
         (node,) = self.scans()
         graph = scan.step_of(node.args[0]).body.graph
-        return [str(x.target).split(".")[1] for x in graph.nodes if x.op == "call_function"]
+        return [str(x.target).split(".")[1] for x in graph.nodes if hasattr(x.target, "namespace")]
 
 
 def is_one_scan():

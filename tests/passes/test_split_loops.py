@@ -71,6 +71,15 @@ def test_work_on_a_row_is_done_for_all_rows_at_once(name):
     assert products_in_step(model, input, tolerance=1e-12) == 0
 
 
+def test_batch_norm_in_eval_lets_a_product_leave_the_step():
+    def step(self, h, x):
+        h = (self.fc(x) + self.norm(self.recur(h))).tanh()
+        return h, h
+
+    model = looping(step, recur=nn.Linear(16, 16), norm=nn.BatchNorm1d(16).eval()).double()
+    assert products_in_step(model, steps(dtype=torch.float64), tolerance=1e-10) == 1
+
+
 def test_a_scalar_row_does_not_promote_the_others():
     def step(self, h, x):
         h = h + self.fc(x * x[0, 0].double())

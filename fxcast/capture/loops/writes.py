@@ -7,24 +7,16 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import effects, nodes
+from fxcast.analysis import effects
 from fxcast.analysis.effects import Effects
 from fxcast.analysis.nodes import value
 from fxcast.capture.loops import dynamo
 from fxcast.capture.loops.body import Body
 from fxcast.reporting.unrolled import Reason
 
-_SETS_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
-
 
 def _writes(traced: Effects, node: Node) -> list[Hashable]:
-    switch = _SETS_STATISTICS.get(nodes.op_name(node))
-    if switch and nodes.option(node, switch) is False:
-        return []
-    written = traced.written_by(node)
-    if switch and nodes.option(node, switch) is not None:
-        written = nodes.nodes_in([nodes.option(node, x) for x in ("running_mean", "running_var")])  # type: ignore[assignment]
-    return [traced.group(x) for x in written if isinstance(value(x), torch.Tensor)]
+    return [traced.group(x) for x in traced.written_by(node) if isinstance(value(x), torch.Tensor)]
 
 
 class Writes:

@@ -263,6 +263,19 @@ def _var(call: Call, *args: Any, **options: Any) -> Value:
     return _var_mean(call, *args, **options)[0]
 
 
+@rule("native_group_norm")
+def _group_norm(call: Call, x: Value, weight: Any, bias: Any, *options: Any) -> list[Value]:
+    """On a CPU torch decomposes it with `as_strided`, and a `Value` has no strides."""
+    batch, channels, points, groups, eps = options
+    x = values.reshape(x, (batch, groups, channels // groups * points))
+    variance, mean = _var_mean(call, x, [2], correction=0)
+    scale = apply("rsqrt", call.apply("add", variance, eps))
+    x = values.reshape(apply("mul", apply("sub", x, mean), scale), (batch, channels, points))
+    for op, parameter in (("mul", weight), ("add", bias)):
+        x = x if parameter is None else apply(op, x, values.reshape(parameter, (channels, 1)))
+    return [x, mean, scale]
+
+
 def _positions(call: Call, x: Value, dim: int) -> Value:
     positions = call.inputs.positions(x.shape[dim])
     return values.reshape(positions, (*positions.shape, *[1] * (x.rank - 1 - dim % x.rank)))

@@ -15,10 +15,10 @@ from fxcast.ops.scan import graphs
 from fxcast.torch_internals import aten, fakes
 
 _CHEAP_NAMES = """
-    _fused_rms_norm _log_softmax _softmax _to_copy _unsafe_view amax amin cat constant_pad_nd copy
-    embedding empty_like full_like gather glu index index_select log_sigmoid_forward logsumexp
-    masked_fill max mean native_layer_norm new_zeros ones_like select_scatter slice_scatter stack
-    sum var_mean zeros_like
+    _fused_rms_norm _log_softmax _native_batch_norm_legit_no_training _softmax _to_copy _unsafe_view
+    amax amin cat constant_pad_nd copy embedding empty_like full_like gather glu index index_select
+    log_sigmoid_forward logsumexp masked_fill max mean native_group_norm native_layer_norm new_zeros
+    ones_like select_scatter slice_scatter stack sum var_mean zeros_like
 """
 _CHEAP = frozenset(f"aten::{name}" for name in _CHEAP_NAMES.split()) | {"fxcast::peak"}
 """Beside views and pointwise ops."""

@@ -219,6 +219,26 @@ def test_outputs_that_follow_from_integers_are_exact():
     assert found[1].data_ptr() != found[3].data_ptr()
 
 
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, weight: F.group_norm(x, 3),
+        lambda x, weight: F.group_norm(x.view(-1, 6, 2), 2, weight[:6], weight[6:]).flatten(1),
+        lambda x, weight: F.batch_norm(
+            x, torch.ones(12).to(x), torch.arange(1, 13).to(x), weight, weight
+        ),
+    ],
+    ids=["groups", "groups of channels", "running statistics"],
+)
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_norm_that_keeps_the_rows_apart_is_fused(norm, is_dynamic):
+    def step(h, x, weight):
+        return (norm(h + x, weight).tanh(),)
+
+    operands = randn((5, 12)), randn((3, 5, 12)), randn((12,))
+    assert_matches_float64(step, *operands, key=register(step, *operands, is_dynamic))
+
+
 LOSSES = {
     "mean": lambda scores, targets: F.cross_entropy(scores, targets, ignore_index=2),
     "sum": lambda scores, targets: F.nll_loss(scores, targets, reduction="sum"),
