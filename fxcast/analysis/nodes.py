@@ -61,6 +61,10 @@ def pinned_as(node: Node) -> str:
     return next(cells, op_name(node)) if op_name(node) in lists.PRODUCTS else op_name(node)
 
 
+def names_for_pins(node: Node) -> list[str]:
+    return list(dict.fromkeys([op_name(node), pinned_as(node)]))
+
+
 def is_fxcast_op(node: Node) -> bool:
     return (aten.operator_name(node.target) or "").startswith("fxcast::")
 

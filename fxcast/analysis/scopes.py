@@ -12,8 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from fxcast.analysis.selectors import Scope, Selector, is_pinned_module, lineage
-from fxcast.cells.call import CELL_OF
+from fxcast.analysis.selectors import Scope, Selector, covers, is_pinned_module, lineage
 from fxcast.policy import Pin, Policy
 from fxcast.torch_internals import fakes
 
@@ -27,6 +26,12 @@ def _dotted(path: str) -> str:
     return ".".join(filter(None, _ACCESS.sub(".", path).split(".")))
 
 
+def _callers(node: Node) -> list[int]:
+    """The `id` of each module whose call Dynamo traced into, the innermost last."""
+    keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack") or {})
+    return [int(key) for key in keys if key.isdigit()]
+
+
 class Scopes:
     def __init__(
         self, root: nn.Module | None, frame: nn.Module | None = None, is_exact: bool = False
@@ -35,7 +40,7 @@ class Scopes:
 
         With `is_exact`, the graph serves that one module, and nothing outside `root` is to be cast.
         """
-        self.root, self._frame, self.is_exact = root, frame, is_exact
+        self.root, self.frame, self.is_exact = root, frame, is_exact
         self._modules = dict(root.named_modules(remove_duplicate=False)) if root is not None else {}
         self._names = collections.defaultdict(list)
         for name, module in self._modules.items():
@@ -69,11 +74,20 @@ class Scopes:
         """Whether a node is another model's, which an enabled one only calls."""
         if not self.is_exact or self.root is None:
             return False
-        keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack") or {})
-        callers = [id(self._frame), *(int(key) for key in keys if key.isdigit())]
+        callers = [id(self.frame), *_callers(node)]
         # DDP's graph splitter gives stand-ins for the parameters.
         real = [id(x) for x in parameters if not fakes.fake_mode_of(x)]
         return self._names.keys().isdisjoint(real or callers[-1:])
+
+    def modules_of(self, node: Node, parameters: Iterable[Tensor]) -> list[int]:
+        """The `id` of each module that a node may belong to, in `root` or outside it."""
+        outside = [x for x in _callers(node)[-1:] if x not in self._names]
+        names = (scope.name for scope in self.of(node, parameters))
+        return outside or [id(self._modules[name]) for name in names if name in self._modules]
+
+    def rule_of(self, name: str, rules: Iterable[Selector]) -> Selector | None:
+        """The first that covers one of the modules of `root`."""
+        return self.matching([Scope(name, tuple(self._classes_around(name)))], rules, every=False)
 
     def _classes_around(self, name: str) -> list[type]:
         return [type(self._modules[outer]) for outer in lineage(name) if outer in self._modules]
@@ -128,26 +142,14 @@ class Scopes:
                 return True
         return is_pinned_module(name, pin, self._modules)
 
-    def _covers(self, pin: Pin, name: str, lines: Sequence[str]) -> bool:
-        """A wrapper such as LoRA moves a layer inside itself, and calls it from its own line."""
-        code = lines[-1] if lines else ""
-        if not pin.module and code and pin.code == code:
-            return True
-        if self._is_named_by(name, pin):
-            return not code or pin.code in ("", code)
-        is_inside = pin.module and any(self._is_named_by(x, pin) for x in lineage(name)[1:-1])
-        return bool(is_inside) and (not code or pin.code in ("", *lines))
-
     def pin_of(
         self, scopes: list[Scope], op: str, lines: Sequence[str], pins: Iterable[Pin]
     ) -> Pin | None:
         """`lines` are those of the user that led to the call, the innermost last."""
-        # A chain of cells is one sequence op for a long input, and a cell for a single step.
         found = [
             pin
             for pin in pins
-            if CELL_OF.get(pin.op, pin.op) == CELL_OF.get(op, op)
-            if any(self._covers(pin, scope.name, lines) for scope in scopes)
+            if any(covers(pin, op, scope.name, lines, self._is_named_by) for scope in scopes)
         ]
         self._matched.update(found)
         return found[0] if found else None

@@ -1,12 +1,13 @@
 """Whether a module rule or a pin speaks of a module."""
 
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import nn
 
+from fxcast.cells.call import CELL_OF
 from fxcast.policy import Pin
 from fxcast.policy.names import family, qualified
 
@@ -64,6 +65,32 @@ def is_pinned_module(name: str, pin: Pin, modules: Collection[str]) -> bool:
     if pinned in modules or name == pinned:
         return name == pinned
     return not name or pinned.endswith(f".{name}") or name.endswith(f".{pinned}")
+
+
+def covers(
+    pin: Pin, op: str, name: str, lines: Sequence[str], is_named_by: Callable[[str, Pin], bool]
+) -> bool:
+    """A wrapper such as LoRA moves a layer inside itself, and calls it from its own line."""
+    # A chain of cells is one sequence op for a long input, and a cell for a single step.
+    if CELL_OF.get(pin.op, pin.op) != CELL_OF.get(op, op):
+        return False
+    code = lines[-1] if lines else ""
+    if not pin.module and code and pin.code == code:
+        return True
+    if is_named_by(name, pin):
+        return not code or pin.code in ("", code)
+    is_inside = pin.module and any(is_named_by(x, pin) for x in lineage(name)[1:-1])
+    return bool(is_inside) and (not code or pin.code in ("", *lines))
+
+
+def float_reason(rule: Selector | Pin) -> str:
+    if isinstance(rule, Pin):
+        return f"pinned: {rule.reason}" if rule.reason else "pinned"
+    return f"float module {label(rule)}"
+
+
+def label(rule: Selector) -> str:
+    return rule if isinstance(rule, str) else rule.__name__
 
 
 def describe(rule: Selector | Pin) -> str:

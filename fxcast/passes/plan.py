@@ -8,7 +8,16 @@ start with all of them half, and drop those that fail until none does.
 import torch
 from torch.fx import Graph, Node
 
-from fxcast.analysis import autocast, loops, nodes, operands, ranges, recurrences
+from fxcast.analysis import (
+    autocast,
+    frozen_models,
+    loops,
+    nodes,
+    operands,
+    ranges,
+    recurrences,
+    selectors,
+)
 from fxcast.analysis.decision import Decision
 from fxcast.analysis.effects import Effects
 from fxcast.analysis.facts import Target
@@ -33,14 +42,24 @@ _FORCEABLE = lists.LISTED - lists.VIEWS
 _TUPLES = frozenset({"chunk", "split", "split_with_sizes", "tensor_split", "unbind"})
 
 
-def _label(rule: type | str) -> str:
-    return rule if isinstance(rule, str) else rule.__name__
-
-
 class _Planner:
     def __init__(self, graph: Graph, context: Context) -> None:
         self.context, self.policy, self.effects = context, context.policy, context.effects
         self.out_of_range, self.sensitive = find_risks(graph, context)
+
+    def float_rule(self, node: Node) -> str:
+        """Why the policy keeps a node in float32, if it does."""
+        context, policy = self.context, self.policy
+        if any(op in policy.blacklist for op in nodes.stands_for(node)):
+            return "policy blacklist"
+        if policy.float_modules or policy.pins:
+            scopes = context.scopes_of(node)
+            if rule := context.scopes.matching(scopes, policy.float_modules, every=False):
+                return selectors.float_reason(rule)
+            for op in nodes.names_for_pins(node):
+                if pin := context.scopes.pin_of(scopes, op, nodes.source_lines(node), policy.pins):
+                    return selectors.float_reason(pin)
+        return ""
 
     def user_rule(self, node: Node) -> Decision | None:
         context, policy, name = self.context, self.policy, op_name(node)
@@ -51,18 +70,12 @@ class _Planner:
             return Decision(False, "amp: float" if mark == "float" else "amp: casts disabled")
         if name in lists.WHITELIST and context.scopes.is_foreign(node, context.parameters_of(node)):
             return Decision(False, "part of another model")
-        if any(op in policy.blacklist for op in nodes.stands_for(node)):
-            return Decision(False, "policy blacklist")
-        if policy.float_modules or policy.half_modules or policy.pins:
-            scopes = context.scopes_of(node)
-            if rule := context.scopes.matching(scopes, policy.float_modules, every=False):
-                return Decision(False, f"float module {_label(rule)}")
-            for op in dict.fromkeys([name, nodes.pinned_as(node)]):
-                if pin := context.scopes.pin_of(scopes, op, nodes.source_lines(node), policy.pins):
-                    return Decision(False, f"pinned: {pin.reason}" if pin.reason else "pinned")
-            rule = context.scopes.matching(scopes, policy.half_modules, every=True)
+        if reason := self.float_rule(node) or frozen_models.why_float(node, context):
+            return Decision(False, reason)
+        if policy.half_modules:
+            rule = context.scopes.matching(context.scopes_of(node), policy.half_modules, every=True)
             if rule and name in _FORCEABLE:
-                return Decision(True, f"half module {_label(rule)}")
+                return Decision(True, f"half module {selectors.label(rule)}")
         if mark == "half" and (name in _FORCEABLE or operands.is_library_kernel(node)):
             return Decision(True, "amp: half")
         if mark == "promote" and name in lists.WHITELIST:
