@@ -13,7 +13,7 @@ from fxcast.kernels.reference import linear as reference
 from fxcast.kernels.reference import rounded_value, wide_dtype, widen
 from fxcast.ops import dispatch, library
 from fxcast.ops.checks import check_operands, check_rounded, check_shape
-from fxcast.torch_internals import dispatcher
+from fxcast.torch_internals import dispatcher, regions
 
 
 def _check_shapes(left: Tensor, right: Tensor, bias: Tensor | None) -> None:
@@ -139,6 +139,7 @@ class _Linear(torch.autograd.Function):
             return linear(input, weight, bias, rounded)
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return None, None, None, None

@@ -13,7 +13,7 @@ from fxcast.kernels.reference import rounded_value
 from fxcast.kernels.reference.rnn import run_layer
 from fxcast.ops import library
 from fxcast.ops.rnn_checks import check_layer
-from fxcast.torch_internals import dispatcher
+from fxcast.torch_internals import dispatcher, regions
 
 Forward = Callable[[Layer, Tensors], tuple[Tensors, Sequence[Tensor | None]]]
 """From a layer and its rounded weights to its results, and what else backward needs."""
@@ -47,6 +47,7 @@ class _Layer(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         batch_sizes, input, *rest = ctx.saved_tensors
         tensors = iter(rest)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fxcast.kernels.reference.sru import DIFFERENTIABLE, Scan, run_scan
 from fxcast.ops import dispatch, library
 from fxcast.ops.checks import check_operands, check_shape
-from fxcast.torch_internals import dispatcher
+from fxcast.torch_internals import dispatcher, regions
 
 _SCAN = (
     "Tensor gates, Tensor? skip, Tensor weight_c, Tensor bias, Tensor cell, Tensor? scale, "
@@ -124,6 +124,7 @@ class _Scan(torch.autograd.Function):
         return hidden, cell
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, saved = ctx.saved_tensors
         operands, constants = tensors[:DIFFERENTIABLE], (*tensors[DIFFERENTIABLE:], ctx.tanh)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.fx.node import map_aggregate
 
-from fxcast.torch_internals import dispatcher, subclasses
+from fxcast.torch_internals import dispatcher, regions, subclasses
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 
@@ -129,6 +129,7 @@ class _Reuse(torch.autograd.Function):
         return copy.detach()
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return None if grad is None else grad.float(), None
 

@@ -64,6 +64,7 @@ class _LeaveConvolution(torch.autograd.Function):
         return result.float()
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or torch.is_grad_enabled():  # The op's own has second derivatives.
             return *[None] * 6, grad

@@ -20,6 +20,7 @@ from fxcast.runtime.casts import (
     reuse,
     traceable,
 )
+from fxcast.torch_internals import regions
 from fxcast.torch_internals.regions import at_trace_time
 from fxcast.torch_internals.subclasses import is_distributed, overrides_ops
 
@@ -132,6 +133,7 @@ class _Fork(torch.autograd.Function):
         return weight.view_as(weight), weight.view_as(weight)
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, first: Tensor | None, second: Tensor | None) -> Tensor | None:
         if first is None or second is None:
             return second if first is None else first

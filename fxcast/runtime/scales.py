@@ -72,6 +72,7 @@ class _Enter(torch.autograd.Function):
         )
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, inverse: Tensor | None, *grads: Tensor | None) -> tuple[Any, ...]:
         present = [grad for grad in grads if grad is not None]
         if inverse is None or not present:
@@ -94,6 +95,7 @@ class _Leave(torch.autograd.Function):
         return tuple(value.detach().float() for value in values)
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # A second derivative comes into the region through the tensors that its ops have saved,
         # with no scale, and is added to whatever comes through here in the same backward.
@@ -118,6 +120,7 @@ class _LeaveLinear(torch.autograd.Function):
         return result.float()
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or torch.is_grad_enabled():  # The layer's own has second derivatives.
             return *[None] * 6, grad

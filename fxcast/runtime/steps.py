@@ -12,7 +12,7 @@ from torch import Tensor
 from fxcast.cells.layer import Layer, layer_by_layer
 from fxcast.kernels.cuda.layer import product
 from fxcast.ops import recurrent
-from fxcast.torch_internals import dispatcher
+from fxcast.torch_internals import dispatcher, regions
 
 
 class _Product(torch.autograd.Function):
@@ -25,6 +25,7 @@ class _Product(torch.autograd.Function):
         return product(input, rounded.t())
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (input, rounded), (needs_input, needs_weight, _) = ctx.saved_tensors, ctx.needs_input_grad
         grad = grad.to(rounded.dtype)

@@ -12,7 +12,7 @@ from fxcast.ops import library
 from fxcast.ops.scan.op import Call, call
 from fxcast.ops.scan.registry import entry_of
 from fxcast.ops.scan.step import Step
-from fxcast.torch_internals import dispatcher, fakes
+from fxcast.torch_internals import dispatcher, fakes, regions
 
 
 def plain_loop(*args: Any) -> list[Tensor]:
@@ -71,6 +71,7 @@ class _Arguments(torch.autograd.Function):
         return next(x for x in arguments if getattr(x, "requires_grad", False)).new_empty(0)
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, grad: None) -> tuple[None, ...]:
         return (None,) * len(ctx.sizes)
 
@@ -92,6 +93,7 @@ class _Scan(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
+    @regions.untraced
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             return None, None, None, *_differentiable_gradients(ctx, _saved(ctx.holder), grads)
