@@ -59,6 +59,11 @@ def _is_seeded(name: str) -> bool:
     )
 
 
+def has_function_transform(graph: Graph) -> bool:
+    """Whether `torch.func` or forward-mode autograd starts in a graph, and wraps its tensors."""
+    return any(op_name(x).endswith(("increment_nesting", "enter_dual_level")) for x in graph.nodes)
+
+
 def switches_mode(node: Node) -> bool:
     """Whether a node changes how later ones run: grad mode, autocast, `torch.func`, a stream."""
     name = op_name(node)

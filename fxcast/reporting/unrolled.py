@@ -57,6 +57,14 @@ class Reason(enum.Enum):
         "each step updates running statistics, or calls something that may write to its operands",
         "Move that call out of the loop",
     )
+    TRANSFORM = (
+        "each step takes a derivative with torch.func",
+        "Write that derivative out, or take it for all the steps at once",
+    )
+    PARAMETER = (
+        "it writes to a parameter while gradients are recorded",
+        "Run the whole loop under torch.no_grad, or carry the value in a variable",
+    )
     ALIAS = (
         "one of its results shares memory with a tensor that is written or hooked later",
         "Clone the result",

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import Graph, Node
 
 from fxcast.analysis import effects
@@ -19,6 +20,12 @@ def _writes(traced: Effects, node: Node) -> list[Hashable]:
     return [traced.group(x) for x in traced.written_by(node) if isinstance(value(x), torch.Tensor)]
 
 
+def _cause_of_hidden_write(node: Node) -> Reason:
+    if effects.is_in_place(node):
+        return Reason.WRITE
+    return Reason.TRANSFORM if effects.has_function_transform(node.graph) else Reason.STATISTICS
+
+
 class Writes:
     def __init__(self, body: Body, graph: Graph) -> None:
         rows = {row.variable.as_proxy().node for row in body.rows.values()}
@@ -29,8 +36,11 @@ class Writes:
         unseen = {self._traced.group(node) for node in body.tracer.before} - seen
         for node in graph.nodes:
             if unseen.intersection(_writes(self._traced, node)):
-                is_plain = effects.is_in_place(node)
-                raise body.misfit(Reason.WRITE if is_plain else Reason.STATISTICS)
+                raise body.misfit(_cause_of_hidden_write(node))
+        if body.records_gradients and any(
+            isinstance(value(x), nn.Parameter) and value(x).requires_grad for x in self.inputs
+        ):
+            raise body.misfit(Reason.PARAMETER)
         assigned = {node: self._take_assignment(node) for node in self.inputs if node in rows}
         copies = {node: self._copy(node) for node in self.inputs if not assigned.get(node)}
         self.afterwards = copies | {x: copies.get(y, y) for x, y in assigned.items() if y}

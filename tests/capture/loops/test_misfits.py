@@ -135,6 +135,24 @@ def appends_what_it_updates_in_place(cell, x):
     return torch.stack(outputs)
 
 
+@into(MISFITS, reason=Reason.TRANSFORM)
+def descends_an_energy(cell, x):
+    h = x[0]
+    for step in x:
+        h = h + step - torch.func.grad(lambda h: h.sin().sum())(h)
+    return h
+
+
+@into(MISFITS, reason=Reason.PARAMETER)
+def learns_as_it_goes(cell, x):
+    h = x[0]
+    for step in x:
+        with torch.no_grad():
+            cell.stacked[0] += step.t() @ step / 10
+        h = h + step + cell.stacked[0, 0]
+    return h
+
+
 @into(MISFITS, reason=Reason.STATISTICS)
 def batch_norm(cell, x):
     h = x[0]
