@@ -42,6 +42,7 @@ from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
 from fxcast.passes.split_loops import split_loops
+from fxcast.passes.track_dual_levels import track_dual_levels
 from fxcast.policy import Policy, PolicyOrPath, auto, names, resolve
 from fxcast.reporting import coverage, unrolled
 from fxcast.reporting.records import GraphRecord, attach_record, record_of
@@ -76,6 +77,7 @@ REWRITING: list[Pass] = [
     scale_gradients,
     open_steps,
     check_operands,
+    track_dual_levels,
 ]
 
 

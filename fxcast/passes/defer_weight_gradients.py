@@ -6,6 +6,7 @@ and the gradients of their results, and multiplies the two once.
 
 from torch.fx import Graph, Node
 
+from fxcast.analysis.effects import has_function_transform
 from fxcast.analysis.kernel_choice import matrix_product
 from fxcast.analysis.loops import Group
 from fxcast.analysis.nodes import value
@@ -28,7 +29,8 @@ def deferred_products(placeholder: Node) -> list[Node]:
 
 
 def defer_weight_gradients(graph: Graph, context: Context) -> None:
-    if context.loop is None or not context.exact:
+    # A transform's tensors end with it, and a tangent's product is in no node.
+    if context.loop is None or not context.exact or has_function_transform(graph):
         return
     for weight in context.walk(context.loop.operands(Group.CONSTANTS)):
         if all(_is_matrix_of(weight, user, context) for user in weight.users):

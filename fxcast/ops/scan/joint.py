@@ -110,6 +110,7 @@ class _Tracer:
         examples = [*self.arguments, *map(stand_in, self.results), *totals]
         module = aten_graphs.trace(self._joint, examples)
         _drop_aliases(module)
+        _store_zeros(module)
         given, found = iter(graphs.placeholders(module)), iter(graphs.results(module))
         arguments, tangents = _take(given, self.arguments), _take(given, self.results)
         results = _take(found, self.results)
@@ -165,6 +166,13 @@ def _drop_aliases(module: GraphModule) -> None:
         if aten.operator_name(node.target) in ("aten::alias", "aten::detach"):
             node.replace_all_uses_with(node.all_input_nodes[0])
             module.graph.erase_node(node)
+
+
+def _store_zeros(module: GraphModule) -> None:
+    """Forward mode makes zeros that have no memory for a kernel to read."""
+    for node in module.graph.nodes:
+        if aten.operator_name(node.target) == "aten::_efficientzerotensor":
+            node.target = torch.ops.aten.zeros.default
 
 
 def trace(body: Body) -> Joint:

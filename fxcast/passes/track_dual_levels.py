@@ -1,0 +1,22 @@
+"""Enter forward mode as Python does.
+
+Dynamo's graph calls the C function, which leaves no trace that fxcast's ops and casts could ask
+for. They would take their usual routes, and those carry no tangents.
+"""
+
+from torch.autograd import forward_ad
+from torch.fx import Graph
+
+from fxcast.analysis.nodes import op_name
+from fxcast.passes.context import Context
+
+_IN_PYTHON = {
+    "_enter_dual_level": forward_ad.enter_dual_level,
+    "_exit_dual_level": forward_ad.exit_dual_level,
+}
+
+
+def track_dual_levels(graph: Graph, context: Context) -> None:
+    for node in context.walk(graph.nodes):
+        if function := _IN_PYTHON.get(op_name(node)):
+            node.target, node.args, node.kwargs = function, (), {}

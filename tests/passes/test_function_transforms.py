@@ -1,0 +1,49 @@
+"""Derivatives and maps that a program takes inside its own forward."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+
+import fxcast
+from tests.passes.loops import looping, steps
+from tests.programs import assert_same_program, compiled, functionalized, net, rows
+
+
+def by_dual_level(function, primals, tangents):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(*map(forward_ad.make_dual, primals, tangents)))
+
+
+def by_vmap(function, primals, tangents):
+    return torch.func.vmap(function)(*primals), tangents[0]
+
+
+@pytest.mark.parametrize("wrap", [compiled, functionalized])
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("layer", [nn.Linear, nn.GRUCell])
+def test_a_dual_level_gives_its_tangents(layer, trains, wrap):
+    model = net(lambda self, x: by_dual_level(self.layer, (x,), (x.cos(),)), layer=layer(16, 16))
+    with torch.set_grad_enabled(trains):
+        assert_same_program(model, (rows(),), wrap)
+
+
+@pytest.mark.generates
+@pytest.mark.parametrize("transform", [torch.func.jvp, by_dual_level, by_vmap])
+def test_a_weight_inside_a_transform_in_a_step_gets_its_gradient(transform):
+    def step(self, h, x):
+        value, slope = transform(lambda h: self.fc(h).tanh(), (h + x,), (x,))
+        return value, slope + self.fc(h)
+
+    notes = assert_same_program(looping(step), (steps(),), functionalized).notes
+    assert any("runs as one scan" in note for note in notes)
+    assert any("not scaled inside torch.func" in note for note in notes)
+
+
+def test_a_backward_inside_forward_is_not_compiled_as_the_users_code():
+    def forward(self, x):
+        score = self.fc(self.gru(x)[0]).sum()
+        return torch.autograd.grad(score, x, create_graph=True)[0].square()
+
+    assert_same_program(net(forward, gru=nn.GRU(16, 16)), (steps(requires_grad=True),))
+    assert all(row.source.startswith(__file__) for row in fxcast.report().rows)
