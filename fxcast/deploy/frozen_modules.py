@@ -1,4 +1,4 @@
-"""What a module with frozen weights does differently: its state dict, and `to`.
+"""What a module with frozen weights does differently: its state dict, `to`, and scripting.
 
 Hooks and shadows are plain functions of the module, so a copy or a pickle gets its own.
 """
@@ -83,11 +83,19 @@ def _convert(
             nn_modules.replace_parameter(module, name, weight)
 
 
+def _refuse_script(module: nn.Module) -> nn.Module:
+    """A script would run, and then save zeros for each frozen weight."""
+    if any(_frozen_weights(module, "")):
+        raise RuntimeError(frozen.NO_TORCHSCRIPT)
+    return module
+
+
 def adapt(module: nn.Module) -> None:
     """For the model, and each module in it that has a frozen weight of its own."""
     if not vars(module).get(_IS_ADAPTED):
         vars(module)[_IS_ADAPTED] = True
         vars(module)[nn_modules.CONVERTER] = functools.partial(_convert, module)
+        vars(module)["__prepare_scriptable__"] = functools.partial(_refuse_script, module)
         module.register_state_dict_post_hook(_save_plain)
         module.register_load_state_dict_pre_hook(_keep_frozen)
 

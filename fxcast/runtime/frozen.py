@@ -17,12 +17,17 @@ from fxcast import formats
 from fxcast.formats import PLAIN, Flat, Key, Pairs, Panels
 from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
 from fxcast.ops import linear
-from fxcast.torch_internals import aten, python_dispatch
+from fxcast.torch_internals import aten, exporting, python_dispatch
 from fxcast.torch_internals.python_dispatch import Op
 
 NO_TRAINING = (
     "this model was frozen by fxcast.freeze, and cannot be trained: its float32 weights are gone. "
     "Load its state_dict() into a fresh model, and train that"
+)
+NO_TORCHSCRIPT = (
+    "TorchScript, which torch.onnx.export(dynamo=False) uses too, cannot hold a weight that "
+    "fxcast.freeze has frozen. Use fxcast.export(model, args), with kernels=False for ONNX, or "
+    "load the model's state_dict() into a fresh one"
 )
 _ops = torch.ops.aten
 
@@ -91,6 +96,8 @@ class FrozenWeight(python_dispatch.Wrapper):
 
     @classmethod
     def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if exporting.is_called_by_jit_trace():
+            raise RuntimeError(NO_TORCHSCRIPT)
         kwargs = kwargs or {}
         if (handler := _HANDLERS.get(op)) and (result := handler(*args, **kwargs)) is not None:
             return result

@@ -29,6 +29,12 @@ EXPORT = f"{EXPORTER}._export"
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 
 
+def is_called_by_jit_trace() -> bool:
+    """For a `__torch_dispatch__`, around which the tracer has put its state aside."""
+    with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+        return torch._C._dispatch_tls_is_dispatch_key_included("Tracer")
+
+
 def check_values(holds: Tensor, message: str) -> None:
     """An assertion that stays in the graph."""
     torch._assert_async(holds, message)

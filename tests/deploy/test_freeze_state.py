@@ -210,3 +210,21 @@ def test_copies_are_gathered_into_the_buffer_that_cudnn_reads():
     assert stack[0].rounded.untyped_storage() is stack[1].rounded.untyped_storage()
     assert_equal([weight.half() for weight in stack], values)
     assert_equal(stack[1][2:] + 0, values[1][2:].float())
+
+
+TORCHSCRIPT = {
+    "script": lambda model, x: torch.jit.script(nn.Sequential(model)),
+    "trace": torch.jit.trace,
+    "trace of a function": lambda model, x: torch.jit.trace(lambda x: x + model.weight.sum(), x),
+    "onnx": lambda model, x: torch.onnx.export(model, (x,), io.BytesIO(), dynamo=False),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("layer", [lambda: nn.Linear(24, 24), lambda: nn.Conv1d(3, 3, 1)])
+@pytest.mark.parametrize("route", TORCHSCRIPT)
+def test_torchscript_refuses_it_until_its_weights_are_plain(route, layer):
+    model = copy.deepcopy(fxcast.freeze(layer(), INPUT))
+    with pytest.raises(RuntimeError, match=r"TorchScript.*fxcast\.freeze.*fxcast\.export"):
+        TORCHSCRIPT[route](model, INPUT)
+    TORCHSCRIPT[route](model.double().float(), INPUT)
