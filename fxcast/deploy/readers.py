@@ -1,10 +1,12 @@
 """Which ops read each parameter of a model, when it is called on an example.
 
 The model runs once, in float32 and with no half copy. Each graph's reads are those of its plan.
-Whatever touches a parameter outside the graphs is heard as it runs.
+Whatever touches a parameter outside the graphs is heard as it runs. So is a write, which is
+undone with the rest of the model's state: only a weight that is written needs a copy for that.
 """
 
 import collections
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ from torch.fx import GraphModule, Node
 from fxcast.analysis import nodes, weight_reads
 from fxcast.analysis.weight_reads import Kind, Read
 from fxcast.deploy import uses
+from fxcast.diagnose.snapshot import Snapshot
 from fxcast.diagnose.tracing import Call, Traced, tracing
 from fxcast.policy import Policy, names
 from fxcast.reporting.records import record_of
@@ -40,8 +43,35 @@ def _reads_of(weight: Node, dtype: torch.dtype) -> list[Read]:
     return [Read(kind) if x.kind is Kind.ROWS else x for x in weight_reads.reads(weight)]
 
 
+def _values(tensor: Tensor) -> Tensor:
+    return tensor.rounded if isinstance(tensor, frozen.FrozenWeight) else tensor
+
+
+class _Writes:
+    def __init__(self, model: nn.Module) -> None:
+        self._snapshot = Snapshot()
+        self._unwritten: dict[int | None, list[Tensor]] = collections.defaultdict(list)
+        for values in map(_values, model.parameters()):
+            if storage := memory.storage_id(values):
+                self._unwritten[storage].append(values)
+
+    def hear(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if isinstance(op, python_dispatch.Op):
+            for tensor in nodes.tensors_in(python_dispatch.written_arguments(op, args, kwargs)):
+                for values in self._unwritten.pop(memory.storage_id(_values(tensor)), ()):
+                    self._snapshot.add(values.detach(), depth=0)
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._snapshot.restore()
+
+
 class _Survey:
     def __init__(self, model: nn.Module, policy: Policy) -> None:
+        self.writes = _Writes(model)
         self.policy = dataclasses.replace(policy, weight_cache="auto")
         self.reads: Reads = collections.defaultdict(list)
         self._by_storage = collections.defaultdict(list)
@@ -68,9 +98,11 @@ class _Survey:
                 ]
             for input, reads in zip(inputs, self._plans[traced], strict=True):
                 self.note(input, reads)
-            return traced.original(*inputs)
+            with python_dispatch.Listener(self.writes.hear):
+                return traced.original(*inputs)
 
     def hear(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.writes.hear(op, args, kwargs)
         if getattr(op, "is_view", False) or frozen.reads_no_values(op):
             return
         name = names.spelling(op)
@@ -105,6 +137,7 @@ def find_reads(model: nn.Module, call: Call, policy: Policy) -> Reads:
     if not is_transformed(model):
         with (
             torch.no_grad(),
+            survey.writes.undone(),
             tracing(model, keeps_weights=False) as tracer,
             python_dispatch.Listener(survey.hear),
             tracer.running(call, survey.run_graph, sees_all=True),

@@ -58,20 +58,20 @@ def _tensor_state(tensor: Tensor, keeps_weights: bool) -> Undo:
     memory, was_leaf, requires_grad = tensor.detach(), tensor.is_leaf, tensor.requires_grad
     grad = tensor.grad if was_leaf else None
     is_dense = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-    is_kept = is_dense and (keeps_weights or not isinstance(tensor, nn.Parameter))
+    is_plain = is_dense and type(memory) is Tensor
+    is_kept = is_plain and (keeps_weights or not isinstance(tensor, nn.Parameter))
     # On the CPU, where a second copy of the weights is most likely to fit.
-    values = memory.to("cpu", copy=True) if is_kept and type(memory) is Tensor else None
+    values = memory.to("cpu", copy=True) if is_kept else None
 
     def undo() -> None:
         if was_leaf and not tensor.is_leaf:
             tensor.detach_()
-        if values is not None:
-            if tensor.shape != memory.shape or tensor.data_ptr() != memory.data_ptr():
-                tensor.data = memory
-            # Needless writes would end cached casts, and fail a backward that is still pending.
-            if not _is_same(memory.cpu(), values):
-                with torch.inference_mode(memory.is_inference()):
-                    memory.copy_(values)
+        if is_plain and (tensor.shape != memory.shape or tensor.data_ptr() != memory.data_ptr()):
+            tensor.data = memory
+        # Needless writes would end cached casts, and fail a backward that is still pending.
+        if values is not None and not _is_same(memory.cpu(), values):
+            with torch.inference_mode(memory.is_inference()):
+                memory.copy_(values)
         if was_leaf and tensor.requires_grad != requires_grad:
             tensor.requires_grad_(requires_grad)
         if was_leaf and tensor.grad is not grad:
@@ -124,7 +124,7 @@ def _reached_by(function: Any) -> list[Any]:
 
 class Snapshot:
     def __init__(self, keeps_weights: bool = True) -> None:
-        """Without `keeps_weights` no parameter is copied, and a write to one is not undone."""
+        """Without `keeps_weights` no parameter is copied. To undo a write, add an alias first."""
         self._keeps_weights = keeps_weights
         self._seen: dict[int, Any] = {}
         self._undo = [_random_state()]

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxcast
 from fxcast.errors import FxcastWarning
@@ -447,3 +448,41 @@ def test_generate_and_save_pretrained(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, dtype=torch.float32)
     torch.testing.assert_close(loaded(words).logits, model(words).logits)
+
+
+def _halve_in_a_checkpoint(weight):
+    checkpoint(lambda: weight.div_(2).sum(), use_reentrant=False)
+
+
+WRITES = {
+    "in a graph": lambda weight: weight.div_(2),
+    "through a view": lambda weight: weight.data[:3].mul_(2),
+    "uncompiled": torch.compiler.disable(lambda weight: torch._foreach_div_([weight], 2)),
+    "new data": torch.compiler.disable(lambda weight: setattr(weight, "data", weight / 2)),
+    "in a checkpoint": _halve_in_a_checkpoint,
+}
+
+
+class Rescaled(nn.Module):
+    """As RWKV, it changes a weight on its first call."""
+
+    def __init__(self, write):
+        super().__init__()
+        self.layers, self.write, self.is_rescaled = mlp(), write, False
+
+    def forward(self, input, may_rescale=True):
+        if may_rescale and not self.is_rescaled:
+            self.write(self.layers[3].weight)
+            self.is_rescaled = True
+        return self.layers(input)
+
+
+@pytest.mark.parametrize("was_frozen", [False, True])
+@pytest.mark.parametrize("write", WRITES)
+def test_the_examples_write_to_a_weight_is_undone(write, was_frozen):
+    model, input = Rescaled(WRITES[write]), torch.randn(5, 24)
+    reference = copy.deepcopy(model)
+    if was_frozen:
+        fxcast.freeze(model, (input, False))
+    fxcast.freeze(model, input)
+    torch.testing.assert_close(model(input), reference(input), rtol=0, atol=3e-3)
