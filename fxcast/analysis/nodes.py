@@ -61,8 +61,26 @@ def pinned_as(node: Node) -> str:
     return next(cells, op_name(node)) if op_name(node) in lists.PRODUCTS else op_name(node)
 
 
+def _is_attribute_or_view(node: Node) -> bool:
+    while op_name(node) in lists.VIEWS and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node.op == "get_attr"
+
+
+def _before_export(node: Node) -> str:
+    """The product that Dynamo would have shown, where `torch.export` has opened it."""
+    if op_name(node) not in lists.PRODUCTS:
+        return op_name(node)
+    called = names.canonical(node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2])
+    if called == "multi_head_attention_forward" and op_name(node) in lists.MATMULS:
+        return "linear" if any(map(_is_attribute_or_view, node.all_input_nodes)) else "matmul"
+    if "baddbmm" in stands_for(node)[1:]:  # Attention's scores, which a pass took the mask from.
+        return "matmul"
+    return called if called in lists.PRODUCTS else op_name(node)
+
+
 def names_for_pins(node: Node) -> list[str]:
-    return list(dict.fromkeys([op_name(node), pinned_as(node)]))
+    return list(dict.fromkeys([op_name(node), pinned_as(node), _before_export(node)]))
 
 
 def is_fxcast_op(node: Node) -> bool:

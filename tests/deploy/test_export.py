@@ -342,3 +342,25 @@ def test_aotinductor_compiles_kernels_and_a_loop_for_any_length(tmp_path):
         exported(model), package_path=str(tmp_path / "model.pt2")
     )
     assert_matches(torch._inductor.aoti_load_package(path), model)
+
+
+@pytest.mark.filterwarnings("ignore:The rule that pins")
+@pytest.mark.parametrize("is_decomposed", [False, True])
+@pytest.mark.parametrize("op", ["matmul", "linear"])
+def test_a_pin_holds_for_the_ops_that_torchs_export_makes_of_it(op, is_decomposed):
+    def forward(self, x):
+        mixed = self.attention(x, x + 1, x + 2, attn_mask=torch.zeros(6, 6))[0]
+        return self.head(mixed) @ x.mT
+
+    model = Net(forward, attention=nn.MultiheadAttention(16, 2), head=nn.Linear(16, 16)).eval()
+    pins = [(name, op) for name in ("", "attention", "head")]
+    program = torch.export.export(model, (X,))
+    module = (program.run_decompositions() if is_decomposed else program).module()
+
+    def pinned_flops(report):
+        return sum(row.flops for row in report.rows if row.reason == "pinned")
+
+    expected = fxcast.explain(model, X, policy=fxcast.Policy(pins=pins))
+    assert pinned_flops(fxcast.report(fxcast.transform(module, pins=pins))) == pinned_flops(
+        expected
+    )
