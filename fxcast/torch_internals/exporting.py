@@ -27,12 +27,13 @@ ONNX_PREPARATION = f"{ONNX_EXPORTER}._prepare_exported_program_for_export"
 EXPORTER = "torch.export._trace"
 EXPORT = f"{EXPORTER}._export"
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
+_TRACER: Any = torch._C._parse_dispatch_key("Tracer")
 
 
 def is_called_by_jit_trace() -> bool:
     """For a `__torch_dispatch__`, around which the tracer has put its state aside."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        return torch._C._dispatch_tls_is_dispatch_key_included("Tracer")
+        return torch._C._dispatch_tls_is_dispatch_key_included(_TRACER)
 
 
 def check_values(holds: Tensor, message: str) -> None:
