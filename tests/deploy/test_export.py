@@ -364,3 +364,20 @@ def test_a_pin_holds_for_the_ops_that_torchs_export_makes_of_it(op, is_decompose
     assert pinned_flops(fxcast.report(fxcast.transform(module, pins=pins))) == pinned_flops(
         expected
     )
+
+
+@pytest.mark.slow
+def test_aotinductor_compiles_a_loop_that_gives_only_its_last_state(tmp_path):
+    def forward(self, x):
+        h = torch.zeros_like(x[0])
+        for step in x:
+            h = (self.fc(h) + step).tanh()
+        for step in x[1:]:
+            h = (self.fc(h) - step).tanh()
+        return h
+
+    model = Net(forward, fc=nn.Linear(16, 16))
+    path = torch._inductor.aoti_compile_and_package(
+        exported(model), package_path=str(tmp_path / "model.pt2")
+    )
+    assert_matches(torch._inductor.aoti_load_package(path), model)

@@ -73,15 +73,19 @@ def _scan(
     }
     counter = [] if rows else [torch.arange(length, device=states[0].device if states else None)]
 
+    result_count = len(nodes.nodes_in(step.graph.output_node().args))
+
     def call(*args: Any) -> Any:
         inner = dict(zip(passed, args[count + len(counter) :], strict=True))
         others = (inner.get(index, x) for index, x in enumerate(given))
-        return fx_graphs.call_quietly(step, *args[:count], *others)
+        results = fx_graphs.call_quietly(step, *args[:count], *others)
+        # Inductor fails on a scan that has a single result.
+        return [*results, results[0].new_zeros(())] if result_count == 1 else results
 
     operands = states, [*rows, *counter], list(passed.values())
     if is_fixed(length) or length.node.expr.is_Symbol:
-        return tuple(exporting.scan(call, *operands))
-    return tuple(_scan_of_any_length(call, length, *operands))
+        return tuple(exporting.scan(call, *operands))[:result_count]
+    return tuple(_scan_of_any_length(call, length, *operands))[:result_count]
 
 
 def _call_body(body: Callable[..., Any], *args: Any, **options: Any) -> Any:
