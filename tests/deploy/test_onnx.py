@@ -2,6 +2,8 @@
 
 import collections
 import io
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 import fxcast
 from fxcast.errors import FxcastWarning
 from tests.deploy.exported import FREE, MODELS, Net, assert_matches, exported, inputs_for, reloaded
+from tests.programs import error
 
 pytestmark = pytest.mark.slow
 
@@ -119,3 +122,25 @@ def test_the_older_exporter_says_what_to_do_about_kernels():
     transformed = fxcast.transform(torch.fx.symbolic_trace(model))
     with pytest.raises(RuntimeError, match=r"dynamo=False.*fxcast\.export"):
         torch.onnx.export(transformed, inputs_for(model), io.BytesIO(), dynamo=False)
+
+
+def _recurrent_head(self, x):
+    return self.head(self.rnn(x)[0])
+
+
+def _transposed_head(self, x):
+    return self.head(x.transpose(0, 1))
+
+
+@pytest.mark.parametrize("forward", [_recurrent_head, _transposed_head])
+def test_a_half_product_after_a_transposed_batch_loads(forward, tmp_path):
+    rnn = nn.LSTM(16, 16, batch_first=True)
+    model = Net(forward, rnn=rnn, head=nn.Linear(16, 16)).half()
+    input = torch.randn(6, 3, 16).half()
+    program = fxcast.export(model, input, dynamic_shapes=FREE, kernels=False)
+    result = converted(reloaded(program))
+    (path := tmp_path / "model.onnx").write_bytes(result.SerializeToString())
+    # A crash would take the whole test run with it.
+    load = "import onnxruntime, sys; onnxruntime.InferenceSession(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", load, path], check=True)
+    assert error(torch.as_tensor(runner(result)(input)[0]), model.double()(input.double())) < 3e-3

@@ -19,6 +19,7 @@ from torch.fx import GraphModule
 from fxcast.analysis import nodes
 from fxcast.cells.layer import Layer
 from fxcast.deploy.exporting.lowering import graph_modules, op_of, replace_ops, widen_batch_norms
+from fxcast.deploy.exporting.program import was_built
 from fxcast.deploy.exporting.request import Request
 from fxcast.diagnose.tracing import as_call
 from fxcast.ops import portable
@@ -150,6 +151,30 @@ def _halve_again(model: Any) -> None:
         cast.outputs[0].name = weight.name
 
 
+def _transpose_batches_in_float32(model: Any) -> None:
+    """ONNX Runtime 1.32 can crash as it fuses that transpose into a half product with a matrix."""
+    from onnxscript import ir
+
+    for product in [x for x in model.graph.all_nodes() if x.op_type == "MatMul"]:
+        ranks = {None if x.shape is None else len(x.shape) for x in product.inputs}
+        if len(ranks) == 1 and None not in ranks:
+            continue
+        for operand in product.inputs:
+            source = operand.producer()
+            if not source or source.op_type != "Transpose" or operand.dtype != ir.DataType.FLOAT16:
+                continue
+            order = source.attributes.get_ints("perm", ())
+            if len(order) > 2 and order[0] == 1:
+                wide = ir.node("Cast", source.inputs, {"to": ir.DataType.FLOAT})
+                moved = ir.node("Transpose", wide.outputs, {"perm": order})
+                half = ir.node("Cast", moved.outputs, {"to": operand.dtype})
+                wide.outputs[0].name = f"{operand.name}_source"
+                moved.outputs[0].name = f"{operand.name}_wide"
+                ir.convenience.replace_nodes_and_values(
+                    source.graph, source, [source], [wide, moved, half], [operand], half.outputs
+                )
+
+
 def _forget_origins(model: Any) -> None:
     """A kilobyte for each node, which points into fxcast and not into the user's model."""
     for node in model.graph.all_nodes():
@@ -169,7 +194,9 @@ def _export(original: Callable[..., Any], model: Any, *call: Any, **options: Any
         # The exporter tries again with a fixed size, if that gets it through.
         request = Request.of(model, as_call(*call), shapes)
         request.check(result.exported_program, [_FIXED_BY_A_TRACE])
-    if is_transformed or (isinstance(model, ExportedProgram) and _is_ours(model)):
+    is_our_program = isinstance(model, ExportedProgram) and (was_built(model) or _is_ours(model))
+    if is_transformed or is_our_program:
+        _transpose_batches_in_float32(result.model)
         _halve_again(result.model)
         _forget_origins(result.model)
     return result

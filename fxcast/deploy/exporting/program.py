@@ -16,6 +16,8 @@ from fxcast.deploy.exporting.request import Request
 from fxcast.deploy.exporting.tracing import Argument, Result, Traced
 from fxcast.torch_internals import exporting, fakes, fx_graphs
 
+_MARK = "fxcast_export"
+
 
 def _fill(shell: nn.Module, model: nn.Module, dtypes: Mapping[Tensor, torch.dtype]) -> None:
     """Give `shell` a copy of each of the model's tensors, under the same name. Ties are kept."""
@@ -114,6 +116,16 @@ def _tidy(program: ExportedProgram) -> None:
         module.recompile()
 
 
+def _mark(program: ExportedProgram) -> None:
+    """On a node, because that survives a save."""
+    for node in [x for x in program.graph.nodes if nodes.is_call(x)][:1]:
+        node.meta["custom"] = {**node.meta.get("custom", {}), _MARK: True}
+
+
+def was_built(program: ExportedProgram) -> bool:
+    return any(_MARK in node.meta.get("custom", {}) for node in program.graph.nodes)
+
+
 def build(
     request: Request, traced: Traced, dtypes: Mapping[Tensor, torch.dtype]
 ) -> ExportedProgram:
@@ -121,4 +133,5 @@ def build(
         program = request.export(_shell(request, traced, dtypes), traced.notes)
     request.check(program, traced.notes)
     _tidy(program)
+    _mark(program)
     return program
