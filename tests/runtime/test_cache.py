@@ -133,6 +133,16 @@ def test_a_step_by_hand_is_seen_where_the_gradient_is_sparse(is_evaluated):
         del copies  # As their backward would.
 
 
+def test_a_step_by_hand_that_one_graph_sees_holds_for_the_others():
+    sparse, dense = parameter(128, 1000), parameter(18, 128)
+    for column in range(10):
+        train(sparse), train(dense)
+        sparse.data[:, column] += 1
+        dense.data += 1
+        infer(dense)
+        assert is_current(train(sparse), sparse)
+
+
 def test_only_the_weight_that_was_written_is_cast_again():
     weights = [parameter(16, 16) for _ in range(3)]
     with torch.no_grad():

@@ -114,14 +114,15 @@ class Store:
         return results, stale
 
     def _drop_those_in_training(self, weights: Sequence[Tensor]) -> dict[int, str]:
-        """A step by hand, through `.data`, writes to them all.
+        """In any graph, since a step by hand through `.data` writes to them all.
 
         Where a gradient is sparse, as behind a one-hot input, the sample misses that.
         """
-        entries = [self.entries.get(id(weight)) for weight in weights]
-        trained = {i: x for i, x in enumerate(entries) if x and x.is_in_training()}
-        cause = "it is in training, beside a weight whose values changed"
-        return {index: entry.drop_copies(cause) for index, entry in trained.items()}
+        cause = "it is in training, and another weight's values changed"
+        trained = {key: x for key, x in self.entries.copy().items() if x.is_in_training()}
+        for entry in trained.values():
+            entry.drop_copies(cause)
+        return {index: cause for index, weight in enumerate(weights) if id(weight) in trained}
 
     def _renew(
         self,
