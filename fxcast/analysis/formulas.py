@@ -29,27 +29,29 @@ FACTORISATIONS = _SOLVES | _with_linalg(
     slogdet svd svdvals
     """,
 )
-_PRODUCTS = lists.MATMULS - {"linear"}
-_PARTS = _PRODUCTS | lists.TERMS
+_PARTS = lists.MATMULS | lists.TERMS
 
-
-def _reached(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    """The products that `starts` lead to, through the parts of a formula."""
-    waiting, seen = list(starts), set[Node]()
-    while waiting:
-        for node in neighbours(waiting.pop()):
-            if node not in seen and op_name(node) in _PARTS and nodes.may_be_floating(node):
-                seen.add(node)
-                waiting.append(node)
-    return {node for node in seen if op_name(node) in _PRODUCTS}
+Neighbours = Callable[[Node], Iterable[Node]]
 
 
 def _readers(node: Node) -> list[Node]:
     return [user for user in node.users if node in nodes.value_operands(user)]
 
 
-def products_in_formulas(graph: Graph) -> set[Node]:
+def products_in_formulas(graph: Graph, is_layer: Callable[[Node], bool]) -> set[Node]:
     """Those that a solve leads to, and those that lead to them or to any factorisation."""
+
+    def is_part(node: Node) -> bool:
+        return op_name(node) in _PARTS and nodes.may_be_floating(node) and not is_layer(node)
+
+    def reached(starts: Iterable[Node], neighbours: Neighbours) -> set[Node]:
+        waiting, seen = list(starts), set[Node]()
+        while waiting:
+            new = {x for x in neighbours(waiting.pop()) if x not in seen and is_part(x)}
+            seen |= new
+            waiting += new
+        return {node for node in seen if op_name(node) in lists.MATMULS}
+
     factorisations = [node for node in graph.nodes if op_name(node) in FACTORISATIONS]
-    later = _reached((x for x in factorisations if op_name(x) in _SOLVES), _readers)
-    return later | _reached([*factorisations, *later], nodes.value_operands)
+    later = reached((x for x in factorisations if op_name(x) in _SOLVES), _readers)
+    return later | reached([*factorisations, *later], nodes.value_operands)

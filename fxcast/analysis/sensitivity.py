@@ -16,6 +16,7 @@ from fxcast.analysis import effects, formulas, nodes
 from fxcast.analysis.facts import Facts
 from fxcast.analysis.nodes import op_name
 from fxcast.policy import lists
+from fxcast.torch_internals import fakes
 
 
 class Use(enum.Enum):
@@ -44,6 +45,7 @@ _SUMS = lists.ops("amax amin cumsum max mean min nanmean nansum sum trace") | {
 }
 _DIVISIONS = lists.ops("div reciprocal rsqrt")
 _LONGEST_CHAIN = 6
+_LARGEST_MATRIX_OF_A_FORMULA = 64 * 64
 _NORMS = lists.ops("frobenius_norm linalg_vector_norm norm")
 _POWERS = lists.ops("abs hypot pow square")
 _CLAMPS = lists.ops("clamp clamp_max clamp_min maximum minimum")
@@ -131,9 +133,15 @@ class _Search:
             if node.args and op_name(node) in _STORES and effects.is_in_place(node):
                 self._stores[facts.effects.group(node.args[0])] += nodes.nodes_in(node.args[1:])
 
-    def _has_weight(self, product: Node) -> bool:
+    def _weights(self, product: Node) -> list[Node]:
         given = map(_uncopied, product.all_input_nodes)
-        return any(nodes.is_parameter(x, self._facts.tensors) for x in given)
+        return [x for x in given if nodes.is_parameter(x, self._facts.tensors)]
+
+    def is_layer(self, node: Node) -> bool:
+        """However it is written, a product with a large parameter is one."""
+        weights = self._weights(node) if op_name(node) in lists.MATMULS else []
+        sizes = (fakes.size_hint(self._facts.tensors[x].numel()) for x in weights)
+        return op_name(node) == "linear" or max(sizes, default=0) > _LARGEST_MATRIX_OF_A_FORMULA
 
     def _bounds(self, node: Node) -> bool:
         """Whether a clamp leaves only values that are in half's range."""
@@ -150,7 +158,7 @@ class _Search:
 
     def _at_product(self, step: _Step, use: Use) -> list[_Step]:
         node, sources = step.node, nodes.value_operands(step.node)
-        has_weight = self._has_weight(node)
+        has_weight = bool(self._weights(node))
         is_filter = not has_weight and not self._facts.fixed.isdisjoint(sources)
         if (has_weight and step.has_product) or (step.has_norm and not is_filter):
             return []
@@ -232,4 +240,5 @@ def sensitive_products(graph: Graph, facts: Facts) -> dict[Node, Use]:
             search.back_from(node, sources, Use.DISTANCE)
         elif name in ("addmm", "baddbmm") and sources[0] in squares:
             search.back_from(node, [node], Use.DISTANCE)
-    return dict.fromkeys(formulas.products_in_formulas(graph), Use.FORMULA) | search.found
+    in_formulas = formulas.products_in_formulas(graph, search.is_layer)
+    return dict.fromkeys(in_formulas, Use.FORMULA) | search.found

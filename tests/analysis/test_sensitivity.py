@@ -87,6 +87,7 @@ SENSITIVE = {
     ],
 }
 HARMLESS = [
+    lambda self, x: (torch.linalg.solve(self.eye, x) + x) @ self.wide @ self.wide.t(),
     lambda self, x: self.fc(torch.linalg.solve(self.eye, x)),
     lambda self, x: torch.linalg.solve(self.eye, x).relu() @ self.fc.weight,
     lambda self, x: torch.linalg.solve(self.eye, x) + x @ self.fc.weight,
@@ -113,7 +114,8 @@ HARMLESS = [
 
 def program(forward):
     image, basis, filters = torch.randn(1, 1, 64, 64), torch.randn(8, 1, 4), torch.rand(8, 3)
-    return net(forward, image=image, basis=basis, filters=filters, eye=torch.eye(4))
+    wide = nn.Parameter(torch.randn(16, 300))
+    return net(forward, image=image, basis=basis, filters=filters, eye=torch.eye(4), wide=wide)
 
 
 def products(report):
