@@ -17,6 +17,9 @@ _IN_PYTHON = {
 
 
 def track_dual_levels(graph: Graph, context: Context) -> None:
+    depth = 0  # Of `torch.func.jvp`, which they can see as it is.
     for node in context.walk(graph.nodes):
-        if function := _IN_PYTHON.get(op_name(node)):
+        name = op_name(node)
+        depth += (name == "_jvp_increment_nesting") - (name == "_jvp_decrement_nesting")
+        if not depth and (function := _IN_PYTHON.get(name)):
             node.target, node.args, node.kwargs = function, (), {}
