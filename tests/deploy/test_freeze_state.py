@@ -20,6 +20,7 @@ from tests.deploy.frozen import (
     quick_collections,  # noqa: F401
     with_rounded,
 )
+from tests.marks import slow
 
 INPUT = torch.linspace(-1, 1, 4 * 3 * 24).view(4, 3, 24)
 MATRICES = {"first.weight", "lstm.weight_ih_l0", "lstm.weight_hh_l0"}
@@ -222,7 +223,7 @@ TORCHSCRIPT = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("layer", [lambda: nn.Linear(24, 24), lambda: nn.Conv1d(3, 3, 1)])
-@pytest.mark.parametrize("route", TORCHSCRIPT)
+@pytest.mark.parametrize("route", [slow(x) if x == "onnx" else x for x in TORCHSCRIPT])
 def test_torchscript_refuses_it_until_its_weights_are_plain(route, layer):
     model = copy.deepcopy(fxcast.freeze(layer(), INPUT))
     with pytest.raises(RuntimeError, match=r"TorchScript.*fxcast\.freeze.*fxcast\.export"):
