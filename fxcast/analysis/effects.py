@@ -91,9 +91,11 @@ def is_opaque(node: Node) -> bool:
 def _updated_statistics(norm: Node) -> list[Node]:
     if not inspect.isfunction(norm.target):  # Only the functional forms name their arguments.
         return norm.all_input_nodes[1:]
-    switch = "use_input_stats" if op_name(norm) == "instance_norm" else "training"
-    statistics = [nodes.option(norm, name) for name in ("running_mean", "running_var")]
-    return [] if nodes.option(norm, switch) is False else nodes_in(statistics)
+    if op_name(norm) == "instance_norm":
+        is_on = nodes.option(norm, "use_input_stats") is not False
+    else:
+        is_on = nodes.option(norm, "training") not in (None, False)
+    return nodes_in([nodes.option(norm, x) for x in ("running_mean", "running_var") if is_on])
 
 
 def written_operands(node: Node) -> list[Node]:

@@ -71,9 +71,13 @@ def test_work_on_a_row_is_done_for_all_rows_at_once(name):
     assert products_in_step(model, input, tolerance=1e-12) == 0
 
 
-def test_batch_norm_in_eval_lets_a_product_leave_the_step():
+@pytest.mark.parametrize(
+    "norm",
+    [lambda norm, x: norm(x), lambda norm, x: F.batch_norm(x, norm.running_mean, norm.running_var)],
+)
+def test_batch_norm_in_eval_lets_a_product_leave_the_step(norm):
     def step(self, h, x):
-        h = (self.fc(x) + self.norm(self.recur(h))).tanh()
+        h = (self.fc(x) + norm(self.norm, self.recur(h))).tanh()
         return h, h
 
     model = looping(step, recur=nn.Linear(16, 16), norm=nn.BatchNorm1d(16).eval()).double()

@@ -120,6 +120,8 @@ class FurtherRows:
             if place >= rows.start and node in self.nodes and _is_integer(node)
         }
         self.other_results = [x for place, x in enumerate(results) if place not in self._outputs]
+        if not self.other_results:
+            raise Unsupported("it computes only with integers")
 
     def added_to(self, arguments: Sequence[Any], length: int) -> Sequence[Any]:
         if not self._orders:
@@ -149,7 +151,7 @@ class Indices:
                     self._sizes.append(size)
                 elif name != "scatter":  # The derivative of `max` scatters to the places it found.
                     origin = aten_graphs.origin_of(node)
-                    raise Unsupported(f"it has {origin} at places that cannot be checked first")
+                    raise Unsupported(f"it has {origin} whose places or range are not known first")
         self._part = _EachStep(module, indices, rows) if indices else None
 
     def check(self, arguments: Sequence[Any], length: int) -> None:
