@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.autograd.functional import jacobian
 
+from fxcast.formats.panels import Panels
 from fxcast.kernels.cpu import direct
 from fxcast.ops import library
 from fxcast.ops.linear import linear, matmul
@@ -42,7 +43,9 @@ def test_product_matches_float64(data, rows, depth, columns, dtype, has_bias, th
         check_product(left, right, bias, dtype)
 
 
-@pytest.mark.parametrize("shape", [(1100, 20, 300), (203, 300, 40), (3, 70, 4500), (20, 5000, 20)])
+@pytest.mark.parametrize(
+    "shape", [(1100, 20, 300), (203, 300, 40), (3, 70, 4500), (20, 5000, 20), (149, 530, 1450)]
+)
 @pytest.mark.parametrize("transposed", [False, True])
 def test_product_larger_than_a_block_matches_float64(shape, transposed):
     rows, depth, columns = shape
@@ -50,6 +53,16 @@ def test_product_larger_than_a_block_matches_float64(shape, transposed):
     if transposed:
         left, right = left.t().contiguous().t(), right.t().contiguous().t()
     check_product(left, right, torch.randn(columns), torch.float32)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4, 13])
+@pytest.mark.parametrize("columns", [500, 640, 1019])
+def test_packed_weight_beyond_the_cache_matches_float64(rows, columns):
+    depth = 1_000_000 // columns
+    input, weight = torch.randn(rows, depth), torch.randn(columns, depth).half()
+    bias, packed = torch.randn(columns), Panels().cut(weight, torch.float16)
+    expected = F.linear(input.double(), weight.double(), bias.double())
+    assert_accurate(linear(input, weight.float(), bias, packed), expected)
 
 
 @pytest.mark.parametrize("shape", [(600, 300, 48), (250, 300, 528), (250, 40, 528)])

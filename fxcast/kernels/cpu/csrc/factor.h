@@ -16,6 +16,9 @@ namespace fxcast {
 template <class T>
 using Packed = std::conditional_t<kWideningIsFree, T, float>;
 
+// The most that one thread's weights can be expected to stay in those caches.
+constexpr Index kBytesInL2 = 768 << 10, kBytesInL3 = 4 << 20;
+
 // How a weight is read: where it lies, by one of four loops, or from panels made for the call.
 enum class Reading { panels, crosswise, dots, rows, repacked };
 
@@ -67,7 +70,8 @@ class Factor {
       : reading_(choose_reading(gates->weight, rows)),
         in_pairs_(is_in_pairs(gates->weight, reading_)),
         gates_(scratch.allocate<Gate>(count)),
-        gate_count_(count) {
+        gate_count_(count),
+        all_rows_(rows) {
     std::uninitialized_copy_n(gates, count, gates_);
     if (reading_ != Reading::panels && reading_ != Reading::repacked) direct_ = columns();
     if (reading_ == Reading::rows) direct_ -= direct_ % kPanel;
@@ -86,7 +90,7 @@ class Factor {
   // The rows of `sum` have room for whole panels. A caller that repeats a product too large for the
   // cache alternates `backwards`, and so starts with the columns that are still there.
   FXCAST_OUT_OF_LINE void multiply(Rows left, Index rows, const Sum& sum, bool backwards = false,
-                                   const Finish& finish = {}) const {
+                                   const Finish& finish = {}, Upcoming* upcoming = nullptr) const {
     // The left rows stay in L2 while the columns go by.
     constexpr Index kBlockRows = 20 * kTileRows;
     for_pieces(rows, kBlockRows, false, [&](Range block) {
@@ -101,8 +105,9 @@ class Factor {
         if (finish) finish(block, {0, direct_});
       }
       if (panel_count_ == 0) return;
-      with_panel_type(
-          [&](auto type) { by_panels<decltype(type)>(own, block, sum, backwards, finish); });
+      with_panel_type([&](auto type) {
+        by_panels<decltype(type)>(own, block, sum, backwards, finish, upcoming);
+      });
     });
   }
 
@@ -167,8 +172,8 @@ class Factor {
 
   // `left` starts with the first row of `block`.
   template <class T>
-  void by_panels(Rows left, Range block, const Sum& sum, bool backwards,
-                 const Finish& finish) const {
+  void by_panels(Rows left, Range block, const Sum& sum, bool backwards, const Finish& finish,
+                 Upcoming* upcoming) const {
     // Each tile of rows sweeps as many panels as L2 holds with ease, and then its few sums are
     // finished. Finishing after every panel leaves too little to overlap: 2-4% slower on Zen 3.
     constexpr Index kPieceBytes = 128 << 10;
@@ -178,15 +183,19 @@ class Factor {
       const Index width = std::lcm(tile_width(block.size), gates) / gates;
       piece = width * std::max<Index>(1, kPieceBytes / (width * bytes));
     }
+    // One row is bound by its loads, and in a sequence the hardware foresees those from L3.
+    const bool is_one_of_many = block.size == 1 && all_rows_ > 1;
+    const bool is_far = bytes * panel_count_ > (is_one_of_many ? kBytesInL3 : kBytesInL2);
     for_pieces(panel_count_, piece, backwards, [&](Range part) {
       const bool joins = part.end() == panel_count_ && ends_.serve(block.size);
-      const Panels<T> panels{panels_ + part.start * gates, (part.size - joins) * gates, depth()};
+      const Panel* list = panels_ + part.start * gates;
       const Index first = direct_ + part.start * kPanel;
       for_tiles(block.size, kTileRows, [&](Range tile) {
         const Range rows{block.start + tile.start, tile.size};
         if (joins)
           ends_.multiply<T>(left.from(tile.start), rows.size, depth(), sum.from(rows.start));
-        multiply_panels(left.from(tile.start), rows.size, panels, sum.from(rows.start));
+        const Panels<T> panels{list, (part.size - joins) * gates, depth(), is_far && !tile.start};
+        multiply_panels(left.from(tile.start), rows.size, panels, sum.from(rows.start), upcoming);
         if (finish) finish(rows, {first, std::min(part.size * kPanel, columns() - first)});
       });
     });
@@ -258,7 +267,7 @@ class Factor {
   Reading reading_ = Reading::repacked;
   bool in_pairs_ = false;
   Gate* gates_ = nullptr;
-  Index gate_count_ = 0;
+  Index gate_count_ = 0, all_rows_ = 0;
   Index direct_ = 0;  // How many columns of each gate are not read as panels. The rest are listed.
   Panel* panels_ = nullptr;
   Index panel_count_ = 0;  // Of each gate.

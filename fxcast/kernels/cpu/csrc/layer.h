@@ -93,6 +93,12 @@ class Share {
     return own_lines(state[direction], {0, batch()}).slice(1, columns);
   }
 
+  // Its columns of what forward saves, after the hidden state.
+  template <class Cell>
+  Range saved_by() const {
+    return {layer_.output_size() + Cell::kSaved * units.start, Cell::kSaved * units.size};
+  }
+
   // Its columns of a sequence that has the directions side by side.
   Range sequence_outputs() const {
     return {direction * layer_.output_size() + outputs.start, outputs.size};
@@ -133,7 +139,5 @@ FXCAST_OUT_OF_LINE void for_shares(Index threads, const Layer& layer, Callback<c
     body(Share(layer, direction, seat, barrier));
   });
 }
-
-inline Rows rows_of(const Matrix& matrix) { return {matrix.as<float>(), matrix.stride[0]}; }
 
 }  // namespace fxcast

@@ -27,36 +27,53 @@ struct Product {
 
 // With few rows the time goes to reading `right`, so it is read once, where it lies.
 inline void multiply_few_rows(const Product& product) {
-  const auto [rows, depth] = product.left.size;
+  const Index rows = product.left.size[0], depth = product.left.size[1];
+  const Weight& right = product.right;
   Scratch scratch;
   Rows left = scratch.rows(rows, depth), sums = scratch.rows(rows, product.result.size[1]);
   widen(product.left, left);
-  Factor({product.right}, rows, scratch)
-      .multiply(left, rows, {sums, product.widened_bias(scratch)});
+  const Sum sum{sums, product.widened_bias(scratch)};
+  auto multiply = [&](Index first, Index size, Index count) {
+    Gate runs[kMostStreams];
+    for (Index i = 0; i < count; ++i, first += size)
+      runs[i] = {right.slice(1, {first, size}), first};
+    if (size) Factor(runs, count, rows, scratch).multiply(left, rows, sum);
+  };
+  // Each panel of a tile comes from its own run of them, because memory serves a few long streams a
+  // fifth faster than many short ones.
+  const bool is_far = choose_reading(right, rows) == Reading::panels && right.bytes() > kBytesInL2;
+  const Index streams = std::min(tile_width(rows), kMostStreams);
+  const Index run = is_far ? right.size[1] / (streams * kPanel) * kPanel : 0;
+  if (run) multiply(0, run, streams);
+  multiply(streams * run, right.size[1] - streams * run, 1);
   narrow(sums, product.result);
 }
 
-// A block of `right`, as floats or pairs, fills half of a 512 KiB L2. A tile of `left` stays in L1.
-constexpr Index kBlockSteps = 256, kBlockColumns = 256;
+// A block of `right`, as floats or pairs, leaves room in L2 for the strips that pass by. A CPU with
+// AVX-512 has 1 MiB or more, and others may have half that.
+constexpr Index kBlockSteps = 256, kBlockColumns = kLanes == kPanel ? 704 : 256;
 // Enough rows that packing a block costs about 1% of multiplying by it.
 constexpr Index kBlockRows = 1024;
-// The rows of `left` that are widened together: whole cache lines, if it is transposed.
+// The rows of `left` that are packed together: whole cache lines, if it is transposed.
 constexpr Index kStripRows = 16 * kTileRows;
 
 inline bool is_transposed(const Matrix& left) { return left.stride[0] == 1 && left.stride[1] != 1; }
 
-// Packs a transposed strip as `[tiles][steps][kTileRows]`, with `kTileGap` floats after each tile.
-// Stores are whole vectors, whose excess the next one overwrites.
-constexpr Index kTileGap = kCacheLine / sizeof(float);
+// The floats from one group of `PackedRows` to the next. Stores are whole vectors, whose excess the
+// next one overwrites, so a cache line follows each group.
+template <class T>
+constexpr Index group_size(Index depth) {
+  return ceil_div(depth, kStep<T>) * kGroupRows + kCacheLine / sizeof(float);
+}
 
 template <class From, class To>
 void pack_transposed(const Matrix& left, Range strip, float* to) {
-  constexpr Index kSpan = round_up(kTileRows, kLanes), kAhead = 8;
+  constexpr Index kSpan = round_up(kGroupRows, kLanes), kAhead = 8;
   const Index rows = left.size[0], depth = left.size[1], stride = left.stride[1];
-  const Index tile = ceil_div(depth, kStep<To>) * kTileRows + kTileGap;
+  const Index group = group_size<To>(depth);
   for (Index k = 0; k < depth; k += kStep<To>) {
     const From* from = left.as<From>() + k * stride;
-    float* target = to + k / kStep<To> * kTileRows;
+    float* target = to + k / kStep<To> * kGroupRows;
     auto copy = [&](Index row, Lanes at) __attribute__((always_inline)) {
       store_step((To*)(target + at.start), depth - k, 0, 0,
                  [&](Index next) { return at.load(from + next * stride + row); });
@@ -64,37 +81,43 @@ void pack_transposed(const Matrix& left, Range strip, float* to) {
     for (Index later = k + kAhead; later < std::min(k + kAhead + kStep<To>, depth); ++later)
       prefetch(slice(left.select(1, later), strip));
     Index row = strip.start;
-    for (; row < strip.end() && row + kSpan <= rows; row += kTileRows, target += tile)
+    for (; row < strip.end() && row + kSpan <= rows; row += kGroupRows, target += group)
       for (Index i = 0; i < kSpan; i += kLanes) copy(row, {i, kLanes});
-    for (; row < strip.end(); row += kTileRows, target += tile)
+    for (; row < strip.end(); row += kGroupRows, target += group)
       for (Index i = 0; i < kSpan; i += kLanes)
         copy(row, {i, std::clamp<Index>(rows - row - i, 0, kLanes)});
   }
 }
 
+// The rows of `left` as a tile reads them: where they lie, or in `room`.
+template <class T>
+Rows as_tile(const Matrix& left, Rows room) {
+  const bool is_wide = left.dtype == Dtype::float32 && left.stride[1] == 1;
+  if (!is_wide) widen(left, room);
+  const Rows wide = is_wide ? rows_of(left) : room;
+  if (!kIsPaired<T>) return wide;
+  for (Index row = 0; row < left.size[0]; ++row) round_to_pairs(wide[row], left.size[1], room[row]);
+  return room;
+}
+
 // Multiplies the rows `strip` of `left`, packing them in `room`.
 template <class T>
 void multiply_strip(const Matrix& left, Range strip, const Panels<T>& panels, const Sum& sum,
-                    Rows room) {
-  const Index depth = left.size[1], tiles = ceil_div(strip.size, kTileRows);
+                    Rows room, Upcoming& upcoming) {
   if (is_transposed(left)) {
     with_type(left.dtype,
               [&](auto type) { pack_transposed<decltype(type), T>(left, strip, room.data); });
   }
-  for (Index tile = 0; tile < tiles; ++tile) {
-    const Index first = strip.start + tile * kTileRows;
-    const Index height = std::min(kTileRows, strip.end() - first);
-    if (is_transposed(left)) {
-      PackedRows packed{room.data + tile * (ceil_div(depth, kStep<T>) * kTileRows + kTileGap)};
-      multiply_panels(packed, height, panels, sum.from(first));
-    } else {
-      const Index end = first + height;
-      const Matrix next = left.slice(0, {end, std::min(kTileRows, left.size[0] - end)});
-      widen(left.slice(0, {first, height}), room);
-      for (Index row = 0; kIsPaired<T> && row < height; ++row)
-        round_to_pairs(room[row], depth, room[row]);
-      multiply_panels(room, height, panels, sum.from(first), &next);
-    }
+  for (Index row = 0; row < strip.size; row += kTileRows) {
+    const Range tile{strip.start + row, std::min(kTileRows, strip.size - row)};
+    auto multiply = [&](auto rows) {
+      multiply_panels(rows, tile.size, panels, sum.from(tile.start), &upcoming);
+    };
+    const Index group = row / kGroupRows * group_size<T>(left.size[1]);
+    if (is_transposed(left))
+      multiply(PackedRows{room.data + group + row % kGroupRows});
+    else
+      multiply(as_tile<T>(left.slice(0, tile), room));
   }
 }
 
@@ -102,7 +125,7 @@ void multiply_strip(const Matrix& left, Range strip, const Panels<T>& panels, co
 template <class T>
 void multiply_block(const Product& product, bool has_neighbours) {
   constexpr Index kBlockDepth = kStep<T> * kBlockSteps;
-  const auto [rows, columns] = product.result.size;
+  const Index rows = product.result.size[0], columns = product.result.size[1];
   const Index depth = product.left.size[1], count = ceil_div(columns, kPanel);
   const Index layers = std::max<Index>(1, ceil_div(depth, kBlockDepth));
   const bool in_place = product.result.dtype == Dtype::float32 && columns % kPanel == 0 &&
@@ -111,9 +134,11 @@ void multiply_block(const Product& product, bool has_neighbours) {
   T* packed = scratch.allocate<T>(count * panel_size<T>(kBlockDepth));
   Panel* list = scratch.allocate<Panel>(count);
   Rows room = scratch.rows(kStripRows, kBlockDepth);
-  Sum sum{in_place ? Rows{product.result.as<float>(), product.result.stride[0]}
-                   : scratch.rows(rows, columns),
+  Sum sum{in_place ? rows_of(product.result) : scratch.rows(rows, columns),
           product.widened_bias(scratch)};
+  auto strip_of = [&](Range part, Index first) {
+    return product.left.slice(1, part).slice(0, {first, std::min(kStripRows, rows - first)});
+  };
   for (Index layer = 0; layer < layers; ++layer, sum.start = sum.result) {
     Range part = split(depth, layers, layer, kPanel);
     with_type(product.right.dtype, [&](auto type) {
@@ -122,8 +147,17 @@ void multiply_block(const Product& product, bool has_neighbours) {
     for (Index i = 0; i < count; ++i) list[i] = {packed + i * panel_size<T>(part.size), i * kPanel};
     for (Index first = 0; first < rows; first += kStripRows) {
       Range strip{first, std::min(kStripRows, rows - first)};
+      Upcoming upcoming;
+      if (strip.end() < rows) {
+        upcoming.add(strip_of(part, strip.end()));
+      } else if (layer + 1 < layers) {
+        const Range next = split(depth, layers, layer + 1, kPanel);
+        upcoming.add(strip_of(next, 0));
+        if (product.right.is_strided()) upcoming.add(product.right.slice(0, next).as_matrix());
+      }
+      if (layer + 1 == layers && !in_place) upcoming.add(product.result.slice(0, strip));
       multiply_strip(product.left.slice(1, part), strip, Panels<T>{list, count, part.size}, sum,
-                     room);
+                     room, upcoming);
       if (in_place || layer + 1 < layers) continue;
       narrow(sum.result.from(first), product.result.slice(0, strip));
     }
@@ -154,9 +188,12 @@ inline void matmul(Index threads, const Product& product) {
     else
       ++across;
   }
+  // Whole tiles, unless that would leave the threads unequal shares.
+  constexpr Index kTileColumns = tile_width(kTileRows) * kPanel;
+  const Index unit = few_rows || columns < 4 * kTileColumns * across ? kPanel : kTileColumns;
   for_tasks(threads, wanted, down * across, [&](Index task) {
     Product part = product.part(split(rows, down, task % down, kTileRows),
-                                split(columns, across, task / down, kPanel));
+                                split(columns, across, task / down, unit));
     if (part.result.size[0] == 0 || part.result.size[1] == 0) return;
     if (few_rows) return multiply_few_rows(part);
     const bool has_neighbours = across > 1 && down < wanted;

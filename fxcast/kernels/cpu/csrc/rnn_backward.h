@@ -69,6 +69,25 @@ class BackwardShare {
     return share_.step_rows(rows_of(grads[share_.direction]), turn);
   }
 
+  Rows saved_rows(Index turn) const {
+    const Rows all = rows_of(io_.saved[share_.direction]);
+    return share_.step_rows(all, turn).from(0, share_.saved_by<Cell>().start);
+  }
+
+  // All that a step reads and writes before its product.
+  void foresee(Index turn, Upcoming& upcoming) const {
+    const Index rows = share_.rows(turn);
+    upcoming.add(share_.lines(io_.grad_output, turn).slice(1, share_.sequence_outputs()));
+    upcoming.add(as_matrix(saved_rows(turn), rows, share_.saved_by<Cell>().size));
+    for (Index bias = 0; bias < kBiases; ++bias) {
+      const Rows grads = step_rows(bias ? io_.grad_from_hidden : io_.grad_from_input, turn);
+      for (Index gate = 0; gate < Cell::kGates; ++gate) {
+        const Rows own = grads.from(0, gate * layer_.hidden_size() + share_.units.start);
+        upcoming.add(as_matrix(own, rows, share_.units.size));
+      }
+    }
+  }
+
   void step(Index turn) {
     const Index rows = share_.rows(turn), first = share_.units.start;
     accumulate(share_.lines(io_.grad_output, turn).slice(1, share_.sequence_outputs()), hidden_);
@@ -79,25 +98,27 @@ class BackwardShare {
       share_.barrier.will_read(projected, rows, layer_.output_size());
       to_unprojected_.multiply(projected, rows, {unprojected_, {}});
     }
-    Rows saved = share_.step_rows(rows_of(io_.saved[share_.direction]), turn);
+    Rows saved = saved_rows(turn);
     Rows from_input = step_rows(io_.grad_from_input, turn);
     Rows from_hidden = step_rows(io_.grad_from_hidden, turn);
     for (Index start = 0; start < rows; start += BiasSums::kMostRows) {
       const Range some{start, std::min(BiasSums::kMostRows, rows - start)};
       for (Index row = start; row < some.end(); ++row)
-        differentiate(saved[row] + layer_.output_size() + Cell::kSaved * first, unprojected_[row],
-                      carried_[row], from_input[row] + first, from_hidden[row] + first);
+        differentiate(saved[row], unprojected_[row], carried_[row], from_input[row] + first,
+                      from_hidden[row] + first);
       for (Index bias = 0; bias < kBiases && !io_.grad_biases.empty(); ++bias)
         biases_[bias].add((bias ? from_hidden : from_input).from(start, first), some.size,
                           layer_.hidden_size());
     }
     share_.barrier.meet();
     share_.barrier.will_read(from_hidden, rows, Cell::kGates * layer_.hidden_size());
+    Upcoming upcoming;
+    if (rows > 1 && turn) foresee(turn - 1, upcoming);
     const bool backwards = turn % 2;
     for (Index i = 0; i < parts_; ++i) {
       const Index part = backwards ? parts_ - 1 - i : i;
       to_hidden_[part].multiply(from_hidden.from(0, part * layer_.hidden_size()), rows,
-                                {hidden_, i ? hidden_ : Rows{}}, backwards);
+                                {hidden_, i ? hidden_ : Rows{}}, backwards, {}, &upcoming);
     }
   }
 

@@ -91,15 +91,27 @@ class ForwardShare {
     return turn;
   }
 
+  Rows saved_rows(Index turn) const {
+    return io_.saved ? share_.step_rows(rows_of(io_.saved[share_.direction]), turn) : Rows{};
+  }
+
+  // What follows this step's product in the caller's memory: results, and inputs a chunk ahead.
+  void foresee(Index turn, Upcoming& upcoming) const {
+    upcoming.add(share_.lines(io_.output, turn).slice(1, share_.sequence_outputs()));
+    if (const Index rows = share_.rows(turn + 1); rows && io_.saved)
+      for (Range part : {share_.outputs, share_.saved_by<Cell>()})
+        upcoming.add(as_matrix(saved_rows(turn + 1).from(0, part.start), rows, part.size));
+    if (const Index later = turn + chunk_rows_ / share_.batch(); share_.rows(later))
+      upcoming.add(share_.lines(io_.input, later));
+  }
+
   void step(Index turn, Rows sums) {
     const Index rows = share_.rows(turn), continuing = share_.rows(turn + 1);
     const Rows hidden = hidden_[turn % 2], next = hidden_[1 - turn % 2];
     const Range outputs = share_.outputs;
     const Rows results = (layer_.projects() ? unprojected_ : next).from(0, share_.units.start);
-    const Rows saved =
-        io_.saved ? share_.step_rows(rows_of(io_.saved[share_.direction]), turn) : Rows{};
-    const Rows saved_by_cell =
-        saved.from(0, layer_.output_size() + Cell::kSaved * share_.units.start);
+    const Rows saved = saved_rows(turn),
+               saved_by_cell = saved.from(0, share_.saved_by<Cell>().start);
     auto apply_cell = [&](Range tile, Range units) {
       if (!saved.data) return activate<0>({sums, results}, tile, units);
       activate<Cell::kSaved>({sums, results, saved_by_cell}, tile, units);
@@ -110,7 +122,9 @@ class ForwardShare {
     barrier.will_write(results, rows, share_.units.size);
     // A store that misses the cache would delay the arrival.
     if (saved.data) barrier.will_write(saved_by_cell, rows, Cell::kSaved * share_.units.size);
-    from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, apply_cell);
+    Upcoming upcoming;
+    if (rows > 1) foresee(turn, upcoming);
+    from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, apply_cell, &upcoming);
     barrier.arrive();
     if (saved.data)
       copy(hidden.from(0, outputs.start), rows, outputs.size, saved.from(0, outputs.start));

@@ -132,6 +132,8 @@ inline Matrix as_row(const Line& line) {
 inline void widen(const Line& line, float* to) { widen(as_row(line), {to}); }
 inline void narrow(float* from, const Line& line) { narrow({from}, as_row(line)); }
 
+inline Rows rows_of(const Matrix& matrix) { return {matrix.as<float>(), matrix.stride[0]}; }
+
 inline Matrix as_matrix(Rows all, Index rows, Index columns) {
   return {reinterpret_cast<char*>(all.data), Dtype::float32, {rows, columns}, {all.stride, 1}};
 }

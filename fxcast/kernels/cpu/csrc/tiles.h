@@ -2,14 +2,8 @@
 #pragma once
 
 #include "shuffles.h"
+#include "upcoming.h"
 #include "weight.h"
-
-// The steps of AVX-512's tiles are long enough as they are, and unrolling is slow to compile.
-#ifdef __AVX512F__
-#define FXCAST_UNROLL_DEPTH
-#else
-#define FXCAST_UNROLL_DEPTH _Pragma("GCC unroll 4")
-#endif
 
 namespace fxcast {
 
@@ -20,14 +14,17 @@ constexpr Index kDotRows = 4;
 
 // Each layout of an operand is a type, so that the inner loop has its strides as constants.
 
-// A left operand as `[steps][kTileRows]` floats, or pairs. The other kind is `Rows`.
+// A left operand as `[steps][kGroupRows]` floats, or pairs. The other kind is `Rows`. On AVX-512
+// several tiles share a group, so that it is packed in whole vectors.
+constexpr Index kGroupRows = kLanes == kPanel ? 8 * kTileRows : kTileRows;
+
 struct PackedRows {
   const float* data;
 };
 
 FXCAST_INLINE const float* element(Rows left, Index row, Index step) { return left[row] + step; }
 FXCAST_INLINE const float* element(PackedRows left, Index row, Index step) {
-  return left.data + step * kTileRows + row;
+  return left.data + step * kGroupRows + row;
 }
 
 // Where a panel lies, and the first column of its sums.
@@ -43,19 +40,20 @@ struct Panels {
   static constexpr bool kIsPacked = true;
   const Panel* list;
   Index count, depth;
+  bool is_far = false;  // Whether they come from beyond L2.
 
   const T* start(Index panel) const { return static_cast<const T*>(list[panel].data); }
   Index column(Index panel) const { return list[panel].column; }
   Index stride() const { return kStep<T> * kPanel; }
   Index ahead() const { return 2048 / sizeof(T); }  // To an element that is worth prefetching.
-  Panels slice(Range range) const { return {list + range.start, range.size, depth}; }
+  Panels slice(Range range) const { return {list + range.start, range.size, depth, is_far}; }
 };
 
 // A right operand as `[depth][columns]`, of which the next `depth` rows will be read next.
 template <class T>
 struct Strip {
   using Element = T;
-  static constexpr bool kIsPacked = false;
+  static constexpr bool kIsPacked = false, is_far = true;
   const T* data;
   Index first, count, depth, row_stride;
 
@@ -91,11 +89,38 @@ FXCAST_INLINE float* stepped(float* line, Index stride) {
   return line;
 }
 
-// `Height` rows times all the panels, `Width` at a time. The rows of `upcoming` are prefetched
-// a few to a panel, so that the wait for them overlaps the arithmetic.
+// Calls `body` for each step of a tile, and asks for as much of `upcoming`. One row is bound by its
+// loads, and has none to spare.
+template <Index Height, class Body>
+FXCAST_INLINE void for_steps(Index steps, Upcoming* upcoming, Body body) {
+  auto take = [&](Index done) { return upcoming ? upcoming->take(steps - done) : Upcoming::Run{}; };
+  if constexpr (kLanes < kPanel) {
+    // These steps are too short to take another instruction.
+    for (Index done = 0; Height > 1;) {
+      const Upcoming::Run run = take(done);
+      if (run.steps == 0) break;
+      prefetch(run.data, run.steps * Upcoming::kStepBytes);
+      done += run.steps;
+    }
+    _Pragma("GCC unroll 4") for (Index step = 0; step < steps; ++step) body(step);
+  } else if constexpr (Height == 1) {
+    for (Index step = 0; step < steps; ++step) body(step);
+  } else {
+    for (Index step = 0; step < steps;) {
+      // With nothing left to ask for, one line over and over costs less than a second loop.
+      const Upcoming::Run run = take(step);
+      const char* next = run.steps ? run.data : reinterpret_cast<const char*>(&kElementSizes);
+      const Index end = run.steps ? step + run.steps : steps;
+      const Index advance = run.steps ? Upcoming::kStepBytes : 0;
+      for (; step < end; ++step, next += advance) __builtin_prefetch(next), body(step);
+    }
+  }
+}
+
+// `Height` rows times all the panels, `Width` at a time.
 template <Index Height, Index Width, class Left, class Right>
 FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, const Sum& into,
-                                    const Matrix* upcoming) {
+                                    Upcoming* upcoming) {
   using T = typename Right::Element;
   const Right right = all.slice(panels);
   // Field by field, for the reason that `View::slice` gives.
@@ -104,15 +129,13 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
   constexpr Index kPerPanel = kTileColumns / kLanes, kVectors = kPerPanel * Width;
   // How many vectors of the right operand are in registers at once. Three rows hold their own.
   constexpr Index kHeld = kLanes == kPanel ? kVectors : Height == 3 ? 1 : kPerPanel;
-  // One row is bound by its loads, and the hardware foresees packed panels.
-  constexpr bool kPrefetches = Height > 1 || !Right::kIsPacked;
+  // Prefetching from L2 costs Zen 5 3-7%. On Zen 3 it pays, unless one row is bound by its loads.
+  const bool prefetches = kLanes == kPanel ? right.is_far : Height > 1 || !Right::kIsPacked;
   // Short vectors take a panel in several passes.
   constexpr Index kPasses = kPanel / kTileColumns;
   const Index steps = ceil_div(right.depth, kStep<T>);
   for (Index pass = 0, passes = right.count / Width * kPasses; pass < passes; ++pass) {
     const Index panel = pass / kPasses * Width, lane = pass % kPasses * kTileColumns;
-    for (Index row = pass; upcoming && row < upcoming->size[0]; row += passes)
-      prefetch((*upcoming)[row]);
     auto column = [&](Index v) {
       return right.column(panel + v / kPerPanel) + lane + v % kPerPanel * kLanes;
     };
@@ -128,15 +151,16 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
         sums[row][v] = Vector{};
       }
     }
-    FXCAST_UNROLL_DEPTH
-    for (Index step = 0; step < steps; ++step) {
+    auto add = [&](Index step) __attribute__((always_inline)) {
+      FXCAST_UNROLL
+      for (Index i = 0; i < Width; ++i)
+        if (prefetches) __builtin_prefetch(starts[i] + step * right.stride() + right.ahead());
       FXCAST_UNROLL
       for (Index first = 0; first < kVectors; first += kHeld) {
         decltype(load(starts[0])) weights[kHeld];
         FXCAST_UNROLL
         for (Index i = 0, v = first; i < kHeld; ++i, ++v) {
           const T* from = starts[v / kPerPanel] + step * right.stride();
-          if (kPrefetches && v % kPerPanel == 0) __builtin_prefetch(from + right.ahead());
           weights[i] = load(from + v % kPerPanel * kStep<T> * kLanes);
           if (Height > 1) weights[i] = held(weights[i]);
         }
@@ -148,7 +172,8 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
             sums[row][first + i] = multiply_add(factor, weights[i], sums[row][first + i]);
         }
       }
-    }
+    };
+    for_steps<Height>(steps, upcoming, add);
     auto for_sums = [&](Rows rows, auto body) __attribute__((always_inline)) {
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; v += kPerPanel) {
@@ -171,19 +196,22 @@ constexpr Index tile_width(Index rows) {
   return rows == 1 ? 4 : rows <= 3 ? 2 : 1;
 }
 
+// How many panels are best read at once from memory.
+constexpr Index kMostStreams = 4;
+
 // Up to `kTileRows` rows times all the panels.
 template <class Left, class Right>
 void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
-                     const Matrix* upcoming = nullptr) {
+                     Upcoming* upcoming = nullptr) {
   with_constant<kTileRows>(rows, [&](auto height) {
     constexpr Index kHeight = decltype(height)::value;
     // Each shape of tile costs compile time, so the rare operands get few of them. Packed rows fall
     // short only in the last tile of a large product.
     constexpr bool kIsLast = std::is_same_v<Left, PackedRows> && kHeight < kTileRows;
     constexpr Index kWidth = kIsLast ? 1 : tile_width(kHeight);
-    auto tiles = [&](auto width, Range panels, const Matrix* ahead = nullptr) {
+    auto tiles = [&](auto width, Range panels) {
       if (panels.size)
-        panel_tiles<kHeight, decltype(width)::value>(left, right, panels, sum, ahead);
+        panel_tiles<kHeight, decltype(width)::value>(left, right, panels, sum, upcoming);
     };
     auto remainder = [&](Range panels) {
       if constexpr (Right::kIsPacked)
@@ -191,11 +219,18 @@ void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
       else
         tiles(std::integral_constant<Index, 1>{}, panels);
     };
+    if constexpr (kWidth > kMostStreams && Right::kIsPacked) {
+      if (right.is_far) {
+        const Index whole = right.count / kMostStreams * kMostStreams;
+        tiles(std::integral_constant<Index, kMostStreams>{}, {0, whole});
+        return remainder({whole, right.count - whole});
+      }
+    }
     // A narrow tile waits for its own sums, so five panels run faster as 3 + 2 than as 4 + 1.
     const Index rest = right.count % kWidth;
     const bool lends = Right::kIsPacked && right.count > kWidth && rest && 2 * rest < kWidth;
     const Index whole = right.count - rest - lends * kWidth, early = lends * (kWidth + rest) / 2;
-    tiles(std::integral_constant<Index, kWidth>{}, {0, whole}, upcoming);
+    tiles(std::integral_constant<Index, kWidth>{}, {0, whole});
     remainder({whole, early});
     remainder({whole + early, right.count - whole - early});
   });

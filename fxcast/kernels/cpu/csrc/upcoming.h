@@ -1,0 +1,57 @@
+// Memory that will be needed after a product. A tile asks for a little of it in each step, so that
+// the wait overlaps the arithmetic. Asked for all at once, it would stall the core.
+#pragma once
+
+#include "tensor.h"
+
+namespace fxcast {
+
+class Upcoming {
+ public:
+  // About what memory delivers to one core in that time.
+  static constexpr Index kStepBytes = kLanes == 16 ? 32 : 8;
+
+  // Bytes that lie together, and how many steps it takes to ask for them.
+  struct Run {
+    const char* data;
+    Index steps;
+  };
+
+  // This is only a hint, so a matrix that is contiguous along neither side is left out.
+  FXCAST_OUT_OF_LINE void add(const Matrix& matrix) {
+    const int along = matrix.stride[1] == 1;
+    if (matrix.stride[along] != 1 || !matrix.size[0] || !matrix.size[1] || end_ == kMost) return;
+    const Index size = element_size(matrix.dtype);
+    Index runs = matrix.size[!along], length = matrix.size[along];
+    if (matrix.stride[!along] == length) length *= runs, runs = 1;
+    blocks_[end_++] = {
+        {matrix.data, ceil_div(length * size, kStepBytes)}, runs, matrix.stride[!along] * size};
+  }
+
+  // Up to `steps` of the next run; or none, when all have been taken.
+  FXCAST_INLINE Run take(Index steps) {
+    if (rest_.steps == 0 && next_ < end_) {
+      Block& block = blocks_[next_];
+      rest_ = block.first;
+      block.first.data += block.stride;
+      next_ += --block.runs == 0;
+    }
+    const Run run{rest_.data, std::min(steps, rest_.steps)};
+    rest_ = {run.data + run.steps * kStepBytes, rest_.steps - run.steps};
+    return run;
+  }
+
+ private:
+  static constexpr Index kMost = 10;
+
+  struct Block {
+    Run first;
+    Index runs, stride;
+  };
+
+  Block blocks_[kMost];
+  Index next_ = 0, end_ = 0;
+  Run rest_{};
+};
+
+}  // namespace fxcast
