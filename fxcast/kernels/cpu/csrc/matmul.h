@@ -27,25 +27,12 @@ struct Product {
 
 // With few rows the time goes to reading `right`, so it is read once, where it lies.
 inline void multiply_few_rows(const Product& product) {
-  const Index rows = product.left.size[0], depth = product.left.size[1];
-  const Weight& right = product.right;
+  const auto [rows, depth] = product.left.size;
   Scratch scratch;
   Rows left = scratch.rows(rows, depth), sums = scratch.rows(rows, product.result.size[1]);
   widen(product.left, left);
-  const Sum sum{sums, product.widened_bias(scratch)};
-  auto multiply = [&](Index first, Index size, Index count) {
-    Gate runs[kMostStreams];
-    for (Index i = 0; i < count; ++i, first += size)
-      runs[i] = {right.slice(1, {first, size}), first};
-    if (size) Factor(runs, count, rows, scratch).multiply(left, rows, sum);
-  };
-  // Each panel of a tile comes from its own run of them, because memory serves a few long streams a
-  // fifth faster than many short ones.
-  const bool is_far = choose_reading(right, rows) == Reading::panels && right.bytes() > kBytesInL2;
-  const Index streams = std::min(tile_width(rows), kMostStreams);
-  const Index run = is_far ? right.size[1] / (streams * kPanel) * kPanel : 0;
-  if (run) multiply(0, run, streams);
-  multiply(streams * run, right.size[1] - streams * run, 1);
+  Factor({product.right}, rows, scratch)
+      .multiply(left, rows, {sums, product.widened_bias(scratch)});
   narrow(sums, product.result);
 }
 

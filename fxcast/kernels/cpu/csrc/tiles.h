@@ -41,12 +41,13 @@ struct Panels {
   const Panel* list;
   Index count, depth;
   bool is_far = false;  // Whether they come from beyond L2.
+  Index gates = 1;      // That take turns in the list.
 
   const T* start(Index panel) const { return static_cast<const T*>(list[panel].data); }
   Index column(Index panel) const { return list[panel].column; }
   Index stride() const { return kStep<T> * kPanel; }
   Index ahead() const { return 2048 / sizeof(T); }  // To an element that is worth prefetching.
-  Panels slice(Range range) const { return {list + range.start, range.size, depth, is_far}; }
+  Panels slice(Range range) const { return {list + range.start, range.size, depth, is_far, gates}; }
 };
 
 // A right operand as `[depth][columns]`, of which the next `depth` rows will be read next.
@@ -89,8 +90,18 @@ FXCAST_INLINE float* stepped(float* line, Index stride) {
   return line;
 }
 
-// Calls `body` for each step of a tile, and asks for as much of `upcoming`. One row is bound by its
-// loads, and has none to spare.
+// How many panels a tile takes, so that it has enough independent sums to hide their latency.
+constexpr Index tile_width(Index rows) {
+  if (kLanes == kPanel) return 4;
+  return rows == 1 ? 4 : rows <= 3 ? 2 : 1;
+}
+
+// One row of AVX-512 has too few even so, and keeps several for each column, which the steps add to
+// in turn. More panels would be more streams to load.
+constexpr Index tile_parts(Index rows) { return kLanes == kPanel && rows == 1 ? 4 : 1; }
+
+// Calls `body(step, part)` for each step of a tile, and asks for as much of `upcoming`. One row is
+// bound by its loads, and has none to spare.
 template <Index Height, class Body>
 FXCAST_INLINE void for_steps(Index steps, Upcoming* upcoming, Body body) {
   auto take = [&](Index done) { return upcoming ? upcoming->take(steps - done) : Upcoming::Run{}; };
@@ -102,9 +113,15 @@ FXCAST_INLINE void for_steps(Index steps, Upcoming* upcoming, Body body) {
       prefetch(run.data, run.steps * Upcoming::kStepBytes);
       done += run.steps;
     }
-    _Pragma("GCC unroll 4") for (Index step = 0; step < steps; ++step) body(step);
+    _Pragma("GCC unroll 4") for (Index step = 0; step < steps; ++step) body(step, 0);
   } else if constexpr (Height == 1) {
-    for (Index step = 0; step < steps; ++step) body(step);
+    constexpr Index kParts = tile_parts(Height);
+    Index step = 0;
+    for (; step + kParts <= steps; step += kParts) {
+      FXCAST_UNROLL
+      for (Index part = 0; part < kParts; ++part) body(step + part, part);
+    }
+    for (; step < steps; ++step) body(step, 0);
   } else {
     for (Index step = 0; step < steps;) {
       // With nothing left to ask for, one line over and over costs less than a second loop.
@@ -112,7 +129,7 @@ FXCAST_INLINE void for_steps(Index steps, Upcoming* upcoming, Body body) {
       const char* next = run.steps ? run.data : reinterpret_cast<const char*>(&kElementSizes);
       const Index end = run.steps ? step + run.steps : steps;
       const Index advance = run.steps ? Upcoming::kStepBytes : 0;
-      for (; step < end; ++step, next += advance) __builtin_prefetch(next), body(step);
+      for (; step < end; ++step, next += advance) __builtin_prefetch(next), body(step, 0);
     }
   }
 }
@@ -131,6 +148,7 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
   constexpr Index kHeld = kLanes == kPanel ? kVectors : Height == 3 ? 1 : kPerPanel;
   // Prefetching from L2 costs Zen 5 3-7%. On Zen 3 it pays, unless one row is bound by its loads.
   const bool prefetches = kLanes == kPanel ? right.is_far : Height > 1 || !Right::kIsPacked;
+  constexpr Index kParts = tile_parts(Height);
   // Short vectors take a panel in several passes.
   constexpr Index kPasses = kPanel / kTileColumns;
   const Index steps = ceil_div(right.depth, kStep<T>);
@@ -142,19 +160,19 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
     const T* starts[Width];
     FXCAST_UNROLL
     for (Index i = 0; i < Width; ++i) starts[i] = right.start(panel + i) + kStep<T> * lane;
-    Vector sums[Height][kVectors];
+    Vector sums[Height * kParts][kVectors] = {};
     FXCAST_UNROLL
     for (Index row = 0; row < Height; ++row) {
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; ++v) {
         if (v % kPerPanel == 0) __builtin_prefetch(sum.result[row] + column(v) + kTileColumns - 1);
-        sums[row][v] = Vector{};
       }
     }
-    auto add = [&](Index step) __attribute__((always_inline)) {
+    auto add = [&](Index step, Index part) __attribute__((always_inline)) {
       FXCAST_UNROLL
       for (Index i = 0; i < Width; ++i)
-        if (prefetches) __builtin_prefetch(starts[i] + step * right.stride() + right.ahead());
+        if (prefetches && part * right.stride() * sizeof(T) % kCacheLine == 0)
+          __builtin_prefetch(starts[i] + step * right.stride() + right.ahead());
       FXCAST_UNROLL
       for (Index first = 0; first < kVectors; first += kHeld) {
         decltype(load(starts[0])) weights[kHeld];
@@ -169,11 +187,15 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
           const auto factor = broadcast<T>(element(left, row, step));
           FXCAST_UNROLL
           for (Index i = 0; i < kHeld; ++i)
-            sums[row][first + i] = multiply_add(factor, weights[i], sums[row][first + i]);
+            sums[row + part][first + i] =
+                multiply_add(factor, weights[i], sums[row + part][first + i]);
         }
       }
     };
     for_steps<Height>(steps, upcoming, add);
+    FXCAST_UNROLL
+    for (Index i = kVectors; i < kParts * kVectors; ++i)
+      sums[0][i % kVectors] += sums[i / kVectors][i % kVectors];
     auto for_sums = [&](Rows rows, auto body) __attribute__((always_inline)) {
       FXCAST_UNROLL
       for (Index v = 0; v < kVectors; v += kPerPanel) {
@@ -189,15 +211,6 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
     for_sums(sum.result, [](float* at, Vector own) { store(at, own); });
   }
 }
-
-// How many panels a tile takes, so that it has enough independent sums to hide their latency.
-constexpr Index tile_width(Index rows) {
-  if (kLanes == kPanel) return rows == 1 ? 8 : 4;
-  return rows == 1 ? 4 : rows <= 3 ? 2 : 1;
-}
-
-// How many panels are best read at once from memory.
-constexpr Index kMostStreams = 4;
 
 // Up to `kTileRows` rows times all the panels.
 template <class Left, class Right>
@@ -219,13 +232,9 @@ void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
       else
         tiles(std::integral_constant<Index, 1>{}, panels);
     };
-    if constexpr (kWidth > kMostStreams && Right::kIsPacked) {
-      if (right.is_far) {
-        const Index whole = right.count / kMostStreams * kMostStreams;
-        tiles(std::integral_constant<Index, kMostStreams>{}, {0, whole});
-        return remainder({whole, right.count - whole});
-      }
-    }
+    // One row is bound by its loads, so it reads each gate of a GRU as one stream.
+    if constexpr (kHeight == 1 && kLanes == kPanel && Right::kIsPacked)
+      if (right.gates == 3) return tiles(std::integral_constant<Index, 3>{}, {0, right.count});
     // A narrow tile waits for its own sums, so five panels run faster as 3 + 2 than as 4 + 1.
     const Index rest = right.count % kWidth;
     const bool lends = Right::kIsPacked && right.count > kWidth && rest && 2 * rest < kWidth;

@@ -62,7 +62,6 @@ struct Weight {
 
   bool is_strided() const { return jump[0] == kPanel * stride[0] && jump[1] == kPanel * stride[1]; }
   Matrix as_matrix() const { return {data, dtype, {size[0], size[1]}, {stride[0], stride[1]}}; }
-  Index bytes() const { return size[0] * size[1] * element_size(dtype); }
   bool has_pairs() const { return is_paired[0] || is_paired[1]; }
 
   // Whether it lies as panels of bfloat16 pairs, whose depth is the side `dim`.
