@@ -188,7 +188,7 @@ class Factor {
                  Upcoming* upcoming) const {
     // Each tile of rows sweeps as many panels as L2 holds with ease, and then its few sums are
     // finished. Finishing after every panel leaves too little to overlap: 2-4% slower on Zen 3.
-    constexpr Index kPieceBytes = 128 << 10;
+    constexpr Index kPieceBytes = kLanes == kPanel ? 384 << 10 : 128 << 10;
     const Index gates = gate_count_, bytes = gates * kPanel * sizeof(T) * (depth() + 1);
     Index piece = panel_count_;
     if (piece * bytes > kPieceBytes) {
