@@ -15,7 +15,6 @@ import torch
 
 from benchmarks.timing import Effort, Step, seconds
 from fxcast.kernels.cpu import has_half_arithmetic
-from fxcast.runtime.casts import HALF_DTYPES
 
 _BFLOAT16_FEATURES = ("amx_bf16", "avx512_bf16", "bf16")
 _FMA_REPEATS = 10_000_000
@@ -55,6 +54,7 @@ def _rate(work: float, step: Step, device: str, effort: Effort) -> float:
     return work / min(seconds(step, device) for _ in range(effort.rounds))
 
 
+@functools.cache
 def _fma_rate(effort: Effort) -> float:
     """BLAS stays well short of the peak on some CPUs, so this times a bare loop."""
     with tempfile.TemporaryDirectory() as folder:
@@ -79,13 +79,15 @@ def _product_rate(size: int, dtype: torch.dtype, device: str, effort: Effort) ->
     return _rate(2 * size**3, lambda: matrix @ matrix, device, effort)
 
 
-def _arithmetic_rate(device: str, effort: Effort) -> float:
+@functools.cache
+def _arithmetic_rate(device: str, dtype: torch.dtype, effort: Effort) -> float:
     if device == "cuda":
-        return _product_rate(8192, torch.float16, device, effort)
-    native = filter(has_half_arithmetic, HALF_DTYPES)
-    return max([_fma_rate(effort), *(_product_rate(2048, x, device, effort) for x in native)])
+        return _product_rate(8192, dtype, device, effort)
+    is_native = has_half_arithmetic(dtype)
+    return max(_fma_rate(effort), _product_rate(2048, dtype, device, effort) if is_native else 0)
 
 
+@functools.cache
 def _bandwidth(device: str, effort: Effort) -> float:
     buffer = torch.ones(_BYTES_BEYOND_CACHES // 4, device=device)
     first, second = buffer.chunk(2)
@@ -93,6 +95,6 @@ def _bandwidth(device: str, effort: Effort) -> float:
     return max(_rate(buffer.nbytes, sweep, device, effort) for sweep in sweeps)
 
 
-@functools.cache
-def roofline(device: str, effort: Effort) -> Roofline:
-    return Roofline(_arithmetic_rate(device, effort), _bandwidth(device, effort))
+def roofline(device: str, dtype: torch.dtype, effort: Effort) -> Roofline:
+    """Instructions for one half dtype are of no use to a row in the other."""
+    return Roofline(_arithmetic_rate(device, dtype, effort), _bandwidth(device, effort))

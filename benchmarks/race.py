@@ -18,6 +18,7 @@ from benchmarks.workloads import Workload
 from fxcast.ops import fallback
 from fxcast.ops.routes import tuning
 from fxcast.ops.routes.cuda import ROUTES, force_route
+from fxcast.policy import auto, names
 
 _WEIGHT_DECAY = 0.9999
 BFLOAT16_TOLERANCE = 0.08
@@ -131,7 +132,8 @@ class Race:
             return result | ({"failed": True} if fallback.failures else {})
 
     def _measure(self, device: str, effort: Effort) -> dict[str, Any]:
-        roofline = machine.roofline(device, effort)
+        dtype = auto.settled(fxcast.Policy(self.dtype), [torch.empty(0, device=device)]).dtype
+        roofline = machine.roofline(device, dtype, effort)
         task = _Task(self.build(device), self.train)
         model, setup = task.workload.model, contenders.Setup(device, self.dtype, effort.compiler)
         forwards, absent = {"fxcast": contenders.fxcast(model, setup)}, {}
@@ -163,6 +165,7 @@ class Race:
             "ratio": (rivals[fastest] if fastest else floor) / timings["fxcast"].median,
             "must": self.must,
             "aim": self.aim,
+            "dtype": names.of_dtype(dtype),
             "floor": floor,
             "roofline": roofline._asdict(),
             "kernels": sorted({row.kernel for row in report.rows if row.family}),

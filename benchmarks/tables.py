@@ -71,11 +71,13 @@ def line(result: Result) -> str:
 def _heading(machine: str, races: Sequence[Result]) -> str:
     if not races:
         return f"{machine}."
-    flops, traffic = (
-        statistics.median(race["roofline"][key] for race in races) / 1e9
-        for key in ("flops_per_second", "bytes_per_second")
-    )
-    return f"{machine}. Roofline: {flops:.0f} GFLOP/s, {traffic:.0f} GB/s."
+    by_dtype: dict[str, list[float]] = {}
+    for race in races:
+        rate = race["roofline"]["flops_per_second"]
+        by_dtype.setdefault(race.get("dtype", "float16"), []).append(rate / 1e9)
+    rates = [f"{statistics.median(x):.0f} GFLOP/s for {dtype}" for dtype, x in by_dtype.items()]
+    traffic = statistics.median(race["roofline"]["bytes_per_second"] for race in races) / 1e9
+    return f"{machine}. Roofline: {', '.join(rates)}, {traffic:.0f} GB/s."
 
 
 def _table(rows: Iterable[dict[str, str]], hidden: Sequence[str]) -> str:

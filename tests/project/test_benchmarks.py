@@ -98,6 +98,14 @@ def test_without_bfloat16_instructions_the_page_says_what_did_not_run(monkeypatc
     assert results.verdict(by_name(path)["halves"])
 
 
+def test_each_row_has_the_roofline_of_its_own_dtype(monkeypatch, capsys):
+    rates = {torch.float16: 1e11, torch.bfloat16: 2e11}
+    monkeypatch.setattr(machine, "require_bfloat16", lambda: None)
+    monkeypatch.setattr(machine, "roofline", lambda _, x, *__: machine.Roofline(rates[x], 1e10))
+    assert main(["--quick", "gru-infer", "in-half"]) == 0
+    assert "100 GFLOP/s for float16, 200 GFLOP/s for bfloat16" in capsys.readouterr().out
+
+
 def test_a_peer_in_bfloat16_is_shown_with_its_error_and_leaves_the_ratio(monkeypatch, tmp_path):
     monkeypatch.setattr(machine, "require_bfloat16", lambda: None)
     path = tmp_path / "results.json"
