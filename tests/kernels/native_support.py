@@ -1,9 +1,12 @@
 """What the tests of the CPU kernels share."""
 
 import contextlib
+from unittest import mock
 
 import torch
 from hypothesis import strategies as st
+
+from fxcast.kernels.cpu import native
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 LAYOUTS = ("contiguous", "transposed", "padded", "strided")
@@ -55,3 +58,19 @@ def assert_accurate(actual, expected):
     scale = max(expected.square().mean().sqrt().item(), 1.0)
     assert beyond_rounding.max() <= 2e-5 * scale
     assert beyond_rounding.square().mean().sqrt() <= 2e-6 * scale
+
+
+@contextlib.contextmanager
+def half_arithmetic(present):
+    with (
+        mock.patch.object(native, "_HALF_FEATURES", {torch.float16: ("half",)}),
+        mock.patch.object(
+            native, "_has", lambda x, has=native._has: present if x == "half" else has(x)
+        ),
+        mock.patch.object(native.aten, "onednn_supports", lambda dtype: True),
+    ):
+        native.has_half_arithmetic.cache_clear()
+        try:
+            yield
+        finally:
+            native.has_half_arithmetic.cache_clear()

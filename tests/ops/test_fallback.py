@@ -11,6 +11,7 @@ from torch import nn
 import fxcast
 from fxcast.errors import FxcastWarning
 from fxcast.ops import dispatch, fallback
+from tests.kernels.native_support import half_arithmetic
 from tests.programs import assert_same_program, compiled, error, net, traced
 
 KERNELS = dispatch.implementation("rnn", "cpu")
@@ -65,11 +66,10 @@ def test_another_batch_size_keeps_the_kernel(monkeypatch):
 @pytest.mark.falls_back
 @pytest.mark.parametrize(("op", "function"), [("linear", "matmul"), ("sru", "forward")])
 def test_the_report_names_the_layer_that_fell_back(monkeypatch, op, function):
-    monkeypatch.setattr("fxcast.kernels.cpu.native._HALF_FEATURES", {})
     broken = mock.Mock(side_effect=OSError("no kernel today"))
     monkeypatch.setattr(dispatch.implementation(op, "cpu"), function, broken)
     model = nn.Sequential(nn.Linear(16, 24), fxcast.nn.SRU(24, 24, 1))
-    with pytest.warns(FxcastWarning):
+    with half_arithmetic(False), pytest.warns(FxcastWarning):
         compiled(model)(torch.randn(5, 3, 16))
     rows = [row for row in fxcast.report().rows if row.family]
     assert {row.family for row in rows if row.kernel == "fxcast reference"} == {op}

@@ -14,6 +14,7 @@ from torch import nn
 import fxcast
 from fxcast.kernels.cpu import native
 from fxcast.runtime import cache
+from tests.kernels.native_support import half_arithmetic
 from tests.marks import slow
 from tests.programs import (
     assert_same_program,
@@ -25,20 +26,6 @@ from tests.programs import (
     net,
     traced,
 )
-
-
-@contextlib.contextmanager
-def half_arithmetic(present):
-    with (
-        mock.patch.object(native, "_HALF_FEATURES", {torch.float16: ("half",)}),
-        mock.patch.object(
-            native, "_has", lambda x, has=native._has: present if x == "half" else has(x)
-        ),
-        mock.patch.object(native.aten, "onednn_supports", lambda dtype: True),
-    ):
-        native.has_half_arithmetic.cache_clear()
-        yield
-    native.has_half_arithmetic.cache_clear()
 
 
 @pytest.fixture(autouse=True)
