@@ -16,7 +16,7 @@ namespace fxcast {
 template <class T>
 using Packed = std::conditional_t<kWideningIsFree, T, float>;
 
-// The most that one thread's weights can be expected to stay in those caches.
+// How much of one thread's weights those caches can be expected to keep.
 constexpr Index kBytesInL2 = 768 << 10, kBytesInL3 = 4 << 20;
 
 // How a weight is read: where it lies, by one of four loops, or from panels made for the call.
@@ -188,7 +188,7 @@ class Factor {
                  Upcoming* upcoming) const {
     // Each tile of rows sweeps as many panels as L2 holds with ease, and then its few sums are
     // finished. Finishing after every panel leaves too little to overlap: 2-4% slower on Zen 3.
-    constexpr Index kPieceBytes = kLanes == kPanel ? 384 << 10 : 128 << 10;
+    constexpr Index kPieceBytes = kIsWide ? 384 << 10 : 128 << 10;
     const Index gates = gate_count_, bytes = gates * kPanel * sizeof(T) * (depth() + 1);
     Index piece = panel_count_;
     if (piece * bytes > kPieceBytes) {

@@ -38,7 +38,7 @@ inline void multiply_few_rows(const Product& product) {
 
 // A block of `right`, as floats or pairs, leaves room in L2 for the strips that pass by. A CPU with
 // AVX-512 has 1 MiB or more, and others may have half that.
-constexpr Index kBlockSteps = 256, kBlockColumns = kLanes == kPanel ? 704 : 256;
+constexpr Index kBlockSteps = 256, kBlockColumns = kIsWide ? 704 : 256;
 // Enough rows that packing a block costs about 1% of multiplying by it.
 constexpr Index kBlockRows = 1024;
 // The rows of `left` that are packed together: whole cache lines, if it is transposed.
@@ -76,14 +76,15 @@ void pack_transposed(const Matrix& left, Range strip, float* to) {
   }
 }
 
-// The rows of `left` as a tile reads them: where they lie, or in `room`.
+// The rows of `left` as a tile reads them: where they lie, or in `room`. A narrow tile counts on
+// keeping them in L1, where the caller's rows might share a few sets.
 template <class T>
 Rows as_tile(const Matrix& left, Rows room) {
-  const bool is_wide = left.dtype == Dtype::float32 && left.stride[1] == 1;
-  if (!is_wide) widen(left, room);
-  const Rows wide = is_wide ? rows_of(left) : room;
-  if (!kIsPaired<T>) return wide;
-  for (Index row = 0; row < left.size[0]; ++row) round_to_pairs(wide[row], left.size[1], room[row]);
+  const bool in_place = kIsWide && left.dtype == Dtype::float32 && left.stride[1] == 1;
+  if (!in_place) widen(left, room);
+  const Rows rows = in_place ? rows_of(left) : room;
+  if (!kIsPaired<T>) return rows;
+  for (Index row = 0; row < left.size[0]; ++row) round_to_pairs(rows[row], left.size[1], room[row]);
   return room;
 }
 

@@ -110,8 +110,8 @@ class ForwardShare {
     const Rows hidden = hidden_[turn % 2], next = hidden_[1 - turn % 2];
     const Range outputs = share_.outputs;
     const Rows results = (layer_.projects() ? unprojected_ : next).from(0, share_.units.start);
-    const Rows saved = saved_rows(turn),
-               saved_by_cell = saved.from(0, share_.saved_by<Cell>().start);
+    const Rows saved = saved_rows(turn);
+    const Rows saved_by_cell = saved.from(0, share_.saved_by<Cell>().start);
     auto apply_cell = [&](Range tile, Range units) {
       if (!saved.data) return activate<0>({sums, results}, tile, units);
       activate<Cell::kSaved>({sums, results, saved_by_cell}, tile, units);

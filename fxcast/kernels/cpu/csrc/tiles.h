@@ -16,7 +16,7 @@ constexpr Index kDotRows = 4;
 
 // A left operand as `[steps][kGroupRows]` floats, or pairs. The other kind is `Rows`. On AVX-512
 // several tiles share a group, so that it is packed in whole vectors.
-constexpr Index kGroupRows = kLanes == kPanel ? 8 * kTileRows : kTileRows;
+constexpr Index kGroupRows = kIsWide ? 8 * kTileRows : kTileRows;
 
 struct PackedRows {
   const float* data;
@@ -55,6 +55,7 @@ template <class T>
 struct Strip {
   using Element = T;
   static constexpr bool kIsPacked = false, is_far = true;
+  static constexpr Index gates = 1;
   const T* data;
   Index first, count, depth, row_stride;
 
@@ -92,20 +93,20 @@ FXCAST_INLINE float* stepped(float* line, Index stride) {
 
 // How many panels a tile takes, so that it has enough independent sums to hide their latency.
 constexpr Index tile_width(Index rows) {
-  if (kLanes == kPanel) return 4;
+  if (kIsWide) return 4;
   return rows == 1 ? 4 : rows <= 3 ? 2 : 1;
 }
 
 // One row of AVX-512 has too few even so, and keeps several for each column, which the steps add to
 // in turn. More panels would be more streams to load.
-constexpr Index tile_parts(Index rows) { return kLanes == kPanel && rows == 1 ? 4 : 1; }
+constexpr Index tile_parts(Index rows) { return kIsWide && rows == 1 ? 4 : 1; }
 
 // Calls `body(step, part)` for each step of a tile, and asks for as much of `upcoming`. One row is
 // bound by its loads, and has none to spare.
 template <Index Height, class Body>
 FXCAST_INLINE void for_steps(Index steps, Upcoming* upcoming, Body body) {
   auto take = [&](Index done) { return upcoming ? upcoming->take(steps - done) : Upcoming::Run{}; };
-  if constexpr (kLanes < kPanel) {
+  if constexpr (!kIsWide) {
     // These steps are too short to take another instruction.
     for (Index done = 0; Height > 1;) {
       const Upcoming::Run run = take(done);
@@ -145,9 +146,9 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
   constexpr Index kTileColumns = std::min(kPanel, 2 * kLanes);
   constexpr Index kPerPanel = kTileColumns / kLanes, kVectors = kPerPanel * Width;
   // How many vectors of the right operand are in registers at once. Three rows hold their own.
-  constexpr Index kHeld = kLanes == kPanel ? kVectors : Height == 3 ? 1 : kPerPanel;
+  constexpr Index kHeld = kIsWide ? kVectors : Height == 3 ? 1 : kPerPanel;
   // Prefetching from L2 costs Zen 5 3-7%. On Zen 3 it pays, unless one row is bound by its loads.
-  const bool prefetches = kLanes == kPanel ? right.is_far : Height > 1 || !Right::kIsPacked;
+  const bool prefetches = kIsWide ? right.is_far : Height > 1 || !Right::kIsPacked;
   constexpr Index kParts = tile_parts(Height);
   // Short vectors take a panel in several passes.
   constexpr Index kPasses = kPanel / kTileColumns;
@@ -233,7 +234,7 @@ void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
         tiles(std::integral_constant<Index, 1>{}, panels);
     };
     // One row is bound by its loads, so it reads each gate of a GRU as one stream.
-    if constexpr (kHeight == 1 && kLanes == kPanel && Right::kIsPacked)
+    if constexpr (kIsWide && kHeight == 1 && Right::kIsPacked)
       if (right.gates == 3) return tiles(std::integral_constant<Index, 3>{}, {0, right.count});
     // A narrow tile waits for its own sums, so five panels run faster as 3 + 2 than as 4 + 1.
     const Index rest = right.count % kWidth;

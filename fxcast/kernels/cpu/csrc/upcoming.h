@@ -9,7 +9,7 @@ namespace fxcast {
 class Upcoming {
  public:
   // About what memory delivers to one core in that time.
-  static constexpr Index kStepBytes = kLanes == 16 ? 32 : 8;
+  static constexpr Index kStepBytes = kIsWide ? 32 : 8;
 
   // Bytes that lie together, and how many steps it takes to ask for them.
   struct Run {

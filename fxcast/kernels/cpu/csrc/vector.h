@@ -38,6 +38,9 @@ constexpr Index kLanes = 8;
 constexpr Index kLanes = 4;
 #endif
 
+// Whether it has AVX-512's shapes: a vector is a whole panel, and there are 32 registers.
+constexpr bool kIsWide = kLanes == 16;
+
 // Whether half values load as fast as float32 ones.
 constexpr bool kWideningIsFree = kLanes > 4;
 
