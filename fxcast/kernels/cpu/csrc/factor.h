@@ -195,9 +195,10 @@ class Factor {
       const Index width = std::lcm(tile_width(block.size), gates) / gates;
       piece = width * std::max<Index>(1, kPieceBytes / (width * bytes));
     }
-    // One row is bound by its loads, and in a sequence the hardware foresees those from L3.
-    const bool is_one_of_many = block.size == 1 && all_rows_ > 1;
-    const bool is_far = bytes * panel_count_ > (is_one_of_many ? kBytesInL3 : kBytesInL2);
+    // Only a product that is repeated can count on a cache. One row is bound by its loads, and the
+    // hardware foresees those from L3.
+    const bool is_far = block.size == all_rows_ ||
+                        bytes * panel_count_ > (block.size == 1 ? kBytesInL3 : kBytesInL2);
     for_pieces(panel_count_, piece, backwards, [&](Range part) {
       const bool joins = part.end() == panel_count_ && ends_.serve(block.size);
       const Panel* list = panels_ + part.start * gates;

@@ -76,8 +76,8 @@ void pack_transposed(const Matrix& left, Range strip, float* to) {
   }
 }
 
-// The rows of `left` as a tile reads them: where they lie, or in `room`. A narrow tile counts on
-// keeping them in L1, where the caller's rows might share a few sets.
+// The rows of `left` as a tile reads them: where they lie, or in `room`. Without AVX-512 it counts
+// on keeping them in L1, where the caller's rows might share a few sets.
 template <class T>
 Rows as_tile(const Matrix& left, Rows room) {
   const bool in_place = kIsWide && left.dtype == Dtype::float32 && left.stride[1] == 1;

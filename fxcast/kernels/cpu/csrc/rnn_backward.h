@@ -74,7 +74,7 @@ class BackwardShare {
     return share_.step_rows(all, turn).from(0, share_.saved_by<Cell>().start);
   }
 
-  // All that a step reads and writes before its product.
+  // What a step's cell reads and writes.
   void foresee(Index turn, Upcoming& upcoming) const {
     const Index rows = share_.rows(turn);
     upcoming.add(share_.lines(io_.grad_output, turn).slice(1, share_.sequence_outputs()));

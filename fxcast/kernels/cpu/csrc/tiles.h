@@ -40,7 +40,7 @@ struct Panels {
   static constexpr bool kIsPacked = true;
   const Panel* list;
   Index count, depth;
-  bool is_far = false;  // Whether they come from beyond L2.
+  bool is_far = false;  // Whether they may come from beyond L2.
   Index gates = 1;      // That take turns in the list.
 
   const T* start(Index panel) const { return static_cast<const T*>(list[panel].data); }
@@ -150,6 +150,7 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
   // Prefetching from L2 costs Zen 5 3-7%. On Zen 3 it pays, unless one row is bound by its loads.
   const bool prefetches = kIsWide ? right.is_far : Height > 1 || !Right::kIsPacked;
   constexpr Index kParts = tile_parts(Height);
+  static_assert(kParts == 1 || Height == 1, "the parts of a sum take the places of rows");
   // Short vectors take a panel in several passes.
   constexpr Index kPasses = kPanel / kTileColumns;
   const Index steps = ceil_div(right.depth, kStep<T>);
@@ -170,9 +171,11 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
       }
     }
     auto add = [&](Index step, Index part) __attribute__((always_inline)) {
+      const bool is_new_line =
+          !Right::kIsPacked || part * right.stride() * sizeof(T) % kCacheLine == 0;
       FXCAST_UNROLL
       for (Index i = 0; i < Width; ++i)
-        if (prefetches && part * right.stride() * sizeof(T) % kCacheLine == 0)
+        if (prefetches && is_new_line)
           __builtin_prefetch(starts[i] + step * right.stride() + right.ahead());
       FXCAST_UNROLL
       for (Index first = 0; first < kVectors; first += kHeld) {
@@ -234,7 +237,7 @@ void multiply_panels(Left left, Index rows, const Right& right, const Sum& sum,
         tiles(std::integral_constant<Index, 1>{}, panels);
     };
     // One row is bound by its loads, so it reads each gate of a GRU as one stream.
-    if constexpr (kIsWide && kHeight == 1 && Right::kIsPacked)
+    if constexpr (kIsWide && kHeight == 1 && kWidth > 3 && Right::kIsPacked)
       if (right.gates == 3) return tiles(std::integral_constant<Index, 3>{}, {0, right.count});
     // A narrow tile waits for its own sums, so five panels run faster as 3 + 2 than as 4 + 1.
     const Index rest = right.count % kWidth;

@@ -1,5 +1,5 @@
-// Memory that will be needed after a product. A tile asks for a little of it in each step, so that
-// the wait overlaps the arithmetic. Asked for all at once, it would stall the core.
+// Memory that will be needed after a product. Each tile asks for a little of it, so that the wait
+// overlaps the arithmetic. Asked for all at once, it would stall the core.
 #pragma once
 
 #include "tensor.h"
@@ -8,7 +8,7 @@ namespace fxcast {
 
 class Upcoming {
  public:
-  // About what memory delivers to one core in that time.
+  // About what memory delivers to one core in a step of a tile.
   static constexpr Index kStepBytes = kIsWide ? 32 : 8;
 
   // Bytes that lie together, and how many steps it takes to ask for them.
