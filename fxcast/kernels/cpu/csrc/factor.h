@@ -262,7 +262,7 @@ class Factor {
   template <class T>
   static void by_dots(Rows left, Index rows, const Weight& right, const Sum& sum, bool backwards) {
     if (rows <= 2) return by_dots<T, 2, 4>(left, rows, right, sum, backwards);
-    by_dots<T, kDotRows, 3>(left, rows, right, sum, backwards);
+    by_dots<T, kDotRows, kIsWide ? 4 : 3>(left, rows, right, sum, backwards);
   }
 
   template <class T, Index MostRows, Index Width>

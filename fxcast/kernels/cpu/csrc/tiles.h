@@ -257,7 +257,8 @@ template <Index Height, Index Width, class T>
 FXCAST_OUT_OF_LINE void dot_tiles(Rows left, const Weight& right, Range tiles, Sum sum) {
   using Values = decltype(load(std::declval<const T*>()));
   // The depth counts steps, so that it is that of the left operand.
-  constexpr Index kAhead = 384 / sizeof(T), kLine = kCacheLine / sizeof(T) / kStep<T>;
+  constexpr Index kAhead = (kIsWide ? 2048 : 384) / sizeof(T),
+                  kLine = kCacheLine / sizeof(T) / kStep<T>;
   const Index depth = right.size[0] / kStep<T>, count = right.size[1];
   const Index whole = depth / kLanes * kLanes;
   const Index run = ceil_div(count, Width);
