@@ -17,7 +17,8 @@ from benchmarks.timing import Effort, Step, seconds
 from fxcast.kernels.cpu import has_half_arithmetic
 
 _BFLOAT16_FEATURES = ("amx_bf16", "avx512_bf16", "bf16")
-_FMA_REPEATS = 10_000_000
+# Long enough for the system to move new threads to cores of their own.
+_FMA_REPEATS = 100_000_000
 _BYTES_BEYOND_CACHES = 2**29
 
 
