@@ -66,7 +66,7 @@ class _LeaveConvolution(torch.autograd.Function):
     @staticmethod
     @regions.untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or torch.is_grad_enabled():  # The op's own has second derivatives.
+        if grad is None or scales.gives_way_to_second_derivative():
             return *[None] * 6, grad
         input, weight = ctx.saved_tensors
         shape, (needs_input, needs_weight, needs_bias) = input.shape, ctx.needs_input_grad[:3]

@@ -8,6 +8,7 @@ nowhere, and nothing waits for the device.
 Where no gradient is recorded, each function returns the half value that it was given.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch.fx.node import map_aggregate
 from torch.nn import Parameter
 
 from fxcast import formats
+from fxcast.errors import warn
 from fxcast.kernels.cuda.layer import product
 from fxcast.ops import linear
 from fxcast.ops.scan import peak as step_peak
@@ -57,6 +59,22 @@ def scale_for(peak: Tensor, gain: Tensor | None = None) -> tuple[Tensor, Tensor]
         exponent = exponent + torch.frexp(gain).exponent
     power = (_TOP_EXPONENT - exponent).clamp(-_MOST_EXPONENT, _MOST_EXPONENT).float()
     return power.exp2(), power.neg().exp2()
+
+
+@functools.cache
+def _warn_once_of_no_scale() -> None:
+    warn(
+        "A backward with create_graph=True cannot scale its float16 gradients, so those below "
+        "about 6e-5 lose precision or become zero, in it and in each later backward through the "
+        'same forward. Use dtype="bfloat16", or scale_gradients=False with a GradScaler.'
+    )
+
+
+def gives_way_to_second_derivative() -> bool:
+    """Whether this backward is recorded, which an exit must leave to the ops' own, unscaled."""
+    if torch.is_grad_enabled():
+        _warn_once_of_no_scale()
+    return torch.is_grad_enabled()
 
 
 class _Enter(torch.autograd.Function):
@@ -99,7 +117,7 @@ class _Leave(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # A second derivative comes into the region through the tensors that its ops have saved,
         # with no scale, and is added to whatever comes through here in the same backward.
-        ctx.is_differentiated |= torch.is_grad_enabled()
+        ctx.is_differentiated |= gives_way_to_second_derivative()
         present = [grad for grad in grads if grad is not None]
         if ctx.is_differentiated or not present:
             return None, None, *grads, *[None] * ctx.tokens
@@ -122,7 +140,7 @@ class _LeaveLinear(torch.autograd.Function):
     @staticmethod
     @regions.untraced
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or torch.is_grad_enabled():  # The layer's own has second derivatives.
+        if grad is None or gives_way_to_second_derivative():
             return *[None] * 6, grad
         multiply = linear.gradients if is_emulated(grad, torch.float16) else _scaled_gradients
         grad_bias = grad.sum_to_size(ctx.bias_shape) if ctx.needs_input_grad[2] else None

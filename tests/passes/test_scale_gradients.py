@@ -2,6 +2,7 @@
 
 import copy
 import io
+import warnings
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fxcast
 from fxcast import amp
+from fxcast.errors import FxcastWarning
 from fxcast.runtime import scales
 from tests.marks import slow
 from tests.passes.gradients import (
@@ -275,6 +277,31 @@ def test_a_penalty_on_a_gradient_is_added_to_the_loss(name, wanted, wrap):
         return torch.autograd.grad(loss + first.square().mean(), x)[0]
 
     assert error(gradient(wrap(model)), gradient(model)) < 1e-2
+
+
+PRODUCTS = {
+    "linear": lambda self, x: self.fc(x),
+    "convolution": lambda self, x: self.conv(x[..., None]),
+    "batched product": lambda self, x: x[None] @ self.fc.weight[None],
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_recorded_backward_warns_once_and_names_a_way_out(name):
+    model, x = net(PRODUCTS[name], conv=nn.Conv1d(16, 2, 1)), rows(requires_grad=True)
+
+    def slope(function, create_graph=True):
+        return torch.autograd.grad(function(x).sum() * 1e-12, x, create_graph=create_graph)[0]
+
+    scales._warn_once_of_no_scale.cache_clear()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FxcastWarning)
+        assert error(slope(traced(model), create_graph=False), slope(model)) < 1e-2
+        assert error(slope(traced(model, dtype="bfloat16")), slope(model)) < 1e-2
+        slope(traced(model, scale_gradients=False))
+        with pytest.warns(FxcastWarning, match="create_graph=True.*bfloat16"):
+            slope(traced(model))
+        slope(traced(model))
 
 
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
