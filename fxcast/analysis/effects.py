@@ -6,7 +6,7 @@ about may write, alias and keep each of its operands.
 
 import functools
 import inspect
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -62,6 +62,16 @@ def _is_seeded(name: str) -> bool:
 def has_function_transform(graph: Graph) -> bool:
     """Whether `torch.func` or forward-mode autograd starts in a graph, and wraps its tensors."""
     return any(op_name(x).endswith(("increment_nesting", "enter_dual_level")) for x in graph.nodes)
+
+
+def outside_jvp(graph: Graph) -> Iterator[Node]:
+    """The nodes that no `torch.func.jvp` encloses."""
+    depth = 0
+    for node in graph.nodes:
+        name = op_name(node)
+        depth += (name == "_jvp_increment_nesting") - (name == "_jvp_decrement_nesting")
+        if not depth:
+            yield node
 
 
 def switches_mode(node: Node) -> bool:

@@ -7,6 +7,7 @@ for. They would take their usual routes, and those carry no tangents.
 from torch.autograd import forward_ad
 from torch.fx import Graph
 
+from fxcast.analysis.effects import outside_jvp
 from fxcast.analysis.nodes import op_name
 from fxcast.passes.context import Context
 
@@ -17,9 +18,6 @@ _IN_PYTHON = {
 
 
 def track_dual_levels(graph: Graph, context: Context) -> None:
-    depth = 0  # Of `torch.func.jvp`, which they can see as it is.
-    for node in context.walk(graph.nodes):
-        name = op_name(node)
-        depth += (name == "_jvp_increment_nesting") - (name == "_jvp_decrement_nesting")
-        if not depth and (function := _IN_PYTHON.get(name)):
+    for node in context.walk(outside_jvp(graph)):  # They can see `torch.func.jvp` as it is.
+        if function := _IN_PYTHON.get(op_name(node)):
             node.target, node.args, node.kwargs = function, (), {}

@@ -9,17 +9,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 
-from fxcast.torch_internals import fakes, patches
+from fxcast.torch_internals import fakes, modes, patches
 
 flatten = _pytree.tree_flatten
 leaves = _pytree.tree_leaves
 unflatten = _pytree.tree_unflatten
 check = torch._check
+is_fake = torch._subclasses.fake_tensor.is_fake
 
 ONNX_EXPORTER = "torch.onnx._internal.exporter._core"
 ONNX_EXPORT = f"{ONNX_EXPORTER}.export"
@@ -149,6 +152,32 @@ def dynamo_as_for_export() -> Iterator[None]:
     with settings, _ignore_backend_decomps(), _exporting(True), contextlib.ExitStack() as undo:
         patches.replace(undo, SubgraphTracer, "create_graph_input", create_with_sizes)
         yield
+
+
+@contextlib.contextmanager
+def modes_closed_on_error() -> Iterator[None]:
+    """A graph opens and closes a mode by two plain calls, so an error between them leaves it on."""
+    transforms, level = _functorch.get_dynamic_layer_stack_depth(), forward_ad._current_level
+    allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+    autocasts = modes.autocast_depth()
+    with contextlib.ExitStack() as undo:
+        for device in ("cpu", "cuda"):
+            undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            undo.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        undo.callback(torch._C._set_fwd_grad_enabled, torch._C._is_fwd_grad_enabled())
+        try:
+            yield
+        except BaseException:
+            _functorch.pop_dynamic_layer_stack_and_undo_to_depth(transforms)
+            if level < 0:
+                with contextlib.suppress(RuntimeError):  # Nothing tells whether one is open.
+                    torch._C._exit_dual_level(level=0)
+                forward_ad._current_level = level
+            if allows_hooks:
+                torch._C._autograd._saved_tensors_hooks_enable()
+            for _ in range(modes.autocast_depth() - autocasts):
+                torch.autocast_decrement_nesting()
+            raise
 
 
 def ones_like_any_size(is_set: bool) -> Any:

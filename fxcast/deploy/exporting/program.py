@@ -1,19 +1,20 @@
 """Have `torch.export` trace a finished graph, under the model's own signature and names."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fxcast.analysis import nodes
+from fxcast.analysis import effects, nodes
 from fxcast.deploy.exporting.lowering import graph_modules
-from fxcast.deploy.exporting.request import Request
+from fxcast.deploy.exporting.request import GuardError, Request
 from fxcast.deploy.exporting.tracing import Argument, Result, Traced
+from fxcast.errors import summary
 from fxcast.torch_internals import exporting, fakes, fx_graphs
 
 _MARK = "fxcast_export"
@@ -126,11 +127,35 @@ def was_built(program: ExportedProgram) -> bool:
     return any(_MARK in node.meta.get("custom", {}) for node in program.graph.nodes)
 
 
+def _refuse_dual_levels(graphs: Sequence[Graph]) -> None:
+    """A program enters one where fxcast's ops cannot see it, and they would drop the tangents."""
+    if any(
+        nodes.op_name(x) == "_make_dual" for graph in graphs for x in effects.outside_jvp(graph)
+    ):
+        raise ValueError(
+            "export cannot keep the tangents of a forward_ad.dual_level() block. Use "
+            "torch.func.jvp in its place, or use torch.compile"
+        )
+
+
 def build(
     request: Request, traced: Traced, dtypes: Mapping[Tensor, torch.dtype]
 ) -> ExportedProgram:
-    with torch.inference_mode(False), torch.no_grad():
-        program = request.export(_shell(request, traced, dtypes), traced.notes)
+    graphs = [module.graph for module in graph_modules(traced.module)]
+    _refuse_dual_levels(graphs)
+    has_transform = any(map(effects.has_function_transform, graphs))
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            program = request.export(_shell(request, traced, dtypes), traced.notes)
+        if has_transform and any(map(exporting.is_fake, program.constants.values())):
+            raise RuntimeError("the program would hold tensors that have no values")
+    except Exception as error:
+        if isinstance(error, GuardError) or not has_transform:
+            raise
+        raise RuntimeError(
+            f"torch.export could not trace this model, which uses torch.func ({summary(error)}). "
+            "Take the transform out of its forward, or use torch.compile"
+        ) from error
     request.check(program, traced.notes)
     _tidy(program)
     _mark(program)

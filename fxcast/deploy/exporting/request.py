@@ -128,7 +128,7 @@ class Request:
 
     def _export(self, module: nn.Module, notes: Sequence[str], keeps_ones: bool) -> ExportedProgram:
         try:
-            with exporting.ones_like_any_size(keeps_ones):
+            with exporting.ones_like_any_size(keeps_ones), exporting.modes_closed_on_error():
                 return torch.export.export(
                     module, *self.call, dynamic_shapes=self.dynamic_shapes, strict=False
                 )
