@@ -22,6 +22,7 @@ from fxcast.policy.options import Options, parse
 from fxcast.reporting import coverage, records
 from fxcast.torch_internals import (
     backends,
+    compiled_autograd,
     frames,
     fx_graphs,
     guards,
@@ -109,4 +110,4 @@ _RESETS = backends.resetting(fxcast)
 fxcast.reset = _reset  # type: ignore[attr-defined]
 fxcast.gave_up = _gave_up  # type: ignore[attr-defined]
 capture.install(fxcast)
-patches.install(guards.PATCH)
+patches.install(guards.PATCH, compiled_autograd.PATCH)
