@@ -310,3 +310,48 @@ def test_a_warm_call_needs_no_lookup_in_python_and_still_sees_each_write(write, 
     write(model[0].weight)
     assert_equal(function(x), transformed(model, weight_cache="off")(x))
     assert cache.statistics([model[2].weight])[:2] == (2, 1)
+
+
+def one_hot_layer():
+    return nn.Sequential(nn.Linear(1000, 32, bias=False)), torch.eye(1000)
+
+
+@each_route
+@pytest.mark.parametrize("clearing", ["none", "zero", "kept", "functional"])
+def test_a_step_by_hand_is_seen_where_every_gradient_is_sparse(route, clearing):
+    model, tokens = one_hot_layer()
+    function, weight = route(model), model[0].weight
+    for token in range(1, 9):
+        x = tokens[token][None]
+        loss = function(x).sum()
+        if clearing == "functional":
+            weight.data -= torch.autograd.grad(loss, weight)[0]
+        else:
+            loss.backward()
+            weight.data -= weight.grad
+        if clearing == "zero":
+            weight.grad.data.zero_()
+        elif clearing == "none":
+            weight.grad = None
+        with torch.set_grad_enabled(token % 2 == 0):
+            assert_equal(function(x), model(x).half().float())
+
+
+def test_an_evaluation_before_the_backward_does_not_hide_the_step():
+    model, tokens = one_hot_layer()
+    function, x = compiled(model), tokens[1:2]
+    loss = function(x).sum()
+    with torch.no_grad():
+        function(x), function(x)
+        loss.backward()
+        model[0].weight.data -= model[0].weight.grad
+        assert_equal(function(x), model(x).half().float())
+
+
+def test_the_hook_on_a_weight_goes_with_a_step_or_with_the_cache():
+    model, tokens = one_hot_layer()
+    for end in (fxcast.clear_cache, torch.optim.SGD(model.parameters()).step):
+        transformed(model)(tokens[:1]).sum().backward()
+        assert model[0].weight._backward_hooks
+        end()
+        assert not model[0].weight._backward_hooks

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Parameter
+from torch.utils.hooks import unserializable_hook
 
 from fxcast.formats.plain import Key
 from fxcast.runtime.cache import sampling
@@ -62,8 +63,11 @@ class Copy:
 class Entry:
     """It lasts for as long as its parameter stays in the same memory."""
 
-    def __init__(self, weight: Tensor, forget: Callable[[int], None]) -> None:
-        key = id(weight)
+    def __init__(
+        self, weight: Tensor, forget: Callable[[int], None], reached: dict[int, None]
+    ) -> None:
+        key, self.reached = id(weight), reached
+        self.hook: weakref.finalize[[], Entry] | None = None
         self.watchers = [
             weakref.ref(watched, lambda _: forget(key))
             for watched in (weight, weight.untyped_storage())
@@ -118,6 +122,24 @@ class Entry:
             self.copies[key].hold(tensor)
         else:
             self.copies[key].held = None
+        if use.is_sampled and use.trains(weight) and self.copies[key].held is not None:
+            self.hear_of_backward(weight)
+
+    def hear_of_backward(self, weight: Tensor) -> None:
+        """After a step by hand and `zero_grad`, nothing else shows that there was one."""
+        if self.hook is None:
+            key, reached = id(weight), self.reached
+
+            @unserializable_hook
+            def note(grad: Tensor | None) -> None:
+                reached[key] = None
+
+            self.hook = weakref.finalize(self, weight.register_hook(note).remove)
+
+    def remove_hook(self) -> None:
+        if self.hook is not None:
+            self.hook()
+            self.hook = None
 
     def drop_copies(self, reason: str) -> str:
         """The weight has a new value."""

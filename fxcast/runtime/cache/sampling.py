@@ -12,6 +12,7 @@ from torch import Tensor
 from fxcast.torch_internals import memory
 
 _SAMPLE_SIZE = 64
+_MAGNITUDE = 0x7FFF_FFFF
 _WIDEST_UNSEEN_BLOCK = 1 / 20
 """Of a weight's columns."""
 
@@ -52,6 +53,14 @@ def probe(weight: Tensor) -> Any:
         return memoryview(data).cast("B").cast("i")[::step] if count else memoryview(b"")
     bits = torch.empty(0, dtype=torch.int32, device=weight.device)
     return bits.set_(memory.borrow_memory(weight), 0, (-(-count // step),), (step,))
+
+
+def would_show_step(weight: Tensor) -> bool:
+    """On the host: whether a step along the weight's gradient would change its sample."""
+    grad = weight.grad
+    if type(grad) is not Tensor or grad.layout != torch.strided or grad.dtype != weight.dtype:
+        return False
+    return grad.stride() == weight.stride() and any(bits & _MAGNITUDE for bits in probe(grad))
 
 
 def changed(group: list[tuple[int, Tensor, Tensor]]) -> list[int]:

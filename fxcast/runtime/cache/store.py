@@ -21,6 +21,7 @@ from fxcast.runtime.cache import sampling
 from fxcast.runtime.cache.entry import UNTRACKED, Copy, Entry, Use
 from fxcast.runtime.cache.shortcut import Shortcut
 from fxcast.runtime.copies import copies_to_keep, fresh_copies
+from fxcast.torch_internals import dispatcher
 
 Layout = tuple[Key, Sequence[int]]
 """A format, and the indices of the weights that it packs together."""
@@ -48,6 +49,8 @@ class Store:
         self.lookups = self.misses = 0
         self.lock = fork_safe_lock()
         self.had_compiled_step = False
+        self.reached: dict[int, None] = {}
+        """The weights that got a gradient while they had a copy, and no optimizer's step since."""
         self.optimizer_hooks: list[RemovableHandle] = []
 
     def fetch(
@@ -61,6 +64,8 @@ class Store:
         if self.had_compiled_step:
             self.had_compiled_step = False
             self._drop_trained(entry.watchers[0]() for entry in self.entries.copy().values())
+        if self.reached and dispatcher.running_backward() < 0:
+            self._drop_those_stepped_unseen(weights)
         use = Use(dtype, stream, is_sampled, torch.is_grad_enabled())
         chosen = layout_of_each(weights, layouts)
         results, stale = self._look_up(weights, chosen, use)
@@ -113,6 +118,25 @@ class Store:
             stale = self._drop_those_in_training(weights) | stale
         return results, stale
 
+    def _drop_those_stepped_unseen(self, weights: Sequence[Tensor]) -> None:
+        """A gradient that is sparse, or already cleared, may have moved no sampled value.
+
+        Among `weights`, one whose sample would show the step speaks for the others.
+        """
+        doubtful, own, has_witness = {}, set(map(id, weights)), False
+        while self.reached:
+            key, _ = self.reached.popitem()
+            if (entry := self.entries.get(key)) and isinstance(
+                weight := entry.watchers[0](), Tensor
+            ):
+                if not sampling.would_show_step(weight):
+                    doubtful[key] = entry
+                elif key in own and entry.copies:
+                    has_witness = True
+        for key in doubtful.keys() - own if has_witness else doubtful:
+            self.drop_shortcuts()
+            doubtful[key].drop_copies("a step by hand may have missed its sample")
+
     def _drop_those_in_training(self, weights: Sequence[Tensor]) -> dict[int, str]:
         """In any graph, since a step by hand through `.data` writes to them all.
 
@@ -161,7 +185,7 @@ class Store:
             if weight.layout != torch.strided or weight.is_nested:
                 return None
             self.drop_shortcuts()
-            entry = self.entries[id(weight)] = Entry(weight, self.forget)
+            entry = self.entries[id(weight)] = Entry(weight, self.forget, self.reached)
         return entry
 
     def _cast(self, weights: list[Tensor], format: Key, use: Use) -> list[Tensor]:
@@ -205,3 +229,5 @@ class Store:
             if entry and (parameter.requires_grad or parameter.grad is not None):
                 self.drop_shortcuts()
                 entry.drop_copies("an optimizer stepped")
+                entry.remove_hook()
+                self.reached.pop(id(parameter), None)
