@@ -1,4 +1,4 @@
-"""What `freeze` leaves on a model, for the graphs that are later made of it.
+"""Mark a model as frozen, and read the marks in the graphs that are later made of it.
 
 Rules name modules from the root, but a graph may be of a wrapper, a function or a part. So each
 module is marked with its own place under those rules.
@@ -6,9 +6,8 @@ module is marked with its own place under those rules.
 
 import collections
 import dataclasses
-import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
@@ -18,100 +17,56 @@ from fxcast.analysis import nodes, selectors
 from fxcast.analysis.facts import Facts, Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.policy import FIELDS, Pin, Policy, auto, lists, names
+from fxcast.policy.frozen import Frozen, Place, Places, Rules, by_module, places_of
 from fxcast.runtime.frozen import FrozenWeight
 
 _ATTRIBUTE = "fxcast_frozen"
 _PLACES = "fxcast_frozen_places"
-_by_module: "weakref.WeakValueDictionary[int, _Places]" = weakref.WeakValueDictionary()
-"""By its `id`, which is all that a graph knows of a module outside the compiled model."""
-
-
-class Frozen(NamedTuple):
-    policy: Policy
-    notes: list[str]
-
-
-@dataclasses.dataclass
-class _Rules:
-    """Of one frozen model, which they do not keep alive."""
-
-    policy: Policy
-    float_modules: dict[str, selectors.Selector | None]
-    """For the name of each module, the rule that covers it."""
-
-    def _is_named_by(self, name: str, pin: Pin) -> bool:
-        return selectors.is_pinned_module(name, pin, self.float_modules)
-
-    def why_float(self, node: Node, name: str) -> str:
-        if any(op in self.policy.blacklist for op in nodes.stands_for(node)):
-            return "policy blacklist"
-        lines = nodes.source_lines(node)
-        pins = (
-            pin
-            for op in nodes.names_for_pins(node)
-            for pin in self.policy.pins
-            if selectors.covers(pin, op, name, lines, self._is_named_by)
-        )
-        rule = self.float_modules.get(name) or next(pins, None)
-        return selectors.float_reason(rule) if rule else ""
-
-
-class _Place(NamedTuple):
-    rules: _Rules
-    name: str
-    twins: list[str]
-    """The names of all modules of its class."""
-
-
-class _Places:
-    """Of one module, in each model that was frozen. A copy or a pickle makes its own."""
-
-    def __init__(self, module: nn.Module, places: list[_Place]) -> None:
-        self.module, self.places = module, places
-        _by_module[id(module)] = self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        _Places.__init__(self, **state)
-
-
-def _places_of(identity: int) -> list[_Place]:
-    return found.places if (found := _by_module.get(identity)) else []
 
 
 def mark(model: nn.Module, frozen: Frozen) -> None:
     vars(model)[_ATTRIBUTE] = frozen
     modules, scopes = dict(model.named_modules(remove_duplicate=False)), Scopes(model)
-    rules = _Rules(
+    rules = Rules(
         frozen.policy, {x: scopes.rule_of(x, frozen.policy.float_modules) for x in modules}
     )
     by_class = collections.defaultdict(list)
     for name, module in modules.items():
         by_class[type(module)].append(name)
-        others = [x for x in _places_of(id(module)) if (x.name, x.rules) != (name, rules)]
-        place = _Place(rules, name, by_class[type(module)])
-        vars(module)[_PLACES] = _Places(module, [*others, place])
+        others = [x for x in places_of(id(module)) if (x.name, x.rules) != (name, rules)]
+        place = Place(rules, name, by_class[type(module)])
+        vars(module)[_PLACES] = Places(module, [*others, place])
 
 
-def _names_in_twins(place: _Place, frame: nn.Module | None) -> list[str]:
+def _names_in_twins(place: Place, frame: nn.Module | None) -> list[str]:
     """A graph may serve every module of its frame's class, if no weight tells them apart."""
     return [
         f"{twin}.{place.name[len(own.name) :].lstrip('.')}".strip(".")
-        for own in _places_of(id(frame))
+        for own in places_of(id(frame))
         if own.rules is place.rules and own.name and own.name in selectors.lineage(place.name)
         for twin in own.twins
     ]
 
 
+def _why_float_as(name: str, node: Node, rules: Rules) -> str:
+    is_named_by = functools.partial(selectors.is_pinned_module, modules=rules.float_modules)
+
+    def pin_of(op: str, lines: Sequence[str], pins: Iterable[Pin]) -> Pin | None:
+        return next((x for x in pins if selectors.covers(x, op, name, lines, is_named_by)), None)
+
+    return selectors.why_float(node, rules.policy, rules.float_modules.get(name), pin_of)
+
+
 def why_float(node: Node, facts: Facts) -> str:
     """Why a policy that the node's module was frozen with keeps it in float32, if one does."""
-    if not _by_module:
+    if not by_module:
         return ""
     scopes, parameters = facts.scopes, facts.parameters_of(node)
     # The rules of a frozen root are the graph's own, whose scopes know the twins.
     may_be_shared = not (parameters or facts.target is Target.EXPORT or mark_of(scopes.root))
-    for place in (x for module in scopes.modules_of(node, parameters) for x in _places_of(module)):
+    for place in (x for module in scopes.modules_of(node, parameters) for x in places_of(module)):
         for name in (place.name, *_names_in_twins(place, scopes.frame if may_be_shared else None)):
-            if reason := place.rules.why_float(node, name):
+            if reason := _why_float_as(name, node, place.rules):
                 return reason
         is_narrower = place.rules.policy.dtype == torch.bfloat16 != facts.policy.dtype
         if is_narrower and nodes.op_name(node) in lists.PRODUCTS:

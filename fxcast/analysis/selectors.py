@@ -1,14 +1,16 @@
 """Whether a module rule or a pin speaks of a module."""
 
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import nn
+from torch.fx import Node
 
+from fxcast.analysis import nodes
 from fxcast.cells.call import CELL_OF
-from fxcast.policy import Pin
+from fxcast.policy import Pin, Policy
 from fxcast.policy.names import family, qualified
 
 Selector = type[nn.Module] | str
@@ -81,6 +83,21 @@ def covers(
         return not code or pin.code in ("", code)
     is_inside = pin.module and any(is_named_by(x, pin) for x in lineage(name)[1:-1])
     return bool(is_inside) and (not code or pin.code in ("", *lines))
+
+
+def why_float(
+    node: Node,
+    policy: Policy,
+    module_rule: Selector | None,
+    pin_of: Callable[[str, Sequence[str], Iterable[Pin]], Pin | None],
+) -> str:
+    """Why a policy keeps a node in float32, if it does. `pin_of` takes an op and its lines."""
+    if any(op in policy.blacklist for op in nodes.stands_for(node)):
+        return "policy blacklist"
+    ops = nodes.names_for_pins(node) if policy.pins else ()
+    pins = (pin_of(op, nodes.source_lines(node), policy.pins) for op in ops)
+    rule = module_rule or next(filter(None, pins), None)
+    return float_reason(rule) if rule else ""
 
 
 def float_reason(rule: Selector | Pin) -> str:

@@ -23,6 +23,7 @@ from fxcast.enabled.entries import session_of
 from fxcast.errors import warn
 from fxcast.formats import Key
 from fxcast.policy import Policy, PolicyOrPath, auto, names, resolve
+from fxcast.policy.frozen import Frozen
 from fxcast.reporting.records import record_of
 from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import memory
@@ -58,7 +59,7 @@ def freeze(
         keys, chosen, notes = choice.choose(root, call, chosen)
         for note in notes:
             warn(note)
-    _prepare(root, frozen_models.Frozen(chosen, notes))
+    _prepare(root, Frozen(chosen, notes))
     with torch.inference_mode(False):
         _convert(root, keys, chosen.dtype)
     return model
@@ -108,7 +109,7 @@ def _left_in_eval_mode(model: nn.Module) -> Iterator[None]:
         raise
 
 
-def _prepare(model: nn.Module, mark: frozen_models.Frozen) -> None:
+def _prepare(model: nn.Module, mark: Frozen) -> None:
     model.requires_grad_(False).zero_grad()
     frozen_modules.adapt(model)
     no_training.refuse(model)

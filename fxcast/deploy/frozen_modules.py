@@ -1,6 +1,7 @@
 """What a module with frozen weights does differently: its state dict, `to`, and scripting.
 
-Hooks and shadows are plain functions of the module, so a copy or a pickle gets its own.
+Hooks and shadows are plain functions of the module, so a copy or a pickle gets its own. Pickles
+name them, so none may move or be renamed.
 """
 
 import contextlib
@@ -40,7 +41,7 @@ def _frozen_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, Froze
             yield prefix + name, weight
 
 
-def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+def save_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
     """Tied weights share a tensor, as in any state dict. `keep_vars` keeps the parameters."""
     saved: dict[int, Tensor] = {}
     for key, weight in _frozen_weights(module, prefix):
@@ -53,7 +54,7 @@ def _save_plain(module: nn.Module, state: dict[str, Any], prefix: str, metadata:
         state[key] = saved.setdefault(id(weight.rounded), entry)
 
 
-def _keep_frozen(
+def keep_frozen(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     """With `assign=True`, the plain half tensors themselves would become the parameters."""
@@ -65,7 +66,7 @@ def _keep_frozen(
                 state[key] = FrozenWeight.of(entry, weight.rounded.dtype, weight.key)  # type: ignore[arg-type]
 
 
-def _convert(
+def convert_module(
     module: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any
 ) -> Any:
     """torch refuses to move such a weight once it is compiled, and unties it for another dtype."""
@@ -83,7 +84,7 @@ def _convert(
             nn_modules.replace_parameter(module, name, weight)
 
 
-def _refuse_script(module: nn.Module) -> nn.Module:
+def refuse_script(module: nn.Module) -> nn.Module:
     """A script would run, and then save zeros for each frozen weight."""
     if any(_frozen_weights(module, "")):
         raise RuntimeError(frozen.NO_TORCHSCRIPT)
@@ -94,10 +95,10 @@ def adapt(module: nn.Module) -> None:
     """For the model, and each module in it that has a frozen weight of its own."""
     if not vars(module).get(_IS_ADAPTED):
         vars(module)[_IS_ADAPTED] = True
-        vars(module)[nn_modules.CONVERTER] = functools.partial(_convert, module)
-        vars(module)["__prepare_scriptable__"] = functools.partial(_refuse_script, module)
-        module.register_state_dict_post_hook(_save_plain)
-        module.register_load_state_dict_pre_hook(_keep_frozen)
+        vars(module)[nn_modules.CONVERTER] = functools.partial(convert_module, module)
+        vars(module)["__prepare_scriptable__"] = functools.partial(refuse_script, module)
+        module.register_state_dict_post_hook(save_plain)
+        module.register_load_state_dict_pre_hook(keep_frozen)
 
 
 @contextlib.contextmanager

@@ -16,11 +16,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from fxcast.runtime.frozen import NO_TRAINING
 from fxcast.torch_internals import autograd_functions, patches
 
-_alive: "weakref.WeakSet[_Train]" = weakref.WeakSet()
+_alive: "weakref.WeakSet[FrozenTrain]" = weakref.WeakSet()
 
 
-class _Train:
-    """A frozen model's `train`. A copy or a pickle of the model makes one of its own."""
+class FrozenTrain:
+    """A frozen model's `train`. A copy of the model makes its own, and a pickle names it."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
@@ -28,7 +28,7 @@ class _Train:
         _watch_training()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _Train.__init__(self, **state)
+        FrozenTrain.__init__(self, **state)
 
     def __call__(self, mode: bool = True) -> nn.Module:
         if mode:
@@ -64,4 +64,4 @@ def _watch_training() -> None:
 
 
 def refuse(model: nn.Module) -> None:
-    vars(model)["train"] = _Train(model)
+    vars(model)["train"] = FrozenTrain(model)

@@ -5,6 +5,8 @@ The last kind are half only between a half producer and a half consumer. That ne
 start with all of them half, and drop those that fail until none does.
 """
 
+import functools
+
 import torch
 from torch.fx import Graph, Node
 
@@ -50,16 +52,10 @@ class _Planner:
     def float_rule(self, node: Node) -> str:
         """Why the policy keeps a node in float32, if it does."""
         context, policy = self.context, self.policy
-        if any(op in policy.blacklist for op in nodes.stands_for(node)):
-            return "policy blacklist"
-        if policy.float_modules or policy.pins:
-            scopes = context.scopes_of(node)
-            if rule := context.scopes.matching(scopes, policy.float_modules, every=False):
-                return selectors.float_reason(rule)
-            for op in nodes.names_for_pins(node):
-                if pin := context.scopes.pin_of(scopes, op, nodes.source_lines(node), policy.pins):
-                    return selectors.float_reason(pin)
-        return ""
+        scopes = context.scopes_of(node) if policy.float_modules or policy.pins else []
+        rule = context.scopes.matching(scopes, policy.float_modules, every=False)
+        pin_of = functools.partial(context.scopes.pin_of, scopes)
+        return selectors.why_float(node, policy, rule, pin_of)
 
     def user_rule(self, node: Node) -> Decision | None:
         context, policy, name = self.context, self.policy, op_name(node)

@@ -106,6 +106,25 @@ def test_a_copy_is_frozen_tied_and_its_own(model, reference, duplicate):
     assert twin.to("cpu").eval() is twin
 
 
+def test_a_pickle_names_only_what_is_meant_to_stay(model):
+    named = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(pickle.dumps(model))).load()
+    hooks = "convert_module", "keep_frozen", "refuse_script", "save_plain"
+    assert {name for name in named if name.startswith("fxcast.")} == {
+        *(f"fxcast.deploy.frozen_modules.{name}" for name in hooks),
+        *(f"fxcast.policy.frozen.{name}" for name in ("Frozen", "Place", "Places", "Rules")),
+        "fxcast.deploy.no_training.FrozenTrain",
+        "fxcast.policy.Policy",
+        "fxcast.runtime.frozen.load",
+    }
+
+
 def test_a_pickle_holds_no_packed_layout(model, reference):
     _, (values, *_) = model.lstm.weight_hh_l0.__reduce_ex__(2)
     assert_equal(values, reference.lstm.weight_hh_l0.half())
@@ -130,7 +149,7 @@ def test_another_dtype_gives_plain_weights_that_are_still_tied(model, reference,
     assert_equal(model(INPUT.to(dtype)), copy.deepcopy(reference).to(dtype)(INPUT.to(dtype)))
 
 
-FORMATS = [PLAIN, Panels(0), Panels(1), Panels(0, 2), Pairs(0, 2)]
+FORMATS = [PLAIN, Panels(0), Panels(1), Panels(0, 2), Pairs(0), Pairs(1), Pairs(0, 2)]
 INDICES = torch.tensor([[0, 35], [17, 17]])
 READS = [
     lambda w: w + 0,
