@@ -2,8 +2,8 @@
 
 On a CPU without half arithmetic a product with a matrix uses fxcast's kernel. Any other product
 widens its rounded operands and calls the float32 kernel. Inductor would drop that rounding, so for
-it the planner leaves such an op in float32. Where fxcast has bfloat16 dot products, its kernel also
-takes the products of a few rows, and recurrent layers get their weights in pairs.
+it the planner leaves such an op in float32. Where fxcast has bfloat16 dot products, its kernel
+outruns torch's, and gets its weights in pairs.
 """
 
 from typing import Any
@@ -26,14 +26,24 @@ from fxcast.ops import dispatch
 from fxcast.ops.routes import cuda
 from fxcast.policy import lists
 from fxcast.runtime.casts import HALF_DTYPES
-from fxcast.runtime.half import outruns_torch
 from fxcast.torch_internals import fakes
 
 _STOCK_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
+_LONG_ATTENTION = 512
+"""From this many queries on, torch's backward gains from bfloat16 on Zen 5."""
 
 
 def _is_slow_in_half(node: Node, dtype: torch.dtype, facts: Facts) -> bool:
     return facts.device_of(node).type == "cpu" and not has_half_arithmetic(dtype)
+
+
+def _outruns_torch(node: Node, dtype: torch.dtype, facts: Facts) -> bool:
+    is_cpu = facts.device_of(node).type == "cpu"
+    return _is_slow_in_half(node, dtype, facts) or (is_cpu and multiplies_pairs(dtype))
+
+
+def _cpu_format(dtype: torch.dtype, side: int, gates: int = 1) -> Panels:
+    return (Pairs if multiplies_pairs(dtype) else Panels)(side, gates)
 
 
 def matrix_product(node: Node) -> tuple[Any, Any, Any] | None:
@@ -52,7 +62,18 @@ def matrix_product(node: Node) -> tuple[Any, Any, Any] | None:
     return (input, weight, bias) if fits else None
 
 
+def _attends_faster_in_float32(node: Node, facts: Facts) -> bool:
+    """On AMD's cores, MKL widens each block of bfloat16 that torch's attention multiplies."""
+    if op_name(node) not in lists.ATTENTION or not _outruns_torch(node, facts.policy.dtype, facts):
+        return False
+    is_trained = any(x.requires_grad for x in nodes.tensors_in(value(node)))
+    queries = _shape(nodes.argument(node, 0, "query"), facts)[-2:-1]
+    return not is_trained or queries < [_LONG_ATTENTION]
+
+
 def lacks_kernel(node: Node, facts: Facts) -> bool:
+    if facts.policy.kernels and _attends_faster_in_float32(node, facts):
+        return True
     is_slow = op_name(node) in _STOCK_PRODUCTS and _is_slow_in_half(node, facts.policy.dtype, facts)
     return is_slow and not (facts.policy.kernels and matrix_product(node))
 
@@ -79,8 +100,7 @@ def _ours(op: str, layer: str, device: torch.device, dtype: torch.dtype) -> Kern
 def _for_product(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
     """A module from `transform` is rewritten on every device, because it may move."""
     is_slow, product = _is_slow_in_half(node, dtype, facts), matrix_product(node)
-    input = product and value(product[0])
-    is_ours = is_slow or (isinstance(input, torch.Tensor) and outruns_torch(input, dtype))
+    is_ours = _outruns_torch(node, dtype, facts) if product else is_slow
     if not is_ours and facts.target is not Target.MODULE:
         return Kernel()
     if product is None:
@@ -89,7 +109,8 @@ def _for_product(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
     shape = _shape(product[1], facts)[:: -1 if is_transposed else 1]
     layer = linear.label(*shape) if len(shape) == 2 else ""
     kernel = _ours("linear", layer, facts.device_of(node), dtype) if is_ours else Kernel()
-    formats = () if has_half_arithmetic(dtype) else (Panels(0 if is_transposed else 1),)
+    is_torchs = has_half_arithmetic(dtype) and not multiplies_pairs(dtype)
+    formats = () if is_torchs else (_cpu_format(dtype, 0 if is_transposed else 1),)
     return kernel._replace(rewrite=Rewrite.MATRIX_PRODUCT, formats=formats)
 
 
@@ -115,8 +136,7 @@ def _with_formats(kernel: Kernel, call: Call, dtype: torch.dtype) -> Kernel:
     gates = call.cell.weight_gates(projects=len(call.rounded) == 3 * cells) * cells
     depth = 1 if call.train is True and call.dropout else call.layers
     buffer = None if call.is_step else Flat(call.op, call.directions, bool(call.biases), depth)
-    format = Pairs if multiplies_pairs(dtype) else Panels
-    return kernel._replace(formats=tuple(format(0, count) for count in gates), buffer=buffer)
+    return kernel._replace(formats=tuple(_cpu_format(dtype, 0, x) for x in gates), buffer=buffer)
 
 
 def _for_recurrence(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
@@ -140,7 +160,7 @@ def _for_stored_half(node: Node, facts: Facts) -> Kernel:
     dtype = tensors[0].dtype if tensors else torch.float32
     if (
         dtype not in HALF_DTYPES
-        or not _is_slow_in_half(node, dtype, facts)
+        or not _outruns_torch(node, dtype, facts)
         or any(x.layout != torch.strided or x.is_nested for x in tensors)
         or (len({x.dtype for x in tensors}) > 1 and op_name(node) not in lists.ATTENTION)
         or node.op == "call_module"

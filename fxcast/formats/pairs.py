@@ -1,18 +1,19 @@
-"""The layout in which a CPU's bfloat16 dot products read a recurrent layer's weight.
+"""The layout in which a CPU's bfloat16 dot products read a weight.
 
 It is `Panels` with the other side cut too, into runs of two, and padded with zeros. A panel lies in
-memory as `[depth / 2][WIDTH][2]`. A kernel that is given pairs may round to bfloat16 whatever it
-multiplies, forward and backward. Every build of the kernels reads them.
+memory as `[depth / 2][WIDTH][2]`. A recurrent layer that is given pairs may round to bfloat16
+whatever it multiplies, forward and backward. Every build of the kernels reads them.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxcast.formats.panels import WIDTH, Panels, count, without_padding
+from fxcast.formats.plain import Spans
 
 
 def is_paired(copy: Tensor) -> bool:
@@ -24,15 +25,21 @@ def is_paired(copy: Tensor) -> bool:
 class Pairs(Panels):
     name = "pairs"
 
-    @property
-    def is_private(self) -> bool:
-        return True  # A block of it could end in the middle of a pair.
+    def suits(self, shape: Sequence[int], blocks: Iterable[Spans]) -> bool:
+        blocks, depth = list(blocks), 1 - self.side
+        edges = (edge for spans in blocks for edge in spans[depth] if edge < shape[depth])
+        return super().suits(shape, blocks) and all(edge % 2 == 0 for edge in edges)
 
     def cut(self, matrix: Tensor, dtype: torch.dtype, ops: Any = None) -> Tensor:
         right = matrix.detach().t() if self.side == 0 else matrix.detach()
         panels = (ops or torch.ops.fxcast).pack_pairs(right, dtype, self.gates)
         by_lane = panels.unflatten(2, (WIDTH, 2))
         return by_lane.permute((0, 2, 1, 3) if self.side == 0 else (1, 3, 0, 2))
+
+    def window(self, copy: Tensor, spans: Spans) -> Tensor:
+        (start, end), (first, last) = spans[self.side], spans[1 - self.side]
+        runs, pairs = slice(start // WIDTH, count(end)), slice(first // 2, (last + 1) // 2)
+        return copy[runs, :, pairs] if self.side == 0 else copy[pairs, :, runs]
 
     @staticmethod
     def shapes(rows: int, columns: int, gates: int) -> Sequence[tuple[int, ...]]:

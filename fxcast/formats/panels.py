@@ -79,10 +79,11 @@ class Panels(WeightFormat):
 
     def rows(self, copy: Tensor, shape: Sequence[int], indices: Tensor) -> Tensor:
         """As `F.embedding`, it refuses an index that would wrap around, or reach the padding."""
-        beyond = count(shape[0]) * WIDTH
+        runs, length = copy.shape[:2]
+        beyond = runs * length
         indices = torch.where((indices < 0) | (indices >= shape[0]), beyond, indices)
         flat = indices.reshape(-1)
-        found = copy[flat // WIDTH, flat % WIDTH] if self.side == 0 else copy[0][flat]
+        found = copy[flat // length, flat % length]
         return found.flatten(1)[:, : shape[1]].reshape(*indices.shape, shape[1])
 
     @staticmethod

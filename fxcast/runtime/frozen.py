@@ -183,10 +183,12 @@ def as_parameter(weight: Tensor) -> nn.Parameter:
 def load(values: Tensor, key: Key, is_parameter: bool) -> Tensor:
     """What a pickle calls. It packs for the kernels of this machine."""
     format, dtype = formats.named(key), values.dtype
-    if isinstance(format, Panels) and format.is_private:
-        key = (Pairs if multiplies_pairs(dtype) else Panels)(format.side, format.gates).key
-    elif has_half_arithmetic(dtype):
+    if isinstance(format, Panels) and multiplies_pairs(dtype):
+        key = Pairs(format.side, format.gates).key
+    elif has_half_arithmetic(dtype) and not format.is_private:
         key = PLAIN.key
+    elif isinstance(format, Panels):
+        key = Panels(format.side, format.gates).key
     weight = FrozenWeight.of(values, dtype, key)
     return as_parameter(weight) if is_parameter else weight
 

@@ -1,12 +1,10 @@
 """Half products on a CPU without half arithmetic, where torch's own are 7-100x slower."""
 
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast import ops
 from fxcast.formats import transposed, unpack
@@ -24,9 +22,6 @@ from fxcast.torch_internals import regions
 from fxcast.torch_internals.regions import at_trace_time
 from fxcast.torch_internals.subclasses import is_distributed, overrides_ops
 
-_FEW_ROWS = 8
-"""Up to here a product waits for its weight, which fxcast's kernel reads once and where it lies."""
-
 
 @at_trace_time
 def _lacks_arithmetic(dtype: torch.dtype) -> bool:
@@ -40,15 +35,6 @@ def is_emulated(like: Tensor, dtype: torch.dtype) -> bool:
 @at_trace_time
 def _multiplies_pairs(dtype: torch.dtype) -> bool:
     return multiplies_pairs(dtype)
-
-
-def outruns_torch(input: Tensor, dtype: torch.dtype) -> bool:
-    """Whether fxcast's kernel should multiply `input` though torch has half arithmetic."""
-    return (
-        input.is_cpu
-        and _multiplies_pairs(dtype)
-        and statically_known_true(math.prod(input.shape[:-1]) <= _FEW_ROWS)
-    )
 
 
 def _is_ordinary_half(value: Any) -> bool:
@@ -78,7 +64,8 @@ def _fits_kernel(
         _is_ordinary_half(input)
         and rounded.dtype == input.dtype
         and is_understood(input)
-        and (is_emulated(input, input.dtype) or outruns_torch(input, input.dtype))
+        and input.is_cpu
+        and (_lacks_arithmetic(input.dtype) or _multiplies_pairs(input.dtype))
         and is_understood(rounded)
         and weight.dim() == 2
         and (bias is None or bias.shape == (weight.shape[outputs],))

@@ -203,12 +203,77 @@ def test_a_layer_gets_pairs_forward_and_backward(wrap):
     assert kernels.matmul_in_pairs.call_count == 3
 
 
-@pytest.mark.parametrize(("rows", "is_ours"), [(8, True), (9, False)])
-def test_only_a_linear_layer_of_few_rows_is_taken_from_torch(rows, is_ours):
+@pytest.mark.parametrize("rows", [1, 9, 300])
+def test_a_linear_layer_gets_pairs(rows):
     model, x = nn.Sequential(nn.Linear(40, 24)), torch.randn(rows, 40)
     with dot_products() as kernels, torch.no_grad():
         assert error(compiled(model, dtype=BFLOAT16)(x), model(x)) < EPS
-    assert kernels.matmul.called == fxcast.report().rows[0].kernel.startswith("fxcast") == is_ours
+    assert is_paired(kernels.matmul.call_args.args[1])
+    assert fxcast.report().rows[0].kernel.startswith("fxcast")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("depth", "is_in_pairs"),
+    [((0, 20), True), ((6, 41), True), ((38, 41), True), ((0, 21), False), ((3, 41), False)],
+)
+def test_a_block_of_a_weight_is_read_in_pairs_unless_it_cuts_one(depth, is_in_pairs, is_transposed):
+    def forward(self, x):
+        weight = self.weight.t() if is_transposed else self.weight
+        return F.linear(x, weight[16:, depth[0] : depth[1]])
+
+    weight = torch.full((50, 41), torch.nan)
+    weight[16:, slice(*depth)].normal_()
+    model = net(forward, weight=nn.Parameter(weight.t().contiguous() if is_transposed else weight))
+    x = torch.randn(5, depth[1] - depth[0], requires_grad=True)
+
+    def observe(output):
+        return output, *torch.autograd.grad(output.square().sum(), [x, model.weight])
+
+    with dot_products() as kernels:
+        found = observe(compiled(model, dtype=BFLOAT16)(x))
+    assert max(map(error, found, observe(model(x)))) < 2 * EPS
+    assert is_paired(kernels.matmul.call_args_list[0].args[1]) == is_in_pairs
+
+
+@settings(max_examples=60)
+@given(st.data(), ROWS, SIZES, SIZES, sides, thread_counts)
+def test_pairs_leave_a_float32_operand_unrounded(data, rows, depth, columns, side, threads):
+    left, right = random_tensor(data, (rows, depth)), rounded(torch.randn(depth, columns))
+    left, result = left.float(), torch.empty(rows, columns)
+    with kernel_threads(threads):
+        native.library().matmul(left, pack(right.float(), side), None, result)
+    assert_accurate(result, left.double() @ right)
+
+
+def test_a_plain_rnn_may_share_its_weight_with_products_on_the_other_side():
+    def forward(self, x):
+        weight = self.rnn.weight_hh_l0
+        return self.rnn(x)[0] @ weight + x @ weight
+
+    model, x = net(forward, rnn=nn.RNN(37, 37)), torch.randn(9, 3, 37, requires_grad=True)
+
+    def observe(output):
+        return output, *torch.autograd.grad(output.square().sum(), [x, *model.rnn.parameters()])
+
+    with dot_products():
+        found = observe(compiled(model, dtype=BFLOAT16)(x))
+    assert max(map(error, found, observe(model(x)))) < 2 * EPS
+
+
+@pytest.mark.parametrize(
+    ("queries", "trains", "is_half"), [(512, False, False), (511, True, False), (512, True, True)]
+)
+def test_inductor_attends_in_float32_where_that_is_faster(queries, trains, is_half):
+    query = torch.randn(1, 1, queries, 8, requires_grad=trains)
+
+    def attend(query):
+        return F.scaled_dot_product_attention(query, query, query)
+
+    with dot_products(), mock.patch("fxcast.compilers._inductor", lambda _, module, __: module):
+        found = torch.compile(attend, backend="fxcast", options={"dtype": BFLOAT16})(query)
+    assert torch.equal(found, attend(query)) != is_half
+    assert error(found, attend(query)) < EPS
 
 
 def test_a_module_with_pairs_runs_on_a_cpu_without_the_instruction():

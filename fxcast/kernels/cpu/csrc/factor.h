@@ -29,8 +29,8 @@ inline Reading choose_reading(const Weight& right, Index rows) {
     return rows <= (kWideningIsFree ? most : most_if_widening_costs) ? reading : Reading::repacked;
   };
   if (right.size[0] == 0) return Reading::repacked;
-  if (right.lies_in_pairs(0)) return Reading::panels;
-  if (right.lies_in_pairs(1)) return up_to(16, 6, Reading::crosswise);
+  if (right.rounds && right.lies_in_pairs(0)) return Reading::panels;
+  if (right.lies_in_pairs(1)) return up_to(kPairsAreFaster ? 8 : 16, 6, Reading::crosswise);
   if (right.has_pairs()) return Reading::repacked;
   if (right.is_packed[1] && right.stride[0] == kPanel && right.jump[0] == kPanel * kPanel)
     return up_to(rows, 6, Reading::panels);
@@ -47,6 +47,26 @@ inline bool is_in_pairs(const Weight& right, Reading reading) {
   if (reading != Reading::dots) return right.rounds && reading == Reading::repacked;
   const Index depth = right.size[0];
   return right.rounds && right.dtype == Dtype::bfloat16 && depth % 2 == 0 && depth >= 2 * kLanes;
+}
+
+inline Rows round_to_pairs(Rows from, Index rows, Index columns, Rows to) {
+  for (Index row = 0; row < rows; ++row) round_to_pairs(from[row], columns, to[row]);
+  return to;
+}
+
+// The rows of `left` as a tile reads them: where they lie, or in `room`. Without AVX-512 it counts
+// on keeping them in L1, where the caller's rows might share a few sets.
+FXCAST_OUT_OF_LINE Rows as_multiplied(const Matrix& left, bool in_pairs, Rows room) {
+  const auto [rows, depth] = left.size;
+  const bool may_stay = kIsWide && left.stride[1] == 1;
+  const bool has_whole_pairs =
+      depth % 2 == 0 && left.stride[0] % 2 == 0 && uintptr_t(left.data) % sizeof(float) == 0;
+  if (may_stay && in_pairs && left.dtype == Dtype::bfloat16 && has_whole_pairs)
+    return {left.as<float>(), left.stride[0] / 2};
+  const bool stays = may_stay && left.dtype == Dtype::float32;
+  if (!stays) widen(left, room);
+  const Rows wide = stays ? rows_of(left) : room;
+  return in_pairs ? round_to_pairs(wide, rows, depth, room) : wide;
 }
 
 // Some columns of a weight, and the column at which their sums start.
@@ -93,27 +113,30 @@ class Factor {
   // cache alternates `backwards`, and so starts with the columns that are still there.
   FXCAST_OUT_OF_LINE void multiply(Rows left, Index rows, const Sum& sum, bool backwards = false,
                                    const Finish& finish = {}, Upcoming* upcoming = nullptr) const {
-    // The left rows stay in L2 while the columns go by.
-    constexpr Index kBlockRows = 20 * kTileRows;
     for_pieces(rows, kBlockRows, false, [&](Range block) {
       Scratch scratch;
-      const Rows own = as_multiplied(left.from(block.start), block.size, scratch);
-      if (direct_) {
-        for_pieces(gate_count_, 1, backwards, [&](Range gates) {
-          const Gate& gate = gates_[gates.start];
-          in_place(own, block.size, gate.weight.slice(1, {0, direct_}),
-                   sum.from(block.start, gate.column), backwards);
-        });
-        if (finish) finish(block, {0, direct_});
-      }
-      if (panel_count_ == 0) return;
-      with_panel_type([&](auto type) {
-        by_panels<decltype(type)>(own, block, sum, backwards, finish, upcoming);
-      });
+      Rows own = left.from(block.start);
+      if (in_pairs_)
+        own = round_to_pairs(own, block.size, depth(),
+                             scratch.rows(block.size, ceil_div(depth(), 2)));
+      multiply_block(own, block, sum, backwards, finish, upcoming);
+    });
+  }
+
+  // The same for a left operand of any dtype and strides.
+  void multiply(const Matrix& left, const Sum& sum) const {
+    for_pieces(left.size[0], kBlockRows, false, [&](Range block) {
+      Scratch scratch;
+      const Rows own =
+          as_multiplied(left.slice(0, block), in_pairs_, scratch.rows(block.size, depth()));
+      multiply_block(own, block, sum, false, {}, nullptr);
     });
   }
 
  private:
+  // The left rows stay in L2 while the columns go by.
+  static constexpr Index kBlockRows = 20 * kTileRows;
+
   // A lone piece or tile is planned without a division, which would slow a narrow layer's step.
   template <class Body>
   static void for_pieces(Index size, Index piece, bool backwards, Body body) {
@@ -144,11 +167,21 @@ class Factor {
     with_type(is_widened ? Dtype::float32 : weight().dtype, body);
   }
 
-  Rows as_multiplied(Rows left, Index rows, Scratch& scratch) const {
-    if (!in_pairs_) return left;
-    const Rows pairs = scratch.rows(rows, ceil_div(depth(), 2));
-    for (Index row = 0; row < rows; ++row) round_to_pairs(left[row], depth(), pairs[row]);
-    return pairs;
+  // `left` starts with the first row of `block`, and is in pairs if the weight is read so.
+  FXCAST_OUT_OF_LINE void multiply_block(Rows left, Range block, const Sum& sum, bool backwards,
+                                         const Finish& finish, Upcoming* upcoming) const {
+    if (direct_) {
+      for_pieces(gate_count_, 1, backwards, [&](Range gates) {
+        const Gate& gate = gates_[gates.start];
+        in_place(left, block.size, gate.weight.slice(1, {0, direct_}),
+                 sum.from(block.start, gate.column), backwards);
+      });
+      if (finish) finish(block, {0, direct_});
+    }
+    if (panel_count_ == 0) return;
+    with_panel_type([&](auto type) {
+      by_panels<decltype(type)>(left, block, sum, backwards, finish, upcoming);
+    });
   }
 
   // The gates take turns in the list, so that all the sums of a unit are ready together.
@@ -182,7 +215,6 @@ class Factor {
     for (Index i = 0; i < run * count; ++i) panels_[i] = in_order[i % count * run + i / count];
   }
 
-  // `left` starts with the first row of `block`.
   template <class T>
   void by_panels(Rows left, Range block, const Sum& sum, bool backwards, const Finish& finish,
                  Upcoming* upcoming) const {

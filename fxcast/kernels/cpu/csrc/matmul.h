@@ -27,12 +27,11 @@ struct Product {
 
 // With few rows the time goes to reading `right`, so it is read once, where it lies.
 inline void multiply_few_rows(const Product& product) {
-  const auto [rows, depth] = product.left.size;
+  const auto [rows, columns] = product.result.size;
   Scratch scratch;
-  Rows left = scratch.rows(rows, depth), sums = scratch.rows(rows, product.result.size[1]);
-  widen(product.left, left);
+  const Rows sums = scratch.rows(rows, columns);
   Factor({product.right}, rows, scratch)
-      .multiply(left, rows, {sums, product.widened_bias(scratch)});
+      .multiply(product.left, {sums, product.widened_bias(scratch)});
   narrow(sums, product.result);
 }
 
@@ -76,18 +75,6 @@ void pack_transposed(const Matrix& left, Range strip, float* to) {
   }
 }
 
-// The rows of `left` as a tile reads them: where they lie, or in `room`. Without AVX-512 it counts
-// on keeping them in L1, where the caller's rows might share a few sets.
-template <class T>
-Rows as_tile(const Matrix& left, Rows room) {
-  const bool in_place = kIsWide && left.dtype == Dtype::float32 && left.stride[1] == 1;
-  if (!in_place) widen(left, room);
-  const Rows rows = in_place ? rows_of(left) : room;
-  if (!kIsPaired<T>) return rows;
-  for (Index row = 0; row < left.size[0]; ++row) round_to_pairs(rows[row], left.size[1], room[row]);
-  return room;
-}
-
 // Multiplies the rows `strip` of `left`, packing them in `room`.
 template <class T>
 void multiply_strip(const Matrix& left, Range strip, const Panels<T>& panels, const Sum& sum,
@@ -105,7 +92,7 @@ void multiply_strip(const Matrix& left, Range strip, const Panels<T>& panels, co
     if (is_transposed(left))
       multiply(PackedRows{room.data + group + row % kGroupRows});
     else
-      multiply(as_tile<T>(left.slice(0, tile), room));
+      multiply(as_multiplied(left.slice(0, tile), kIsPaired<T>, room));
   }
 }
 

@@ -42,7 +42,7 @@ void call_matmul(Arguments args) {
       product.right.slice(0, {0, product.left.size[1]}).slice(1, {0, product.result.size[1]});
   const bool are_rounded =
       product.left.dtype == Dtype::bfloat16 && product.right.dtype == Dtype::bfloat16;
-  product.right.rounds |= InPairs || (kPairsAreFaster && are_rounded);
+  product.right.rounds = InPairs || (are_rounded && (kPairsAreFaster || product.right.rounds));
   without_gil([&](Index threads) { matmul(threads, product); });
 }
 

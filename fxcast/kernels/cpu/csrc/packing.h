@@ -52,6 +52,16 @@ void transpose_panel(const Weight& right, Index column, To* panel) {
   }
 }
 
+// Fills the panel at `column` from one of pairs.
+template <class To>
+void split_panel(const Weight& right, Index column, To* panel) {
+  const Paired* pairs = right.at<Paired>(0, column);
+  for (Index k = 0; k < right.size[0]; k += kStep<To>)
+    for (Index lane = 0; lane < kPanel; lane += kLanes)
+      store_step(panel, right.size[0], k, lane,
+                 [&](Index row) { return load_crosswise(pairs + 2 * lane, row); });
+}
+
 // Fills the first `count` panels from a weight that is contiguous along its columns.
 template <class From, class To>
 void copy_panels(const Weight right, Index count, To* to) {
@@ -102,8 +112,8 @@ FXCAST_OUT_OF_LINE void pack_panels(const Weight& right, To* to) {
     for (; done < count; ++done) fill_panel(right, done * kPanel, to + done * size);
   };
   if (right.has_pairs()) {
-    if constexpr (kIsPaired<To>)
-      if (right.lies_in_pairs(1)) fill(columns / kPanel, transpose_panel<Paired, To>);
+    if (right.lies_in_pairs(0)) fill(columns / kPanel, split_panel<To>);
+    if (right.lies_in_pairs(1)) fill(columns / kPanel, transpose_panel<Paired, To>);
   } else if (right.stride[1] == 1) {
     copy_panels<From>(right, done = columns / kPanel, to);
   } else if (right.stride[0] == 1) {
