@@ -5,6 +5,7 @@ import gc
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -280,10 +281,17 @@ def test_a_compiled_fused_step_is_seen():
             step()
 
 
-def test_weights_can_be_swapped_once_the_cache_is_cleared():
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: torch.compile(model, backend="fxcast", options={"compiler": "aot_eager"}),
+        lambda model: fxcast.enable(model, compiler="aot_eager"),
+    ],
+)
+def test_weights_can_be_swapped_once_the_cache_is_cleared(wrap):
     model, x = nn.Sequential(nn.Linear(16, 16)), torch.randn(4, 16)
     with torch.no_grad():
-        torch.compile(model, backend="fxcast", options={"compiler": "aot_eager"})(x)
+        wrap(model)(x)
     fxcast.clear_cache()
     gc.collect()
     torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.zeros(16, 16)))
@@ -355,3 +363,74 @@ def test_the_hook_on_a_weight_goes_with_a_step_or_with_the_cache():
         assert model[0].weight._backward_hooks
         end()
         assert not model[0].weight._backward_hooks
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_step_by_hand_is_seen_beside_a_faint_dense_gradient_and_an_idle_layer(is_transposed):
+    model, tokens = one_hot_layer()
+    model.append(nn.Linear(32, 16))
+    if is_transposed:
+        model[0].weight = nn.Parameter(model[0].weight.detach().t().contiguous().t())
+    function, reference = compiled(model), transformed(model, weight_cache="off")
+    for x in tokens[1:9, None]:
+        model.zero_grad()
+        loss = function(x).sum() + 1e-12 * model[0].weight.square().sum()
+        with torch.no_grad():
+            function(x), function(x)
+            loss.backward()
+            model[0].weight.data -= model[0].weight.grad
+            assert_equal(function(x), reference(x))
+
+
+@torch.no_grad()
+def test_a_target_network_is_seen_to_change_where_one_layer_barely_does():
+    model, tokens = one_hot_layer()
+    model.extend(nn.Linear(32, 32) for _ in range(2))
+    function = compiled(model)
+    for token in range(1, 9):
+        function(x := tokens[token][None])
+        model[0].weight.data[:, token] += 1
+        for layer in model[1:]:
+            layer.weight.data += 0.01
+        assert_equal(function(x), transformed(model, weight_cache="off")(x))
+
+
+def test_a_sample_that_was_moved_serves_warm_calls_and_a_batch_of_gradients_leaves_it():
+    model, tokens = one_hot_layer()
+    function, weight, x = compiled(model), model[0].weight, tokens[7:8]
+    function(x).sum().backward()
+    torch.autograd.grad(transformed(model)(x).sum(), weight, torch.ones(3), is_grads_batched=True)
+    with torch.no_grad():
+        function(x)
+        with mock.patch.object(cache, "half_copies", side_effect=AssertionError):
+            function(x)
+        weight.data -= weight.grad
+        assert_equal(function(x), model(x).half().float())
+    assert cache.statistics().misses == 2
+
+
+def by_autograd_grad(function, weight, x):
+    weight.grad = sum(torch.autograd.grad(function(x).sum(), weight)[0] for _ in range(4))
+
+
+def after_input_gradients(function, weight, x):
+    for _ in range(3):
+        x = x.detach().requires_grad_()
+        x = x + torch.autograd.grad(function(x).sum(), x)[0]
+    function(x.detach()).sum().backward()
+
+
+def after_several_forwards(function, weight, x):
+    sum(function(x).sum() for _ in range(4)).backward()
+
+
+@pytest.mark.parametrize("train", [by_autograd_grad, after_input_gradients, after_several_forwards])
+def test_a_weight_is_cast_once_a_step_however_its_gradient_is_gathered(train):
+    model, tokens = one_hot_layer()
+    function, optimizer = transformed(model), torch.optim.SGD(model.parameters())
+    for _ in range(3):
+        optimizer.zero_grad()
+        train(function, model[0].weight, tokens[1:3])
+        held = cache.statistics().bytes
+        optimizer.step()
+    assert (cache.statistics().misses, held) == (3, 0)

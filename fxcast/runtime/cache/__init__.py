@@ -1,9 +1,9 @@
 """One half copy of each parameter, shared by all graphs and calls until its value changes.
 
 `_version` alone would miss fused optimizers and writes through `.data` or NumPy, so optimizer
-steps are hooked and a sample of each weight is compared with what it was at the cast. A copy goes
-after a backward whose step that sample could miss. In training a copy is let go in its last
-micro-batch, and then lives as long as a pending backward needs it.
+steps are hooked and a sample of each weight is compared with what it was at the cast. Where
+no optimizer is known, each backward moves the sample onto a large gradient. In training a copy is
+let go in its last micro-batch, and then lives as long as a pending backward needs it.
 
 Marking storage copy-on-write would see every write, but it alters the user's tensors and fails
 on mapped files.
@@ -78,7 +78,7 @@ def fetcher(
     def fetch(inputs: tuple[Any, ...]) -> Sequence[Tensor]:
         # One graph may serve many modules.
         known = shortcuts.get(key := (graph, id(inputs[first])))
-        if known and not (_store.had_compiled_step or _store.reached or dispatcher.count_modes()):
+        if known and not (_store.had_compiled_step or dispatcher.count_modes()):
             if known.holds_for(inputs):
                 known.hits += 1
                 return known.tensors

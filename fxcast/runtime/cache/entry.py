@@ -1,6 +1,7 @@
 """The half copies of one parameter, and whether each still has the parameter's value."""
 
 import collections
+import functools
 import weakref
 from array import array
 from collections.abc import Callable, Hashable
@@ -64,10 +65,13 @@ class Entry:
     """It lasts for as long as its parameter stays in the same memory."""
 
     def __init__(
-        self, weight: Tensor, forget: Callable[[int], None], reached: dict[int, None]
+        self,
+        weight: Tensor,
+        forget: Callable[[int], None],
+        on_gradient: Callable[[int, Tensor | None], None],
     ) -> None:
-        key, self.reached = id(weight), reached
-        self.hook: weakref.finalize[[], Entry] | None = None
+        key = id(weight)
+        self._on_gradient = functools.partial(on_gradient, key)
         self.watchers = [
             weakref.ref(watched, lambda _: forget(key))
             for watched in (weight, weight.untyped_storage())
@@ -79,7 +83,9 @@ class Entry:
         self.copies: dict[Hashable, Copy] = {}
         self.demands = collections.defaultdict[Hashable, Demand](Demand)
         self.why_absent = "it is new, or has moved"
-        self.lookups = self.misses = 0
+        self.lookups = self.misses = self.probe_start = 0
+        self.has_optimizer = False
+        self._unhook: Callable[[], object] | None = None
         if self.obstacle is None:
             self.probe = sampling.probe(weight)
 
@@ -117,29 +123,41 @@ class Entry:
         # Only a sample shows an untracked write between two micro-batches.
         can_be_checked = self.on_host or not use.is_sampled
         if not use.trains(weight) or (
-            can_be_checked and self.demands[key].outlasts_this_round(weight)
+            can_be_checked and self.demands[key].outlasts_this_read(weight)
         ):
             self.copies[key].hold(tensor)
         else:
             self.copies[key].held = None
-        if use.is_sampled and use.trains(weight) and self.copies[key].held is not None:
-            self.hear_of_backward(weight)
+        if use.is_sampled and self.on_host and not self.has_optimizer and not self._unhook:
+            if self._is_held() and self.is_in_training() and weight.requires_grad:
+                handle = weight.register_hook(unserializable_hook(self._on_gradient))
+                self._unhook = weakref.finalize(self, handle.remove)
 
-    def hear_of_backward(self, weight: Tensor) -> None:
-        """After a step by hand and `zero_grad`, nothing else shows that there was one."""
-        if self.hook is None:
-            key, reached = id(weight), self.reached
+    def _is_held(self) -> bool:
+        return any(copy.held is not None for copy in self.copies.values())
 
-            @unserializable_hook
-            def note(grad: Tensor | None) -> None:
-                reached[key] = None
+    def _remove_hook(self) -> None:
+        if self._unhook:
+            self._unhook()
+            self._unhook = None
 
-            self.hook = weakref.finalize(self, weight.register_hook(note).remove)
+    def follow_gradient(self, weight: Tensor, grad: Tensor) -> None:
+        """A step by hand along a sparse gradient could leave any fixed sample as it was."""
+        sampled = [copy for copy in self.copies.values() if copy.sample is not None]
+        if not self._is_held():
+            self._remove_hook()
+        elif grad.layout != torch.strided or any(self.probe != x.sample for x in sampled):
+            self.drop_copies(UNTRACKED)
+        else:
+            self.probe_start = sampling.start_for_step(weight, grad)
+            self.probe = sampling.probe(weight, self.probe_start)
+            for copy in sampled:
+                copy.sample = array("i", self.probe.tobytes())
 
-    def remove_hook(self) -> None:
-        if self.hook is not None:
-            self.hook()
-            self.hook = None
+    def note_step(self) -> None:
+        self.has_optimizer = True
+        self.drop_copies("an optimizer stepped")
+        self._remove_hook()
 
     def drop_copies(self, reason: str) -> str:
         """The weight has a new value."""

@@ -12,7 +12,6 @@ from torch import Tensor
 from fxcast.torch_internals import memory
 
 _SAMPLE_SIZE = 64
-_MAGNITUDE = 0x7FFF_FFFF
 _WIDEST_UNSEEN_BLOCK = 1 / 20
 """Of a weight's columns."""
 
@@ -36,31 +35,38 @@ def _step(count: int, columns: int) -> int:
     return next(x for x in coprime if widest_unseen(x) <= _WIDEST_UNSEEN_BLOCK * columns)
 
 
-def probe(weight: Tensor) -> Any:
+def _step_of(weight: Tensor) -> int:
+    if weight.numel() <= 2 * _SAMPLE_SIZE:
+        return 1
+    strides = zip(weight.stride(), weight.shape, strict=True)
+    return _step(weight.numel(), max(stride for stride, size in strides if size > 1))
+
+
+def probe(weight: Tensor, start: int = 0) -> Any:
     """A view of the bits of `_SAMPLE_SIZE` values or a few more, spread over rows and columns.
 
     It does not own its memory, or `model.cpu()` would free nothing. Read it only after checking
     the weight's layout. On the host it is a memoryview, which is read faster than any op starts.
     """
-    count = weight.numel()
-    step = 1
-    if count > 2 * _SAMPLE_SIZE:
-        strides = zip(weight.stride(), weight.shape, strict=True)
-        columns = max(stride for stride, size in strides if size > 1)
-        step = _step(count, columns)
+    count, step = weight.numel(), _step_of(weight)
     if is_on_host(weight):
         data = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
-        return memoryview(data).cast("B").cast("i")[::step] if count else memoryview(b"")
+        return memoryview(data).cast("B").cast("i")[start::step] if count else memoryview(b"")
     bits = torch.empty(0, dtype=torch.int32, device=weight.device)
-    return bits.set_(memory.borrow_memory(weight), 0, (-(-count // step),), (step,))
+    return bits.set_(memory.borrow_memory(weight), start, (-((start - count) // step),), (step,))
 
 
-def would_show_step(weight: Tensor) -> bool:
-    """On the host: whether a step along the weight's gradient would change its sample."""
-    grad = weight.grad
-    if type(grad) is not Tensor or grad.layout != torch.strided or grad.dtype != weight.dtype:
-        return False
-    return grad.stride() == weight.stride() and any(bits & _MAGNITUDE for bits in probe(grad))
+def start_for_step(weight: Tensor, grad: Tensor) -> int:
+    """Where a probe starts that has a value which a step along `grad` moves far."""
+    if (step := _step_of(weight)) == 1:
+        return 0
+    offset, part = 0, grad.detach()
+    # `argmax` over all of it would take longer than many casts.
+    for stride in weight.stride():
+        sizes = torch.linalg.vector_norm(part.unsqueeze(-1), dim=tuple(range(1, part.dim() + 1)))
+        index = int(sizes.argmax())
+        offset, part = offset + index * stride, part[index]
+    return offset % step
 
 
 def changed(group: list[tuple[int, Tensor, Tensor]]) -> list[int]:

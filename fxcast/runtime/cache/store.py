@@ -21,7 +21,7 @@ from fxcast.runtime.cache import sampling
 from fxcast.runtime.cache.entry import UNTRACKED, Copy, Entry, Use
 from fxcast.runtime.cache.shortcut import Shortcut
 from fxcast.runtime.copies import copies_to_keep, fresh_copies
-from fxcast.torch_internals import dispatcher
+from fxcast.torch_internals import dispatcher, memory
 
 Layout = tuple[Key, Sequence[int]]
 """A format, and the indices of the weights that it packs together."""
@@ -49,8 +49,6 @@ class Store:
         self.lookups = self.misses = 0
         self.lock = fork_safe_lock()
         self.had_compiled_step = False
-        self.reached: dict[int, None] = {}
-        """The weights that got a gradient while they had a copy, and no optimizer's step since."""
         self.optimizer_hooks: list[RemovableHandle] = []
 
     def fetch(
@@ -64,8 +62,6 @@ class Store:
         if self.had_compiled_step:
             self.had_compiled_step = False
             self._drop_trained(entry.watchers[0]() for entry in self.entries.copy().values())
-        if self.reached and dispatcher.running_backward() < 0:
-            self._drop_those_stepped_unseen(weights)
         use = Use(dtype, stream, is_sampled, torch.is_grad_enabled())
         chosen = layout_of_each(weights, layouts)
         results, stale = self._look_up(weights, chosen, use)
@@ -114,39 +110,37 @@ class Store:
                 unchecked.setdefault(weight.device, []).append((index, entry.probe, sample))
         for group in unchecked.values():
             stale |= dict.fromkeys(sampling.changed(group), UNTRACKED)
-        if UNTRACKED in stale.values():
-            stale = self._drop_those_in_training(weights) | stale
+        if changed := [weights[index] for index, cause in stale.items() if cause == UNTRACKED]:
+            stale = self._drop_those_written_along(weights, changed) | stale
         return results, stale
 
-    def _drop_those_stepped_unseen(self, weights: Sequence[Tensor]) -> None:
-        """A gradient that is sparse, or already cleared, may have moved no sampled value.
+    def _on_gradient(self, weight_id: int, grad: Tensor | None) -> None:
+        if torch.compiler.is_compiling() or type(grad) is not Tensor or dispatcher.count_modes():
+            return
+        if grad.layout == torch.strided and memory.storage_id(grad) is None:
+            return  # A batch of gradients under `vmap`, which is for no step.
+        with self.lock:
+            weight = (entry := self.entries.get(weight_id)) and entry.watchers[0]()
+            if isinstance(weight, Tensor) and (entry := self._entry(weight)):
+                self.drop_shortcuts()
+                entry.follow_gradient(weight, grad)
 
-        Among `weights`, one whose sample would show the step speaks for the others.
+    def _drop_those_written_along(
+        self, weights: Sequence[Tensor], changed: Sequence[Tensor]
+    ) -> dict[int, str]:
+        """A loop that writes through `.data` reaches many weights, and a sample may miss some.
+
+        A step by hand reaches those in training, in any graph. If several weights changed, as in a
+        target network, it may have reached all of `weights` that are as frozen as those.
         """
-        doubtful, own, has_witness = {}, set(map(id, weights)), False
-        while self.reached:
-            key, _ = self.reached.popitem()
-            if (entry := self.entries.get(key)) and isinstance(
-                weight := entry.watchers[0](), Tensor
-            ):
-                if not sampling.would_show_step(weight):
-                    doubtful[key] = entry
-                elif key in own and entry.copies:
-                    has_witness = True
-        for key in doubtful.keys() - own if has_witness else doubtful:
-            self.drop_shortcuts()
-            doubtful[key].drop_copies("a step by hand may have missed its sample")
-
-    def _drop_those_in_training(self, weights: Sequence[Tensor]) -> dict[int, str]:
-        """In any graph, since a step by hand through `.data` writes to them all.
-
-        Where a gradient is sparse, as behind a one-hot input, the sample misses that.
-        """
-        cause = "it is in training, and another weight's values changed"
-        trained = {key: x for key, x in self.entries.copy().items() if x.is_in_training()}
-        for entry in trained.values():
-            entry.drop_copies(cause)
-        return {index: cause for index, weight in enumerate(weights) if id(weight) in trained}
+        cause, kinds = "another weight's values changed", {x.requires_grad for x in changed}
+        alike = {id(x) for x in weights if len(changed) > 1 and x.requires_grad in kinds}
+        entries = self.entries.copy()
+        dropped = {key for key, x in entries.items() if key in alike or x.is_in_training()}
+        for key in dropped:
+            entries[key].drop_copies(cause)
+        own = (index for index, weight in enumerate(weights) if id(weight) in dropped)
+        return {index: cause for index in own if self._keeps(weights[index])}
 
     def _renew(
         self,
@@ -185,7 +179,7 @@ class Store:
             if weight.layout != torch.strided or weight.is_nested:
                 return None
             self.drop_shortcuts()
-            entry = self.entries[id(weight)] = Entry(weight, self.forget, self.reached)
+            entry = self.entries[id(weight)] = Entry(weight, self.forget, self._on_gradient)
         return entry
 
     def _cast(self, weights: list[Tensor], format: Key, use: Use) -> list[Tensor]:
@@ -228,6 +222,4 @@ class Store:
             entry = self.entries.get(id(parameter))
             if entry and (parameter.requires_grad or parameter.grad is not None):
                 self.drop_shortcuts()
-                entry.drop_copies("an optimizer stepped")
-                entry.remove_hook()
-                self.reached.pop(id(parameter), None)
+                entry.note_step()

@@ -9,7 +9,7 @@ namespace fxcast {
 struct Note {
   int64_t position, identity, address;
   int64_t version, copy_version;  // A weight that has no version has -1.
-  int64_t step, count;            // Of the sample, in elements.
+  int64_t start, step, count;     // Of the sample, in elements.
 
   const int64_t* sample() const { return &count + 1; }
   const Note* next() const { return reinterpret_cast<const Note*>(sample() + count); }
@@ -25,7 +25,8 @@ inline bool is_as_noted(const Note& note, PyObject* weight, PyObject* copy, PyOb
   const auto* values = reinterpret_cast<const int32_t*>(tensor.data + tensor.byte_offset);
   if (reinterpret_cast<int64_t>(values) != note.address) return false;
   int64_t difference = 0;
-  for (Index i = 0; i < note.count; ++i) difference |= values[i * note.step] ^ note.sample()[i];
+  for (Index i = 0; i < note.count; ++i)
+    difference |= values[note.start + i * note.step] ^ note.sample()[i];
   return !difference && (note.version < 0 || has_version(version_of, weight, note.version)) &&
          has_version(version_of, copy, note.copy_version);
 }
