@@ -28,7 +28,8 @@ class Pairs(Panels):
     def suits(self, shape: Sequence[int], blocks: Iterable[Spans]) -> bool:
         blocks, depth = list(blocks), 1 - self.side
         edges = (edge for spans in blocks for edge in spans[depth] if edge < shape[depth])
-        return super().suits(shape, blocks) and all(edge % 2 == 0 for edge in edges)
+        has_whole_pairs = shape[depth] > 0 and all(edge % 2 == 0 for edge in edges)
+        return has_whole_pairs and super().suits(shape, blocks)
 
     def cut(self, matrix: Tensor, dtype: torch.dtype, ops: Any = None) -> Tensor:
         right = matrix.detach().t() if self.side == 0 else matrix.detach()

@@ -37,6 +37,11 @@ def _multiplies_pairs(dtype: torch.dtype) -> bool:
     return multiplies_pairs(dtype)
 
 
+def outruns_torch(like: Tensor) -> bool:
+    """Whether fxcast's kernel multiplies such a tensor faster, though torch has half arithmetic."""
+    return like.is_cpu and _multiplies_pairs(like.dtype)
+
+
 def _is_ordinary_half(value: Any) -> bool:
     return (
         isinstance(value, Tensor)
@@ -50,11 +55,13 @@ def _is_slow(value: Any) -> bool:
     return _is_ordinary_half(value) and is_emulated(value, value.dtype)
 
 
-def _bias(rounded: Tensor | None, source: Tensor | None) -> Tensor | None:
+def _bias(rounded: Tensor | None, source: Tensor | None, outputs: int) -> Tensor | None:
     """The kernel adds up a bias's gradient in float32, and it should stay there."""
-    if rounded is None or source is None or not records_gradient(source):
-        return rounded
-    return rounded_value(source, rounded)
+    if rounded is None:
+        return None
+    if source is not None and records_gradient(source):
+        rounded = rounded_value(source, rounded)
+    return rounded if rounded.shape[0] == outputs else rounded.expand(outputs)
 
 
 def _fits_kernel(
@@ -64,11 +71,10 @@ def _fits_kernel(
         _is_ordinary_half(input)
         and rounded.dtype == input.dtype
         and is_understood(input)
-        and input.is_cpu
-        and (_lacks_arithmetic(input.dtype) or _multiplies_pairs(input.dtype))
+        and (is_emulated(input, input.dtype) or outruns_torch(input))
         and is_understood(rounded)
         and weight.dim() == 2
-        and (bias is None or bias.shape == (weight.shape[outputs],))
+        and (bias is None or bias.shape == (weight.shape[outputs],) or bias.shape == (1,))
     )
 
 
@@ -98,7 +104,7 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None, rounded: Tensor, wide_bias: Any = None
 ) -> Tensor:
     if _fits_kernel(input, weight, bias, rounded, outputs=0):
-        return ops.linear.linear(input, weight, _bias(bias, wide_bias), rounded)
+        return ops.linear.linear(input, weight, _bias(bias, wide_bias, weight.shape[0]), rounded)
     return rounded_like(F.linear(*emulated([input, _operand(weight, rounded), bias])), input)
 
 
@@ -108,7 +114,8 @@ def matmul(
 ) -> Tensor:
     """`input @ weight`, or with a bias `torch.addmm`."""
     if isinstance(rounded, Tensor) and _fits_kernel(input, weight, bias, rounded, outputs=1):
-        return ops.linear.linear(input, weight.t(), _bias(bias, wide_bias), transposed(rounded))
+        bias = _bias(bias, wide_bias, weight.shape[1])
+        return ops.linear.linear(input, weight.t(), bias, transposed(rounded))
     left, right, bias = emulated([input, _operand(weight, rounded), bias])
     return rounded_like(left @ right if bias is None else torch.addmm(bias, left, right), input)
 

@@ -246,6 +246,31 @@ def test_pairs_leave_a_float32_operand_unrounded(data, rows, depth, columns, sid
     assert_accurate(result, left.double() @ right)
 
 
+@pytest.mark.parametrize("wrap", [compiled, pytest.param(inductor, marks=pytest.mark.slow)])
+def test_a_bias_of_one_value_is_added_to_every_output(wrap):
+    def forward(self, x):
+        return F.linear(x, self.fc.weight, self.bias) + torch.addmm(self.bias, x, self.fc.weight)
+
+    model, x = net(forward, bias=nn.Parameter(torch.randn(1))), torch.randn(5, 16)
+
+    def observe(output):
+        return output, *torch.autograd.grad(output.square().sum(), [model.bias, model.fc.weight])
+
+    with dot_products() as kernels:
+        found = observe(wrap(model, dtype=BFLOAT16)(x))
+    assert max(map(error, found, observe(model(x)))) < 2 * EPS
+    assert kernels.matmul.call_count >= 2
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_frozen_layer_with_no_inputs_gives_its_bias():
+    model, x = nn.Sequential(nn.Linear(0, 40)), torch.empty(3, 0)
+    nn.init.normal_(model[0].bias)
+    with dot_products(), torch.no_grad():
+        found = compiled(fxcast.freeze(model, (x,), dtype=BFLOAT16))(x)
+    assert error(found, model[0].bias.expand(3, 40)) < EPS
+
+
 def test_a_plain_rnn_may_share_its_weight_with_products_on_the_other_side():
     def forward(self, x):
         weight = self.rnn.weight_hh_l0

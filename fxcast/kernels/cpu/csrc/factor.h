@@ -19,8 +19,8 @@ using Packed = std::conditional_t<kWideningIsFree, T, float>;
 // How much of one thread's weights those caches can be expected to keep.
 constexpr Index kBytesInL2 = 768 << 10, kBytesInL3 = 4 << 20;
 
-// How a weight is read: where it lies, by one of four loops, or from panels made for the call.
-enum class Reading { panels, crosswise, dots, rows, repacked };
+// How a weight is read: where it lies, by one of five loops, or from panels made for the call.
+enum class Reading { panels, unpaired, crosswise, dots, rows, repacked };
 
 // For `rows` rows in all. The limits are where reading in place and packing took equally long on
 // Zen 3, for a 768 x 3072 weight.
@@ -29,7 +29,8 @@ inline Reading choose_reading(const Weight& right, Index rows) {
     return rows <= (kWideningIsFree ? most : most_if_widening_costs) ? reading : Reading::repacked;
   };
   if (right.size[0] == 0) return Reading::repacked;
-  if (right.rounds && right.lies_in_pairs(0)) return Reading::panels;
+  if (right.lies_in_pairs(0))
+    return right.rounds ? Reading::panels : up_to(4, 4, Reading::unpaired);
   if (right.lies_in_pairs(1)) return up_to(kPairsAreFaster ? 8 : 16, 6, Reading::crosswise);
   if (right.has_pairs()) return Reading::repacked;
   if (right.is_packed[1] && right.stride[0] == kPanel && right.jump[0] == kPanel * kPanel)
@@ -84,7 +85,7 @@ class Factor {
 
   // `rows` is how many rows it will multiply, over all calls. Its products take no `Finish`.
   Factor(const Gate& gate, Index rows, Scratch& scratch) : Factor(&gate, 1, rows, scratch) {
-    interleave_runs(tile_width(rows));
+    if (const Index runs = tile_width(rows); runs > 1) interleave_runs(runs);
   }
 
   // The gates are slices of one weight, all of one size.
@@ -248,6 +249,7 @@ class Factor {
   }
 
   void in_place(Rows left, Index rows, const Weight& right, const Sum& sum, bool backwards) const {
+    if (reading_ == Reading::unpaired) return unpaired_tiles(left, rows, right, sum);
     if (right.has_pairs()) return crosswise<Paired>(left, rows, right, sum, backwards);
     if (in_pairs_) return by_dots<Paired>(left, rows, right, sum, backwards);
     with_type(right.dtype, [&](auto type) {

@@ -93,6 +93,11 @@ class Share {
     return own_lines(state[direction], {0, batch()}).slice(1, columns);
   }
 
+  // Its rows of a step of what forward saves, if that saves anything.
+  Rows saved_rows(const View<3>& saved, Index turn) const {
+    return saved ? step_rows(rows_of(saved[direction]), turn) : Rows{};
+  }
+
   // Its columns of what forward saves, after the hidden state.
   template <class Cell>
   Range saved_by() const {

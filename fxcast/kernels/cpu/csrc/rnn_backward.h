@@ -69,16 +69,15 @@ class BackwardShare {
     return share_.step_rows(rows_of(grads[share_.direction]), turn);
   }
 
-  Rows saved_rows(Index turn) const {
-    const Rows all = rows_of(io_.saved[share_.direction]);
-    return share_.step_rows(all, turn).from(0, share_.saved_by<Cell>().start);
+  Rows saved_by_cell(Index turn) const {
+    return share_.saved_rows(io_.saved, turn).from(0, share_.saved_by<Cell>().start);
   }
 
   // What a step's cell reads and writes.
   void foresee(Index turn, Upcoming& upcoming) const {
     const Index rows = share_.rows(turn);
     upcoming.add(share_.lines(io_.grad_output, turn).slice(1, share_.sequence_outputs()));
-    upcoming.add(as_matrix(saved_rows(turn), rows, share_.saved_by<Cell>().size));
+    upcoming.add(as_matrix(saved_by_cell(turn), rows, share_.saved_by<Cell>().size));
     for (Index bias = 0; bias < kBiases; ++bias) {
       const Rows grads = step_rows(bias ? io_.grad_from_hidden : io_.grad_from_input, turn);
       for (Index gate = 0; gate < Cell::kGates; ++gate) {
@@ -98,7 +97,7 @@ class BackwardShare {
       share_.barrier.will_read(projected, rows, layer_.output_size());
       to_unprojected_.multiply(projected, rows, {unprojected_, {}});
     }
-    Rows saved = saved_rows(turn);
+    Rows saved = saved_by_cell(turn);
     Rows from_input = step_rows(io_.grad_from_input, turn);
     Rows from_hidden = step_rows(io_.grad_from_hidden, turn);
     for (Index start = 0; start < rows; start += BiasSums::kMostRows) {

@@ -91,16 +91,13 @@ class ForwardShare {
     return turn;
   }
 
-  Rows saved_rows(Index turn) const {
-    return io_.saved ? share_.step_rows(rows_of(io_.saved[share_.direction]), turn) : Rows{};
-  }
-
   // What follows this step's product in the caller's memory: results, and inputs a chunk ahead.
   void foresee(Index turn, Upcoming& upcoming) const {
     upcoming.add(share_.lines(io_.output, turn).slice(1, share_.sequence_outputs()));
     if (const Index rows = share_.rows(turn + 1); rows && io_.saved)
       for (Range part : {share_.outputs, share_.saved_by<Cell>()})
-        upcoming.add(as_matrix(saved_rows(turn + 1).from(0, part.start), rows, part.size));
+        upcoming.add(
+            as_matrix(share_.saved_rows(io_.saved, turn + 1).from(0, part.start), rows, part.size));
     if (const Index later = turn + chunk_rows_ / share_.batch(); share_.rows(later))
       upcoming.add(share_.lines(io_.input, later));
   }
@@ -110,7 +107,7 @@ class ForwardShare {
     const Rows hidden = hidden_[turn % 2], next = hidden_[1 - turn % 2];
     const Range outputs = share_.outputs;
     const Rows results = (layer_.projects() ? unprojected_ : next).from(0, share_.units.start);
-    const Rows saved = saved_rows(turn);
+    const Rows saved = share_.saved_rows(io_.saved, turn);
     const Rows saved_by_cell = saved.from(0, share_.saved_by<Cell>().start);
     auto apply_cell = [&](Range tile, Range units) {
       if (!saved.data) return activate<0>({sums, results}, tile, units);

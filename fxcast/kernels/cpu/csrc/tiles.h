@@ -307,6 +307,38 @@ FXCAST_OUT_OF_LINE void dot_tiles(Rows left, const Weight& right, Range tiles, S
   }
 }
 
+// Float32 rows, which may not be rounded, times panels of pairs. As in `dot_tiles`, the panels are
+// cut into runs. Each row after the first finds a tile's panels in the cache.
+FXCAST_OUT_OF_LINE void unpaired_tiles(Rows left, Index rows, const Weight& right, Sum sum) {
+  constexpr Index kWidth = kIsWide ? 4 : 2, kVectors = kPanel / kLanes;
+  const Index depth = right.size[0], count = ceil_div(right.size[1], kPanel);
+  const Index run = ceil_div(count, kWidth);
+  for (Index tile = 0; tile < run; ++tile)
+    for (Index row = 0; row < rows; ++row) {
+      auto column = [&](Index i) { return std::min(i * run + tile, count - 1) * kPanel; };
+      const Paired* panels[kWidth];
+      for (Index i = 0; i < kWidth; ++i) panels[i] = right.at<Paired>(0, column(i));
+      Vector sums[2][kWidth * kVectors] = {};
+      auto add = [&](Index k, Index half) __attribute__((always_inline)) {
+        FXCAST_UNROLL
+        for (Index v = 0; v < kWidth * kVectors; ++v) {
+          const Paired* pairs = panels[v / kVectors] + k * kPanel + v % kVectors * 2 * kLanes;
+          if (half == 0) __builtin_prefetch(pairs + 64 * kPanel);
+          sums[half][v] += splat(left[row][k + half]) * load_crosswise(pairs, half);
+        }
+      };
+      for (Index k = 0; k + 1 < depth; k += 2) add(k, 0), add(k, 1);
+      if (depth % 2) add(depth - 1, 0);
+      FXCAST_UNROLL
+      for (Index v = 0; v < kWidth * kVectors; ++v) {
+        if (v / kVectors * run + tile >= count) break;
+        const Sum own = sum.from(row, column(v / kVectors) + v % kVectors * kLanes);
+        const Vector start = own.start.data ? load(own.start.data) : Vector{};
+        store(own.result.data, sums[0][v] + sums[1][v] + start);
+      }
+    }
+}
+
 // `Height` rows times panels that are packed along the depth, as backward reads a forward's weight.
 template <Index Height, class T>
 FXCAST_OUT_OF_LINE void crosswise_tiles(Rows left, const Weight& right, Sum sum) {
