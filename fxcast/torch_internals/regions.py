@@ -129,6 +129,7 @@ def tracing_as_marks(name: str, factory: Callable[[], object], marks: dict[str, 
         functools.partial(_trace_as_marks, factory, marks),
         [
             "torch._dynamo.trace_rules:get_torch_obj_rule_map",
+            "torch._dynamo.trace_rules:torch_name_rule_map",
             "torch._dynamo.variables.ctx_manager:ContextWrappingVariable.set_cleanup_hook",
         ],
     )
@@ -158,9 +159,12 @@ def _trace_as_marks(
         def call_function(self, tx: Any, args: Any, kwargs: Any) -> Any:
             return Block(target_values=())
 
-    rules = trace_rules.get_torch_obj_rule_map()
-    rules[factory] = Factory
-    undo.callback(rules.pop, factory)
+    # `init_process_group` has Dynamo make its map of objects anew, from the names.
+    by_name: dict[str, Any] = {f"{factory.__module__}.{factory.__name__}": Factory}
+    trace_rules.torch_name_rule_map.append(by_name)
+    undo.callback(trace_rules.torch_name_rule_map.remove, by_name)
+    trace_rules.get_torch_obj_rule_map()[factory] = Factory
+    undo.callback(lambda: trace_rules.get_torch_obj_rule_map().pop(factory))
 
 
 def learn_torch_functions() -> None:

@@ -401,3 +401,26 @@ def test_float_rule_widens_half_arguments_as_in_eager_code():
     amp.init()
     exact = amp.float_function(square)
     assert torch.equal(compiled(lambda x: exact(x))(X.half()), X @ X)
+
+
+@pytest.mark.parametrize("initialized", [False, True])
+def test_rules_outlast_the_start_of_a_process_group(initialized):
+    def program(x):
+        with amp.disable_casts():
+            exact = F.linear(x, x)
+        return exact, torch.mm(x, x), x @ x, F.linear(x, x)
+
+    amp.register_float_function(torch, "mm")
+    amp.register_float_function(torch.Tensor, "__matmul__")
+    if initialized:
+        amp.init()
+    whole_graph(program)(X)
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    torch.distributed.destroy_process_group()
+    torch.compiler.reset()
+    assert precisions(whole_graph(program)(X)) == [FLOAT, FLOAT, FLOAT, HALF]
+    amp.reset()
+    torch.compiler.reset()
+    assert precisions(whole_graph(program)(X)) == [FLOAT, HALF, HALF, HALF]
