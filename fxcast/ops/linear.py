@@ -1,4 +1,4 @@
-"""`fxcast::linear`: half weights at full speed on a CPU that has no half arithmetic."""
+"""`fxcast::linear`: half weights at full speed on a CPU."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""Half products on a CPU without half arithmetic, where torch's own are 7-100x slower."""
+"""Half products on a CPU where torch's own are slower: 7-100x without half arithmetic."""
 
 from typing import Any
 
@@ -37,8 +37,8 @@ def _multiplies_pairs(dtype: torch.dtype) -> bool:
     return multiplies_pairs(dtype)
 
 
-def outruns_torch(like: Tensor) -> bool:
-    """Whether fxcast's kernel multiplies such a tensor faster, though torch has half arithmetic."""
+def has_dot_products(like: Tensor) -> bool:
+    """With them fxcast's kernel is the faster, though torch has half arithmetic."""
     return like.is_cpu and _multiplies_pairs(like.dtype)
 
 
@@ -71,7 +71,7 @@ def _fits_kernel(
         _is_ordinary_half(input)
         and rounded.dtype == input.dtype
         and is_understood(input)
-        and (is_emulated(input, input.dtype) or outruns_torch(input))
+        and (is_emulated(input, input.dtype) or has_dot_products(input))
         and is_understood(rounded)
         and weight.dim() == 2
         and (bias is None or bias.shape == (weight.shape[outputs],) or bias.shape == (1,))

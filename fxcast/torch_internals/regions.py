@@ -168,7 +168,7 @@ def _trace_as_marks(
 
 
 def learn_torch_functions() -> None:
-    """Have Dynamo list torch's functions now: it does so once, and must not find ours there."""
+    """Have Dynamo list torch's functions now, while none is ours. It keeps that list."""
     from torch._dynamo import trace_rules
 
     trace_rules.get_torch_obj_rule_map()

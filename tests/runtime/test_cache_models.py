@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fxcast
 from fxcast.runtime import cache
@@ -434,3 +435,35 @@ def test_a_weight_is_cast_once_a_step_however_its_gradient_is_gathered(train):
         held = cache.statistics().bytes
         optimizer.step()
     assert (cache.statistics().misses, held) == (3, 0)
+
+
+def test_a_step_by_hand_is_seen_while_an_old_graph_keeps_the_copy():
+    model, tokens = one_hot_layer()
+    function, weight = transformed(model), model[0].weight
+    for x in tokens[1:9, None]:
+        output = function(x.requires_grad_())
+        assert_equal(output, model(x).half().float())
+        output.sum().backward(retain_graph=True)
+        weight.data -= weight.grad
+        weight.grad = None
+        assert_equal(function(x), model(x).half().float())
+
+
+def test_a_step_by_hand_is_seen_after_a_zero_gradient_and_under_a_dispatch_mode():
+    model, tokens = one_hot_layer()
+    function, weight, x = transformed(model), model[0].weight, tokens[7:8]
+    with FlopCounterMode(display=False):
+        for factor in (1, 0):
+            (factor * function(x)).sum().backward()
+    weight.data -= weight.grad
+    assert_equal(function(x), model(x).half().float())
+
+
+def test_a_backward_inside_a_compiled_function_compiles_nothing_of_the_cache():
+    model, tokens = one_hot_layer()
+    step = torch.compile(
+        lambda x: model(x).sum().backward(), backend="fxcast", options={"compiler": "eager"}
+    )
+    step(tokens[7:8])
+    assert model[0].weight._backward_hooks
+    assert fxcast.report().graphs == 1

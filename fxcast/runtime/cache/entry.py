@@ -89,10 +89,19 @@ class Entry:
         if self.obstacle is None:
             self.probe = sampling.probe(weight)
 
+    def lies_as(self, weight: Tensor) -> bool:
+        return (
+            self.address == weight.data_ptr()
+            and self.shape == weight.shape
+            and self.strides == weight.stride()
+        )
+
     def new_copy(self, weight: Tensor, use: Use) -> Copy:
         """Made before the cast, so that a write from another thread makes it stale."""
         version = memory.version(weight) if self.has_version else 0
         self.why_absent = "it has no copy yet in this dtype and format, on this stream"
+        if self.probe_start and not self.copies:
+            self.probe_start, self.probe = 0, sampling.probe(weight)
         if use.is_sampled and self.on_host:
             return Copy(version, array("i", self.probe.tobytes()))
         # Comparing a sample waits for the device, which a training step should never do.
@@ -129,12 +138,9 @@ class Entry:
         else:
             self.copies[key].held = None
         if use.is_sampled and self.on_host and not self.has_optimizer and not self._unhook:
-            if self._is_held() and self.is_in_training() and weight.requires_grad:
+            if self.copies[key].held is not None and self.is_in_training() and weight.requires_grad:
                 handle = weight.register_hook(unserializable_hook(self._on_gradient))
                 self._unhook = weakref.finalize(self, handle.remove)
-
-    def _is_held(self) -> bool:
-        return any(copy.held is not None for copy in self.copies.values())
 
     def _remove_hook(self) -> None:
         if self._unhook:
@@ -143,16 +149,22 @@ class Entry:
 
     def follow_gradient(self, weight: Tensor, grad: Tensor) -> None:
         """A step by hand along a sparse gradient could leave any fixed sample as it was."""
-        sampled = [copy for copy in self.copies.values() if copy.sample is not None]
-        if not self._is_held():
+        if not self.storages():
             self._remove_hook()
-        elif grad.layout != torch.strided or any(self.probe != x.sample for x in sampled):
+        elif grad.layout != torch.strided:
+            self.drop_copies("its gradient has a sparse layout")
+        elif (offset := sampling.offset_of_large_value(grad, self.strides)) is not None:
+            self._move_probe(*sampling.probe_through(weight, offset))
+
+    def _move_probe(self, start: int, probe: memoryview) -> None:
+        # The old samples are compared last, so that another thread's write cannot slip between.
+        sample = array("i", probe.tobytes())
+        sampled = [copy for copy in self.copies.values() if copy.sample is not None]
+        if any(self.probe != copy.sample for copy in sampled):
             self.drop_copies(UNTRACKED)
-        else:
-            self.probe_start = sampling.start_for_step(weight, grad)
-            self.probe = sampling.probe(weight, self.probe_start)
-            for copy in sampled:
-                copy.sample = array("i", self.probe.tobytes())
+        self.probe_start, self.probe = start, probe
+        for copy in sampled:
+            copy.sample = sample
 
     def note_step(self) -> None:
         self.has_optimizer = True

@@ -4,12 +4,13 @@ import ctypes
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxcast.torch_internals import memory
+from fxcast.torch_internals import memory, modes
 
 _SAMPLE_SIZE = 64
 _WIDEST_UNSEEN_BLOCK = 1 / 20
@@ -42,31 +43,38 @@ def _step_of(weight: Tensor) -> int:
     return _step(weight.numel(), max(stride for stride, size in strides if size > 1))
 
 
-def probe(weight: Tensor, start: int = 0) -> Any:
+def probe(weight: Tensor) -> Any:
     """A view of the bits of `_SAMPLE_SIZE` values or a few more, spread over rows and columns.
 
     It does not own its memory, or `model.cpu()` would free nothing. Read it only after checking
     the weight's layout. On the host it is a memoryview, which is read faster than any op starts.
     """
-    count, step = weight.numel(), _step_of(weight)
     if is_on_host(weight):
-        data = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
-        return memoryview(data).cast("B").cast("i")[start::step] if count else memoryview(b"")
+        return probe_through(weight, 0)[1] if weight.numel() else memoryview(b"")
+    count, step = weight.numel(), _step_of(weight)
     bits = torch.empty(0, dtype=torch.int32, device=weight.device)
-    return bits.set_(memory.borrow_memory(weight), start, (-((start - count) // step),), (step,))
+    return bits.set_(memory.borrow_memory(weight), 0, (-(-count // step),), (step,))
 
 
-def start_for_step(weight: Tensor, grad: Tensor) -> int:
-    """Where a probe starts that has a value which a step along `grad` moves far."""
-    if (step := _step_of(weight)) == 1:
-        return 0
-    offset, part = 0, grad.detach()
-    # `argmax` over all of it would take longer than many casts.
-    for stride in weight.stride():
-        sizes = torch.linalg.vector_norm(part.unsqueeze(-1), dim=tuple(range(1, part.dim() + 1)))
-        index = int(sizes.argmax())
-        offset, part = offset + index * stride, part[index]
-    return offset % step
+def probe_through(weight: Tensor, offset: int) -> tuple[int, memoryview]:
+    """On the host, a probe that includes the value at `offset`; and the offset of its first."""
+    start = offset % (step := _step_of(weight))
+    data = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
+    return start, memoryview(data).cast("B").cast("i")[start::step]
+
+
+def offset_of_large_value(grad: Tensor, strides: Sequence[int]) -> int | None:
+    """Under `strides`, or None if all are zero. One `argmax` would take as long as many casts."""
+    with modes.without_dispatch_modes():
+        # The added dimension leaves the last round, too, one to reduce.
+        offset, part = 0, grad.detach().unsqueeze(-1)
+        for stride in strides:
+            norms = torch.linalg.vector_norm(part, dim=tuple(range(1, part.dim())))
+            if not norms.any():
+                return None
+            index = int(norms.argmax())
+            offset, part = offset + index * stride, part[index]
+        return offset
 
 
 def changed(group: list[tuple[int, Tensor, Tensor]]) -> list[int]:

@@ -21,7 +21,7 @@ from fxcast.runtime.cache import sampling
 from fxcast.runtime.cache.entry import UNTRACKED, Copy, Entry, Use
 from fxcast.runtime.cache.shortcut import Shortcut
 from fxcast.runtime.copies import copies_to_keep, fresh_copies
-from fxcast.torch_internals import dispatcher, memory
+from fxcast.torch_internals import memory, regions
 
 Layout = tuple[Key, Sequence[int]]
 """A format, and the indices of the weights that it packs together."""
@@ -114,14 +114,16 @@ class Store:
             stale = self._drop_those_written_along(weights, changed) | stale
         return results, stale
 
+    @regions.untraced
     def _on_gradient(self, weight_id: int, grad: Tensor | None) -> None:
-        if torch.compiler.is_compiling() or type(grad) is not Tensor or dispatcher.count_modes():
+        if torch.compiler.is_compiling() or type(grad) is not Tensor:
             return
         if grad.layout == torch.strided and memory.storage_id(grad) is None:
             return  # A batch of gradients under `vmap`, which is for no step.
         with self.lock:
-            weight = (entry := self.entries.get(weight_id)) and entry.watchers[0]()
-            if isinstance(weight, Tensor) and (entry := self._entry(weight)):
+            entry = self.entries.get(weight_id)
+            weight = entry and entry.watchers[0]()
+            if entry and isinstance(weight, Tensor) and entry.lies_as(weight):
                 self.drop_shortcuts()
                 entry.follow_gradient(weight, grad)
 
@@ -170,12 +172,7 @@ class Store:
         if type(weight) is not Parameter or weight.dtype is not torch.float32:
             return None
         entry = self.entries.get(id(weight))
-        if (
-            entry is None
-            or entry.address != weight.data_ptr()
-            or entry.shape != weight.shape
-            or entry.strides != weight.stride()
-        ):
+        if entry is None or not entry.lies_as(weight):
             if weight.layout != torch.strided or weight.is_nested:
                 return None
             self.drop_shortcuts()

@@ -311,6 +311,7 @@ FXCAST_OUT_OF_LINE void dot_tiles(Rows left, const Weight& right, Range tiles, S
 // cut into runs. Each row after the first finds a tile's panels in the cache.
 FXCAST_OUT_OF_LINE void unpaired_tiles(Rows left, Index rows, const Weight& right, Sum sum) {
   constexpr Index kWidth = kIsWide ? 4 : 2, kVectors = kPanel / kLanes;
+  constexpr Index kAhead = 2048 / sizeof(Paired);
   const Index depth = right.size[0], count = ceil_div(right.size[1], kPanel);
   const Index run = ceil_div(count, kWidth);
   for (Index tile = 0; tile < run; ++tile)
@@ -319,12 +320,12 @@ FXCAST_OUT_OF_LINE void unpaired_tiles(Rows left, Index rows, const Weight& righ
       const Paired* panels[kWidth];
       for (Index i = 0; i < kWidth; ++i) panels[i] = right.at<Paired>(0, column(i));
       Vector sums[2][kWidth * kVectors] = {};
-      auto add = [&](Index k, Index half) __attribute__((always_inline)) {
+      auto add = [&](Index k, Index second) __attribute__((always_inline)) {
         FXCAST_UNROLL
         for (Index v = 0; v < kWidth * kVectors; ++v) {
           const Paired* pairs = panels[v / kVectors] + k * kPanel + v % kVectors * 2 * kLanes;
-          if (half == 0) __builtin_prefetch(pairs + 64 * kPanel);
-          sums[half][v] += splat(left[row][k + half]) * load_crosswise(pairs, half);
+          if (!second) __builtin_prefetch(pairs + kAhead);
+          sums[second][v] += splat(left[row][k + second]) * load_crosswise(pairs, second);
         }
       };
       for (Index k = 0; k + 1 < depth; k += 2) add(k, 0), add(k, 1);
