@@ -44,8 +44,6 @@ class _Backend:
     key: str
     compiler_fn: Function
     """fxcast's own backend, by which the capture hooks know this one."""
-    __name__ = "fxcast"
-    """Only for a registered name does Dynamo let go of tensors, which `swap_tensors` needs."""
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Function:
         from fxcast import backend

@@ -65,14 +65,19 @@ def resetting(backend: Callable[..., Any]) -> Patch:
 
 
 def following_eager_code(kind: type, recompile_factor: int) -> Patch:
-    """Under a backend of the class `kind`, Dynamo recompiles more often, and for a new hook too."""
+    """Under a backend of the class `kind`, Dynamo recompiles more often, and for a new hook too.
+
+    It also lets go of the tensors that it traced, as for a registered backend, so that they can be
+    swapped.
+    """
+    settings = {"skip_nnmodule_hook_guards": False, "invalidate_compile_context_weakrefs": True}
 
     def convert(original: Callable[..., Any], converter: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(layer, kind) for layer in _layers(converter)):
             return original(converter, *args, **kwargs)
         config = torch._dynamo.config
         limit = recompile_factor * config.recompile_limit
-        with config.patch(recompile_limit=limit, skip_nnmodule_hook_guards=False):
+        with config.patch({"recompile_limit": limit, **settings}):
             return original(converter, *args, **kwargs)
 
     return wrapping(
@@ -80,7 +85,7 @@ def following_eager_code(kind: type, recompile_factor: int) -> Patch:
         "an enabled model compiles fewer kinds of call, and misses hooks that are added later",
         "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__",
         convert,
-        [f"torch._dynamo.config:{x}" for x in ("recompile_limit", "skip_nnmodule_hook_guards")],
+        [f"torch._dynamo.config:{x}" for x in ("recompile_limit", *settings)],
     )
 
 
