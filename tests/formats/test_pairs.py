@@ -180,6 +180,10 @@ def dot_products():
         yield calls
 
 
+def with_gradients(leaves, output):
+    return output, *torch.autograd.grad(output.square().sum(), leaves)
+
+
 def streaming_model():
     def forward(self, x):
         return self.after(self.gru(x)[0])
@@ -226,10 +230,7 @@ def test_a_block_of_a_weight_is_read_in_pairs_unless_it_cuts_one(depth, is_in_pa
     weight[16:, slice(*depth)].normal_()
     model = net(forward, weight=nn.Parameter(weight.t().contiguous() if is_transposed else weight))
     x = torch.randn(5, depth[1] - depth[0], requires_grad=True)
-
-    def observe(output):
-        return output, *torch.autograd.grad(output.square().sum(), [x, model.weight])
-
+    observe = functools.partial(with_gradients, [x, model.weight])
     with dot_products() as kernels:
         found = observe(compiled(model, dtype=BFLOAT16)(x))
     assert max(map(error, found, observe(model(x)))) < 2 * EPS
@@ -252,10 +253,7 @@ def test_a_bias_of_one_value_is_added_to_every_output(wrap):
         return F.linear(x, self.fc.weight, self.bias) + torch.addmm(self.bias, x, self.fc.weight)
 
     model, x = net(forward, bias=nn.Parameter(torch.randn(1))), torch.randn(5, 16)
-
-    def observe(output):
-        return output, *torch.autograd.grad(output.square().sum(), [model.bias, model.fc.weight])
-
+    observe = functools.partial(with_gradients, [model.bias, model.fc.weight])
     with dot_products() as kernels:
         found = observe(wrap(model, dtype=BFLOAT16)(x))
     assert max(map(error, found, observe(model(x)))) < 2 * EPS
@@ -277,10 +275,7 @@ def test_a_plain_rnn_may_share_its_weight_with_products_on_the_other_side():
         return self.rnn(x)[0] @ weight + x @ weight
 
     model, x = net(forward, rnn=nn.RNN(37, 37)), torch.randn(9, 3, 37, requires_grad=True)
-
-    def observe(output):
-        return output, *torch.autograd.grad(output.square().sum(), [x, *model.rnn.parameters()])
-
+    observe = functools.partial(with_gradients, [x, *model.rnn.parameters()])
     with dot_products():
         found = observe(compiled(model, dtype=BFLOAT16)(x))
     assert max(map(error, found, observe(model(x)))) < 2 * EPS

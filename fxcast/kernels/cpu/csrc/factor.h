@@ -23,7 +23,7 @@ constexpr Index kBytesInL2 = 768 << 10, kBytesInL3 = 4 << 20;
 enum class Reading { panels, unpaired, crosswise, dots, rows, repacked };
 
 // For `rows` rows in all. The limits are where reading in place and packing took equally long on
-// Zen 3, or for pairs on Zen 5, for a 768 x 3072 weight.
+// Zen 3, for a 768 x 3072 weight. Those for pairs are estimated from 1, 4 and 16 rows on Zen 5.
 inline Reading choose_reading(const Weight& right, Index rows) {
   auto up_to = [&](Index most, Index most_if_widening_costs, Reading reading) {
     return rows <= (kWideningIsFree ? most : most_if_widening_costs) ? reading : Reading::repacked;
