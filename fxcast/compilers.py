@@ -10,7 +10,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from fxcast import formats
-from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
+from fxcast.kernels.cpu import native
 from fxcast.ops import library, linear
 from fxcast.ops.scan.step import Settings
 from fxcast.policy.options import Options
@@ -80,7 +80,7 @@ def _inductor(
 ) -> Callable[..., Any]:
     # Inductor's disk cache skips a graph that calls an unknown function, and keys a known one by
     # name. What ours trace to depends on their source and on the CPU, so both go in the key.
-    cpu = [(has_half_arithmetic(dtype), multiplies_pairs(dtype)) for dtype in HALF_DTYPES]
+    cpu = [(native.has_half_arithmetic(x), native.multiplies_pairs(x)) for x in HALF_DTYPES]
     key = f"{source_hash()} {cpu}"
     functions = {
         f"{node.target.__module__}.{node.target.__name__}"

@@ -19,8 +19,8 @@ from fxcast.analysis.facts import Facts, Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import Call
 from fxcast.cells.layer import Layer
-from fxcast.formats import Flat, Pairs, Panels
-from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
+from fxcast.formats import Flat
+from fxcast.kernels.cpu import native
 from fxcast.kernels.reference import linear, rnn, sru
 from fxcast.ops import dispatch
 from fxcast.ops.routes import cuda
@@ -34,16 +34,11 @@ _LONG_ATTENTION = 512
 
 
 def _is_slow_in_half(node: Node, dtype: torch.dtype, facts: Facts) -> bool:
-    return facts.device_of(node).type == "cpu" and not has_half_arithmetic(dtype)
+    return facts.device_of(node).type == "cpu" and not native.has_half_arithmetic(dtype)
 
 
 def _outruns_torch(node: Node, dtype: torch.dtype, facts: Facts) -> bool:
-    is_cpu = facts.device_of(node).type == "cpu"
-    return _is_slow_in_half(node, dtype, facts) or (is_cpu and multiplies_pairs(dtype))
-
-
-def _cpu_format(dtype: torch.dtype, side: int, gates: int = 1) -> Panels:
-    return (Pairs if multiplies_pairs(dtype) else Panels)(side, gates)
+    return facts.device_of(node).type == "cpu" and native.outruns_torch(dtype)
 
 
 def matrix_product(node: Node) -> tuple[Any, Any, Any] | None:
@@ -64,7 +59,7 @@ def matrix_product(node: Node) -> tuple[Any, Any, Any] | None:
 
 def _attends_faster_in_float32(node: Node, facts: Facts) -> bool:
     """On AMD's cores, MKL widens each block of bfloat16 that torch's attention multiplies."""
-    if op_name(node) not in lists.ATTENTION or not _outruns_torch(node, facts.policy.dtype, facts):
+    if facts.device_of(node).type != "cpu" or not native.multiplies_pairs(facts.policy.dtype):
         return False
     is_trained = any(x.requires_grad for x in nodes.tensors_in(value(node)))
     queries = _shape(nodes.argument(node, 0, "query"), facts)[-2:-1]
@@ -72,10 +67,10 @@ def _attends_faster_in_float32(node: Node, facts: Facts) -> bool:
 
 
 def lacks_kernel(node: Node, facts: Facts) -> bool:
-    if facts.policy.kernels and _attends_faster_in_float32(node, facts):
-        return True
-    is_slow = op_name(node) in _STOCK_PRODUCTS and _is_slow_in_half(node, facts.policy.dtype, facts)
-    return is_slow and not (facts.policy.kernels and matrix_product(node))
+    name, has_ours = op_name(node), facts.policy.kernels
+    if name in _STOCK_PRODUCTS and _is_slow_in_half(node, facts.policy.dtype, facts):
+        return not (has_ours and matrix_product(node))
+    return has_ours and name in lists.ATTENTION and _attends_faster_in_float32(node, facts)
 
 
 def has_no_kernels(device: torch.device) -> bool:
@@ -109,8 +104,8 @@ def _for_product(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
     shape = _shape(product[1], facts)[:: -1 if is_transposed else 1]
     layer = linear.label(*shape) if len(shape) == 2 else ""
     kernel = _ours("linear", layer, facts.device_of(node), dtype) if is_ours else Kernel()
-    is_torchs = has_half_arithmetic(dtype) and not multiplies_pairs(dtype)
-    formats = () if is_torchs else (_cpu_format(dtype, 0 if is_transposed else 1),)
+    format = native.weight_format(dtype, side=0 if is_transposed else 1)
+    formats = (format,) if native.outruns_torch(dtype) else ()
     return kernel._replace(rewrite=Rewrite.MATRIX_PRODUCT, formats=formats)
 
 
@@ -136,7 +131,8 @@ def _with_formats(kernel: Kernel, call: Call, dtype: torch.dtype) -> Kernel:
     gates = call.cell.weight_gates(projects=len(call.rounded) == 3 * cells) * cells
     depth = 1 if call.train is True and call.dropout else call.layers
     buffer = None if call.is_step else Flat(call.op, call.directions, bool(call.biases), depth)
-    return kernel._replace(formats=tuple(_cpu_format(dtype, 0, x) for x in gates), buffer=buffer)
+    formats = tuple(native.weight_format(dtype, gates=x) for x in gates)
+    return kernel._replace(formats=formats, buffer=buffer)
 
 
 def _for_recurrence(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:

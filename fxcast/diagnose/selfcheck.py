@@ -15,8 +15,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fxcast.cells import CELLS, elman
 from fxcast.cells.layer import Layer
-from fxcast.formats import Pairs, Panels
-from fxcast.kernels.cpu import multiplies_pairs
+from fxcast.kernels.cpu import native
 from fxcast.kernels.reference.rnn import run_layer
 from fxcast.kernels.reference.sru import Scan, run_scan
 from fxcast.ops import dispatch, fallback, rnn_layer, rnn_stack, scan
@@ -85,8 +84,8 @@ def _random(device: torch.device, dtype: torch.dtype, *shape: int, scale: float 
 
 
 def _as_cached(weight: Tensor, gates: int = 1) -> Tensor:
-    format = Pairs if multiplies_pairs(weight.dtype) else Panels
-    return format(0, gates).cut(weight, weight.dtype) if weight.is_cpu else weight
+    format = native.weight_format(weight.dtype, gates=gates)
+    return format.cut(weight, weight.dtype) if weight.is_cpu else weight
 
 
 def _linear_case(device: torch.device, dtype: torch.dtype) -> Case:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 
 from fxcast import formats
-from fxcast.formats import PLAIN, Flat, Key, Pairs, Panels
-from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
+from fxcast.formats import PLAIN, Flat, Key, Panels
+from fxcast.kernels.cpu import native
 from fxcast.ops import linear
 from fxcast.torch_internals import aten, exporting, python_dispatch
 from fxcast.torch_internals.python_dispatch import Op
@@ -183,12 +183,10 @@ def as_parameter(weight: Tensor) -> nn.Parameter:
 def load(values: Tensor, key: Key, is_parameter: bool) -> Tensor:
     """What a pickle calls. It packs for the kernels of this machine."""
     format, dtype = formats.named(key), values.dtype
-    if isinstance(format, Panels) and multiplies_pairs(dtype):
-        key = Pairs(format.side, format.gates).key
-    elif has_half_arithmetic(dtype) and not format.is_private:
+    if not (format.is_private or native.outruns_torch(dtype)):
         key = PLAIN.key
     elif isinstance(format, Panels):
-        key = Panels(format.side, format.gates).key
+        key = native.weight_format(dtype, format.side, format.gates).key
     weight = FrozenWeight.of(values, dtype, key)
     return as_parameter(weight) if is_parameter else weight
 

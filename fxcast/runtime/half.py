@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxcast import ops
 from fxcast.formats import transposed, unpack
-from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
+from fxcast.kernels.cpu import native
 from fxcast.kernels.reference import rounded_value
 from fxcast.runtime.casts import (
     HALF_DTYPES,
@@ -25,7 +25,7 @@ from fxcast.torch_internals.subclasses import is_distributed, overrides_ops
 
 @at_trace_time
 def _lacks_arithmetic(dtype: torch.dtype) -> bool:
-    return not has_half_arithmetic(dtype)
+    return not native.has_half_arithmetic(dtype)
 
 
 def is_emulated(like: Tensor, dtype: torch.dtype) -> bool:
@@ -33,13 +33,13 @@ def is_emulated(like: Tensor, dtype: torch.dtype) -> bool:
 
 
 @at_trace_time
-def _multiplies_pairs(dtype: torch.dtype) -> bool:
-    return multiplies_pairs(dtype)
+def _outruns_torch(dtype: torch.dtype) -> bool:
+    return native.outruns_torch(dtype)
 
 
-def has_dot_products(like: Tensor) -> bool:
-    """With them fxcast's kernel is the faster, though torch has half arithmetic."""
-    return like.is_cpu and _multiplies_pairs(like.dtype)
+def prefers_kernel(like: Tensor) -> bool:
+    """Whether fxcast's kernel multiplies this half tensor faster than torch's does."""
+    return like.is_cpu and _outruns_torch(like.dtype)
 
 
 def _is_ordinary_half(value: Any) -> bool:
@@ -71,7 +71,7 @@ def _fits_kernel(
         _is_ordinary_half(input)
         and rounded.dtype == input.dtype
         and is_understood(input)
-        and (is_emulated(input, input.dtype) or has_dot_products(input))
+        and prefers_kernel(input)
         and is_understood(rounded)
         and weight.dim() == 2
         and (bias is None or bias.shape == (weight.shape[outputs],) or bias.shape == (1,))

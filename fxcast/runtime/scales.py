@@ -25,7 +25,7 @@ from fxcast.kernels.cuda.layer import product
 from fxcast.ops import linear
 from fxcast.ops.scan import peak as step_peak
 from fxcast.runtime.casts import HALF_DTYPES, is_plain, is_understood, records_gradient, traceable
-from fxcast.runtime.half import has_dot_products, is_emulated
+from fxcast.runtime.half import is_emulated, prefers_kernel
 from fxcast.torch_internals import aten, regions, subclasses
 
 # Float16 ends just below 2**16. The spare bit is for rounding, and for a value that is used twice.
@@ -174,7 +174,7 @@ def summed_product(grads: Tensor, inputs: Tensor) -> Tensor:
         inputs = inputs.to(grads.dtype)  # Under autocast, the product rounded its own input.
     if inputs.dtype not in HALF_DTYPES:
         return grads @ inputs
-    if is_emulated(inputs, inputs.dtype) or has_dot_products(inputs):
+    if prefers_kernel(inputs):
         return linear.matmul(grads, inputs, None, torch.float32)
     if grads.dtype == inputs.dtype:
         return product(grads, inputs)

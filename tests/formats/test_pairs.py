@@ -171,9 +171,8 @@ def dot_products():
     """The choices that are made on a CPU with the instruction, and the calls that follow."""
     library, calls = native.library(), types.SimpleNamespace()
     with contextlib.ExitStack() as stack:
-        for module in ("analysis.kernel_choice", "runtime.half"):
-            for name in ("multiplies_pairs", "has_half_arithmetic"):
-                stack.enter_context(mock.patch(f"fxcast.{module}.{name}", BFLOAT16.__eq__))
+        for name in ("multiplies_pairs", "has_half_arithmetic"):
+            stack.enter_context(mock.patch.object(native, name, BFLOAT16.__eq__))
         for name in ("matmul", "matmul_in_pairs", "rnn_forward"):
             spy = mock.patch.object(library, name, wraps=getattr(library, name))
             setattr(calls, name, stack.enter_context(spy))
@@ -300,5 +299,5 @@ def test_a_module_with_pairs_runs_on_a_cpu_without_the_instruction():
     model, x = streaming_model(), torch.randn(4, 2, 7)
     with dot_products():
         saved = pickle.dumps(traced(model, dtype=BFLOAT16))
-    with mock.patch("fxcast.runtime.half.multiplies_pairs", lambda dtype: False):
+    with mock.patch.object(native, "multiplies_pairs", lambda dtype: False):
         assert b"pairs" in saved and error(pickle.loads(saved)(x), model(x)) < EPS

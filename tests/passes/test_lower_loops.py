@@ -120,7 +120,8 @@ def test_gradients_stay_accurate_as_they_shrink_or_grow(factor, rounds_gradients
         return h * (h.detach() * 0 + 1) - h.detach(), h
 
     if rounds_gradients:  # As on a GPU.
-        monkeypatch.setattr(scales, "is_emulated", lambda *args: False)
+        for name in ("is_emulated", "prefers_kernel"):
+            monkeypatch.setattr(scales, name, lambda *args: False)
     model, input = looping(step, recur=nn.Linear(16, 16, bias=False)), steps(30)
     nn.init.orthogonal_(model.recur.weight, gain=factor)
     actual, expected = (

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fxcast
 from fxcast import amp
 from fxcast.errors import FxcastWarning
+from fxcast.kernels.cpu import native
 from fxcast.runtime import scales
 from tests.marks import slow
 from tests.passes.gradients import (
@@ -59,7 +60,7 @@ def test_nor_does_it_under_inductor(name, kernels, monkeypatch):
 
 @pytest.mark.parametrize("name", ["growing", "residual", "tied", "split heads"])
 def test_a_device_with_half_products_scales_each_linear_layer(name, monkeypatch):
-    monkeypatch.setattr("fxcast.analysis.kernel_choice.has_half_arithmetic", lambda dtype: False)
+    monkeypatch.setattr(native, "has_half_arithmetic", lambda dtype: False)
     monkeypatch.setattr("fxcast.runtime.scales.is_emulated", lambda *args: False)
     with mock.patch.object(scales, "product", wraps=scales.product) as product:
         assert worst_error(PROGRAMS[name](), [rows()], compiled) < 1e-2
@@ -172,8 +173,7 @@ def test_a_sum_over_many_rows_of_one_sign_does_not_overflow(name, wrap):
 
 @pytest.mark.parametrize("wrap", [compiled, functionalized, traced])
 def test_a_bias_gradient_stays_in_float32_without_the_scale_too(wrap, monkeypatch):
-    monkeypatch.setattr("fxcast.analysis.kernel_choice.has_half_arithmetic", lambda dtype: False)
-    monkeypatch.setattr("fxcast.runtime.half.has_half_arithmetic", lambda dtype: False)
+    monkeypatch.setattr(native, "has_half_arithmetic", lambda dtype: False)
     model = nn.Sequential(nn.Linear(2, 2))
     wrap(model, scale_gradients=False)(torch.ones(70_001, 2)).sum().backward()
     assert model[0].bias.grad.eq(70_001).all()

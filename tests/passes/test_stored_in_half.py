@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fxcast
-from fxcast.kernels.cpu import has_half_arithmetic, multiplies_pairs
+from fxcast.kernels.cpu import native
 from tests.marks import slow
 from tests.programs import (
     EVERY_TRACER,
@@ -40,7 +40,7 @@ def test_it_is_the_same_program_on_faster_kernels(dtype, wrap):
     x, tolerance = rows(dtype=dtype, requires_grad=True), 8 * torch.finfo(dtype).eps
     report = assert_same_program(model_in(dtype), [x], wrap, tolerance)
     kernels = {row.op: row.kernel for row in report.rows if row.op in ("linear", "addmm")}
-    is_ours = multiplies_pairs(dtype) or not has_half_arithmetic(dtype)
+    is_ours = native.outruns_torch(dtype)
     assert [name.startswith("fxcast") for name in kernels.values()] == [is_ours] * 2
 
 

@@ -10,6 +10,7 @@ from types import ModuleType
 import torch
 
 from fxcast.errors import unknown, warn
+from fxcast.formats import Pairs, Panels
 from fxcast.torch_internals import aten
 
 _AVX2 = ("avx2", "fma3", "f16c")
@@ -92,6 +93,16 @@ def instruction_flags() -> list[str]:
 def multiplies_pairs(dtype: torch.dtype) -> bool:
     """Whether the build in use has an instruction that multiplies two values of `dtype` a lane."""
     return dtype == torch.bfloat16 and _load()[1] == "avx512_bf16"
+
+
+def outruns_torch(dtype: torch.dtype) -> bool:
+    """Whether a product with a matrix in `dtype` is faster on fxcast's kernel than on torch's."""
+    return multiplies_pairs(dtype) or not has_half_arithmetic(dtype)
+
+
+def weight_format(dtype: torch.dtype, side: int = 0, gates: int = 1) -> Panels:
+    """The one that the build in use reads fastest."""
+    return (Pairs if multiplies_pairs(dtype) else Panels)(side, gates)
 
 
 def is_avx512() -> bool:
