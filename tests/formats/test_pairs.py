@@ -172,7 +172,7 @@ def dot_products():
     library, calls = native.library(), types.SimpleNamespace()
     with contextlib.ExitStack() as stack:
         for name in ("multiplies_pairs", "has_half_arithmetic"):
-            stack.enter_context(mock.patch.object(native, name, BFLOAT16.__eq__))
+            stack.enter_context(mock.patch.object(native, name, lambda dtype: dtype == BFLOAT16))
         for name in ("matmul", "matmul_in_pairs", "rnn_forward"):
             spy = mock.patch.object(library, name, wraps=getattr(library, name))
             setattr(calls, name, stack.enter_context(spy))

@@ -3,7 +3,6 @@
 import collections
 import functools
 import weakref
-from array import array
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -41,7 +40,7 @@ class Use(NamedTuple):
 class Copy:
     __slots__ = ("held", "held_version", "place", "sample", "storage", "version")
 
-    def __init__(self, version: int, sample: "array[int] | Tensor | None") -> None:
+    def __init__(self, version: int, sample: "sampling.Sample | None") -> None:
         self.version, self.sample = version, sample
         self.held: Tensor | None = None
 
@@ -83,11 +82,11 @@ class Entry:
         self.copies: dict[Hashable, Copy] = {}
         self.demands = collections.defaultdict[Hashable, Demand](Demand)
         self.why_absent = "it is new, or has moved"
-        self.lookups = self.misses = self.probe_start = 0
+        self.lookups = self.misses = 0
         self.has_optimizer = False
         self._unhook: Callable[[], object] | None = None
         if self.obstacle is None:
-            self.probe = sampling.probe(weight)
+            self.probe = sampling.Probe(weight)
 
     def lies_as(self, weight: Tensor) -> bool:
         return (
@@ -100,13 +99,11 @@ class Entry:
         """Made before the cast, so that a write from another thread makes it stale."""
         version = memory.version(weight) if self.has_version else 0
         self.why_absent = "it has no copy yet in this dtype and format, on this stream"
-        if self.probe_start and not self.copies:
-            self.probe_start, self.probe = 0, sampling.probe(weight)
-        if use.is_sampled and self.on_host:
-            return Copy(version, array("i", self.probe.tobytes()))
-        # Comparing a sample waits for the device, which a training step should never do.
-        takes_sample = use.is_sampled and not use.trains(weight)
-        return Copy(version, self.probe.clone() if takes_sample else None)
+        if self.probe.start and not self.copies:
+            self.probe = sampling.Probe(weight)
+        # Comparing a sample on a device waits for it, which a training step should never do.
+        takes_sample = use.is_sampled and (self.on_host or not use.trains(weight))
+        return Copy(version, self.probe.sample() if takes_sample else None)
 
     def look_up(self, key: Hashable, weight: Tensor, use: Use) -> Tensor | str:
         """A copy's tensor, or why there is none. The caller compares a sample on a device."""
@@ -114,7 +111,7 @@ class Entry:
             return self.why_absent
         if self.has_version and copy.version != memory.version(weight):
             return self.drop_copies("it was written")
-        if use.is_sampled and self.on_host and self.probe != copy.sample:
+        if use.is_sampled and self.on_host and self.probe.bits != copy.sample:
             return self.drop_copies(UNTRACKED)
         if (tensor := copy.revive(use.dtype) if copy.held is None else copy.held) is None:
             return "its copy was freed, since no backward needed it"
@@ -154,15 +151,15 @@ class Entry:
         elif grad.layout != torch.strided:
             self.drop_copies("its gradient has a sparse layout")
         elif (offset := sampling.offset_of_large_value(grad, self.strides)) is not None:
-            self._move_probe(*sampling.probe_through(weight, offset))
+            self._move_probe(sampling.Probe(weight, through=offset))
 
-    def _move_probe(self, start: int, probe: memoryview) -> None:
+    def _move_probe(self, probe: sampling.Probe) -> None:
         # The old samples are compared last, so that another thread's write cannot slip between.
-        sample = array("i", probe.tobytes())
+        sample = probe.sample()
         sampled = [copy for copy in self.copies.values() if copy.sample is not None]
-        if any(self.probe != copy.sample for copy in sampled):
+        if any(self.probe.bits != copy.sample for copy in sampled):
             self.drop_copies(UNTRACKED)
-        self.probe_start, self.probe = start, probe
+        self.probe = probe
         for copy in sampled:
             copy.sample = sample
 

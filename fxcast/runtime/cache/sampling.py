@@ -4,13 +4,16 @@ import ctypes
 import functools
 import itertools
 import math
+from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from fxcast.torch_internals import memory, modes
+
+Sample: TypeAlias = "array[int] | Tensor"
 
 _SAMPLE_SIZE = 64
 _WIDEST_UNSEEN_BLOCK = 1 / 20
@@ -43,24 +46,34 @@ def _step_of(weight: Tensor) -> int:
     return _step(weight.numel(), max(stride for stride, size in strides if size > 1))
 
 
-def probe(weight: Tensor) -> Any:
+class Probe:
     """A view of the bits of `_SAMPLE_SIZE` values or a few more, spread over rows and columns.
 
     It does not own its memory, or `model.cpu()` would free nothing. Read it only after checking
     the weight's layout. On the host it is a memoryview, which is read faster than any op starts.
     """
-    if is_on_host(weight):
-        return probe_through(weight, 0)[1] if weight.numel() else memoryview(b"")
-    count, step = weight.numel(), _step_of(weight)
-    bits = torch.empty(0, dtype=torch.int32, device=weight.device)
-    return bits.set_(memory.borrow_memory(weight), 0, (-(-count // step),), (step,))
+
+    __slots__ = ("bits", "start", "step")
+
+    def __init__(self, weight: Tensor, through: int = 0) -> None:
+        """`through` is the offset of a value that it must include."""
+        self.step = _step_of(weight)
+        self.start = through % self.step
+        self.bits: Any = _bits_of(weight)[self.start :: self.step]
+
+    def sample(self) -> Sample:
+        is_tensor = isinstance(self.bits, Tensor)
+        return self.bits.clone() if is_tensor else array("i", self.bits.tobytes())
 
 
-def probe_through(weight: Tensor, offset: int) -> tuple[int, memoryview]:
-    """On the host, a probe that includes the value at `offset`; and the offset of its first."""
-    start = offset % (step := _step_of(weight))
+def _bits_of(weight: Tensor) -> memoryview | Tensor:
+    if not is_on_host(weight):
+        bits = torch.empty(0, dtype=torch.int32, device=weight.device)
+        return bits.set_(memory.borrow_memory(weight), 0, (weight.numel(),), (1,))
+    if not weight.numel():
+        return memoryview(b"")
     data = (ctypes.c_char * weight.nbytes).from_address(weight.data_ptr())
-    return start, memoryview(data).cast("B").cast("i")[start::step]
+    return memoryview(data).cast("B").cast("i")
 
 
 def offset_of_large_value(grad: Tensor, strides: Sequence[int]) -> int | None:

@@ -20,7 +20,7 @@ def _note(position: int, weight: Tensor, entry: Entry, copy: Copy, sample: Any) 
     """A `Note` of watch.h."""
     yield from (position, id(weight), entry.address)
     yield from (copy.version if entry.has_version else -1, copy.held_version)
-    yield from (entry.probe_start, entry.probe.strides[0] // entry.probe.itemsize)
+    yield from (entry.probe.start, entry.probe.step)
     yield from (len(sample), *sample)
 
 

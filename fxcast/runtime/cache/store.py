@@ -107,7 +107,7 @@ class Store:
             if isinstance(found, str):
                 stale[index] = found
             elif use.is_sampled and isinstance(sample := entry.copies[key].sample, Tensor):
-                unchecked.setdefault(weight.device, []).append((index, entry.probe, sample))
+                unchecked.setdefault(weight.device, []).append((index, entry.probe.bits, sample))
         for group in unchecked.values():
             stale |= dict.fromkeys(sampling.changed(group), UNTRACKED)
         if changed := [weights[index] for index, cause in stale.items() if cause == UNTRACKED]:
