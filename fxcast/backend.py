@@ -66,8 +66,7 @@ def compile_graph(
     if policy.weight_cache != "off" and uses_cuda_graphs:
         policy = dataclasses.replace(policy, weight_cache="off")
         notes.append("No weight is cached: a CUDA graph would copy it on every replay.")
-    target = Target.INDUCTOR if chosen.compiler == "inductor" else Target.COMPILER
-    module = pipeline.rewrite(gm, example_inputs, policy, target, scopes, region)
+    module = pipeline.rewrite(gm, example_inputs, policy, Target.of(chosen), scopes, region)
     # Taken out, because the module's attributes are part of Inductor's cache key.
     record = module.meta.pop("fxcast_record")
     record.notes += notes

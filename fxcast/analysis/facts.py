@@ -16,6 +16,7 @@ from fxcast.analysis.loops import is_loop
 from fxcast.analysis.scopes import Scopes
 from fxcast.analysis.selectors import Scope
 from fxcast.policy import Policy, lists
+from fxcast.policy.options import Options
 from fxcast.torch_internals import subclasses
 
 
@@ -29,6 +30,10 @@ class Target(enum.Enum):
     INDUCTOR = enum.auto()
     EXPORT = enum.auto()
     """As `COMPILER`. With `kernels=False`, fxcast's recurrent ops are replaced after the passes."""
+
+    @classmethod
+    def of(cls, options: Options) -> "Target":
+        return cls.INDUCTOR if options.compiler == "inductor" else cls.COMPILER
 
 
 @dataclasses.dataclass

@@ -5,7 +5,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fxcast.diagnose.tracing import Traced, as_call, policy_for, tracing
+from fxcast.analysis.facts import Target
+from fxcast.diagnose.tracing import Traced, as_call, options_in, policy_for, tracing
 from fxcast.enabled.products import as_uncompiled
 from fxcast.policy import Policy, PolicyOrPath
 from fxcast.reporting import GraphRecord, Report
@@ -33,12 +34,14 @@ def explain(
     from torch.utils.flop_counter import FlopCounterMode
 
     chosen, call = policy_for(model, policy), as_call(args, kwargs)
+    default = options_in(model)[0]._replace(policy=chosen)
     records: dict[Traced, GraphRecord] = {}
     flops = collections.defaultdict[Traced, list[int]](list)
 
     def plan_and_run(graph: Traced, inputs: Sequence[Any]) -> Any:
         if graph not in records:
-            records[graph] = _plan(graph, inputs, (not policy and graph.enabled_with) or chosen)
+            own = graph.enabled_with or default
+            records[graph] = _plan(graph, inputs, chosen if policy else own.policy, Target.of(own))
         with FlopCounterMode(display=False) as counter:
             outputs = graph.original(*inputs)
         flops[graph].append(counter.get_total_flops())
@@ -54,9 +57,10 @@ def explain(
         return Report(records.values(), give_ups=tracer.give_ups, runs=runs)
 
 
-def _plan(graph: Traced, inputs: Sequence[Any], policy: Policy) -> GraphRecord:
-    if graph.is_compiled or graph.enabled_with:
-        record = graph.rewrite(inputs, policy).meta["fxcast_record"]
-        return record if graph.is_compiled else as_uncompiled(record)
+def _plan(graph: Traced, inputs: Sequence[Any], policy: Policy, target: Target) -> GraphRecord:
+    if graph.is_compiled:
+        return graph.rewrite(inputs, policy, target=target).meta["fxcast_record"]
+    if graph.enabled_with:
+        return as_uncompiled(graph.rewrite(inputs, policy).meta["fxcast_record"])
     untouched = graph.rewrite(inputs, dataclasses.replace(policy, kernels=False), half=False)
     return as_uncompiled(untouched.meta["fxcast_record"], reason="not compiled")

@@ -24,6 +24,7 @@ from fxcast.enabled.state import current
 from fxcast.errors import warn
 from fxcast.passes.mark_rules import mark_module
 from fxcast.policy import Policy, PolicyOrPath, auto, options, resolve
+from fxcast.policy.options import Options
 from fxcast.reporting.records import GiveUp
 from fxcast.torch_internals import backends, fx_graphs, nn_modules
 
@@ -49,24 +50,27 @@ def as_call(args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
     return Call(tuple(args) if is_many else () if args is None else (args,), dict(kwargs or {}))
 
 
-def _own_policy(model: object) -> Policy | None:
+def _own_options(model: object) -> Options | None:
     if session := session_of(model):
-        return session.options.policy
+        return session.options
     compiler = backends.compiler_of(model)
-    return (
-        options.parse(backends.options_of(compiler)).policy if backends.is_ours(compiler) else None
-    )
+    return options.parse(backends.options_of(compiler)) if backends.is_ours(compiler) else None
+
+
+def options_in(model: object) -> list[Options]:
+    """With which the model is compiled or enabled; or else those of its parts; or the defaults."""
+    if own := _own_options(model):
+        return [own]
+    owner = getattr(model, "__self__", model)
+    parts = owner.modules() if isinstance(owner, nn.Module) else ()
+    return list(filter(None, map(_own_options, parts))) or [Options(Policy())]
 
 
 def policy_for(model: object, given: PolicyOrPath | None) -> Policy:
     """The given policy; or that with which the model, or parts of it, are compiled or enabled."""
     if given is not None:
         return resolve(given, {})
-    if own := _own_policy(model):
-        return own
-    owner = getattr(model, "__self__", model)
-    parts = owner.modules() if isinstance(owner, nn.Module) else ()
-    first, *others = list(dict.fromkeys(filter(None, map(_own_policy, parts)))) or [Policy()]
+    first, *others = dict.fromkeys(chosen.policy for chosen in options_in(model))
     if others:
         warn("Parts of this model have different policies, and the first is used. Pass policy.")
     return first
@@ -89,7 +93,7 @@ class Traced:
         self, gm: GraphModule, scopes: Scopes, region: Region | None, is_compiled: bool = True
     ) -> None:
         self.is_compiled = is_compiled
-        self.enabled_with = current.running.session.options.policy if current.running else None
+        self.enabled_with = current.running.session.options if current.running else None
         self.original = fx_graphs.copy_graph_module(gm)
         # The rule of a caller across a graph break is known only while Dynamo compiles.
         mark_module(self.original)
@@ -99,12 +103,16 @@ class Traced:
     def forget_model(self) -> None:
         self._scopes = Scopes(None)
 
-    def rewrite(self, inputs: Sequence[Any], policy: Policy, half: bool = True) -> GraphModule:
+    def rewrite(
+        self,
+        inputs: Sequence[Any],
+        policy: Policy,
+        half: bool = True,
+        target: Target = Target.COMPILER,
+    ) -> GraphModule:
         """Without `half`, a graph with the same nodes, each in the dtype it was traced with."""
         region = self._region if half else Region("cpu", enabled=False)
-        return pipeline.rewrite(
-            self.original, inputs, policy, Target.COMPILER, self._scopes, region
-        )
+        return pipeline.rewrite(self.original, inputs, policy, target, self._scopes, region)
 
 
 Runner = Callable[[Traced, Sequence[Any]], Any]

@@ -1,5 +1,7 @@
+import copy
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 import fxcast
 from tests.diagnose.models import Broken, check_nothing_changes
+from tests.kernels.native_support import half_arithmetic
 
 EAGER = {"compiler": "eager"}
 
@@ -24,6 +27,24 @@ def test_the_report_is_the_one_that_compiling_gives():
     assert explained.rows == fxcast.report().rows
     assert explained.graphs == 2
     assert dtypes(explained) == {"first": "bfloat16", "second": "float32"}
+
+
+@pytest.mark.parametrize("options", [None, {}, EAGER], ids=["plain", "inductor", "eager"])
+@pytest.mark.parametrize("enables", [False, True])
+def test_the_plan_is_for_the_models_own_compiler(options, enables):
+    """Inductor would drop the rounding of a convolution that the CPU has no half kernel for."""
+    model, x = nn.Sequential(nn.Conv1d(4, 4, 3), nn.Linear(6, 6)), torch.randn(2, 4, 8)
+    if enables:
+        compiled = fxcast.enable(copy.deepcopy(model), **options or {})
+    else:
+        compiled = torch.compile(model, backend="fxcast", options=options)
+    with half_arithmetic(False), mock.patch("fxcast.compilers._inductor", lambda _, gm, __: gm):
+        explained = fxcast.explain(model if options is None else compiled, x)
+        compiled(x)
+    assert [(x.op, x.reason, x.kernel) for x in explained.rows] == [
+        (x.op, x.reason, x.kernel) for x in fxcast.report().rows
+    ]
+    assert dtypes(explained, "conv1d") == {"0": "float16" if options else "float32"}
 
 
 def test_nothing_changes():
