@@ -1,7 +1,7 @@
 """The torch.compile backend: options to a policy, the passes, then the compiler."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +18,11 @@ from fxcast.passes.lift_copies import lift_copies
 from fxcast.passes.lower_loops import lower_loops
 from fxcast.passes.read_frozen import read_frozen
 from fxcast.policy import auto
-from fxcast.policy.options import Options, parse
+from fxcast.policy.options import Options, as_of_now, names_modules, parse
 from fxcast.reporting import coverage, records
 from fxcast.torch_internals import (
     backends,
+    compile_calls,
     compiled_autograd,
     frames,
     fx_graphs,
@@ -37,8 +38,13 @@ def fxcast(
     *,
     mode: str | None = None,
     options: dict[str, Any] | None = None,
+    name: str | None = None,
+    layout: int | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(model, backend="fxcast")` calls for each graph."""
+    """What `torch.compile(model, backend="fxcast")` calls for each graph.
+
+    torch's `name`, and the `layout` of the model, only keep one call's graphs from another's.
+    """
     chosen, scopes = parse(options, mode), Scopes(*frames.running_modules())
     return compile_graph(gm, example_inputs, chosen, scopes, pipeline.callers_autocast())
 
@@ -88,6 +94,18 @@ def compile_graph(
     return compiled
 
 
+def _fixed_keywords(keywords: dict[str, Any], compiled: Any) -> dict[str, Any]:
+    if not isinstance(keywords.get("options"), Mapping):
+        return keywords
+    fixed = keywords | {"options": as_of_now(keywords["options"])}
+    model = getattr(compiled, "__self__", compiled)
+    # After a graph break, another model's graph could serve a module that has another name here.
+    if isinstance(model, torch.nn.Module) and names_modules(fixed["options"]):
+        modules = model.named_modules(remove_duplicate=False)
+        fixed.setdefault("layout", hash(tuple((name, type(x)) for name, x in modules)))
+    return fixed
+
+
 def hear_of_resets() -> None:
     patches.install(_RESETS)
 
@@ -109,4 +127,6 @@ _RESETS = backends.resetting(fxcast)
 fxcast.reset = _reset  # type: ignore[attr-defined]
 fxcast.gave_up = _gave_up  # type: ignore[attr-defined]
 capture.install(fxcast)
-patches.install(guards.PATCH, compiled_autograd.PATCH)
+patches.install(
+    guards.PATCH, compiled_autograd.PATCH, compile_calls.rewriting_keywords(_fixed_keywords)
+)

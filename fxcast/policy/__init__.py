@@ -108,7 +108,7 @@ PolicyOrPath = Policy | str | os.PathLike[str]
 def resolve(policy: PolicyOrPath | None, fields: dict[str, Any]) -> Policy:
     """`policy`, or the default one, with `fields` overriding it."""
     if isinstance(policy, str | os.PathLike):
-        if not os.path.exists(policy):
+        if not os.path.exists(policy := os.path.expanduser(policy)):
             raise FileNotFoundError(
                 f"there is no policy file {os.path.abspath(policy)!r}. policy takes an "
                 "fxcast.Policy, or a path for Policy.load. Give a dtype as the option dtype"

@@ -35,14 +35,15 @@ def _format(fields: dict[str, Any]) -> str:
 
 def write(path: str | os.PathLike[str], fields: dict[str, Any]) -> None:
     """A reader sees the old file or the new one, never a part of either."""
-    data, target = _format(fields).encode(), Path(path).resolve()
+    path = Path(path).expanduser()
+    data, target = _format(fields).encode(), path.resolve()
     if len(data) > MOST_BYTES:
         raise ValueError(
             f"this policy takes {len(data):,} bytes, and a policy file at most {MOST_BYTES:,}. "
             "Replace pins with globs in float_modules"
         )
-    if Path(path).exists() and not Path(path).is_file():  # A pipe or a device.
-        Path(path).write_bytes(data)
+    if path.exists() and not path.is_file():  # A pipe or a device.
+        path.write_bytes(data)
         return
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save {path}: there is no folder {target.parent}")
@@ -82,7 +83,7 @@ def _check(what: str, value: Any, shape: Any) -> None:
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The fields in a file, checked for their JSON types. `Policy` checks their values."""
-    with Path(path).open("rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         data = file.read(MOST_BYTES + 1)
     if len(data) > MOST_BYTES:
         raise ValueError(f"it is too large: a policy file has at most {MOST_BYTES:,} bytes (1 MiB)")

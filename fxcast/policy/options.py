@@ -1,12 +1,15 @@
 """The `options` of `torch.compile(model, backend="fxcast")`."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from fxcast.errors import unknown
+from fxcast.errors import unknown, warn
 from fxcast.policy import FIELDS, Policy, resolve
+from fxcast.torch_internals import inductor
 
 
 class Options(NamedTuple):
@@ -17,14 +20,52 @@ class Options(NamedTuple):
     verbose: bool = False
 
 
+def _copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    is_kept = isinstance(value, str | tuple) or callable(value) or not isinstance(value, Iterable)
+    return value if is_kept else tuple(value)
+
+
+def as_of_now(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that no later edit reaches, and no reading uses up. Errors are left to `parse`."""
+    own = {name: _copied(value) for name, value in given.items()}
+    if isinstance(path := own.get("policy"), str | os.PathLike):
+        with contextlib.suppress(OSError, ValueError):
+            own["policy"] = Policy.load(path)
+    return own
+
+
+def names_modules(given: Mapping[str, Any]) -> bool:
+    """Whether what these options do to a module can depend on the model around it."""
+    fields = vars(given["policy"]) if isinstance(given.get("policy"), Policy) else {}
+    return any({**fields, **given}.get(x) for x in ("half_modules", "float_modules", "pins"))
+
+
+def _check_types(options: Options) -> None:
+    if not isinstance(options.inductor or {}, Mapping):
+        raise TypeError(
+            '"inductor" takes a dict of Inductor\'s options, such as {"max_autotune": True}, got '
+            f'{options.inductor!r}. To choose the compiler, give "compiler"'
+        )
+    if isinstance(options.verbose, str):
+        warn(f'"verbose" takes True or False. Any text but "" is true, also {options.verbose!r}.')
+
+
 def parse(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
     """`mode` is `torch.compile`'s own argument. A field of `Policy` overrides that of "policy"."""
     own = {"mode": mode, **(given or {})}
     fields = {name: own.pop(name) for name in FIELDS if name in own}
     for name in own:
         if name not in Options._fields:
+            if inductor.has_option(name):
+                raise ValueError(
+                    f"unknown option {name!r}. It is one of Inductor's, so give it as "
+                    f'options={{"inductor": {{"{name}": ...}}}}'
+                )
             raise unknown("option", name, (*Options._fields, *FIELDS))
     options = Options(resolve(own.pop("policy", None), fields), **own)
+    _check_types(options)
     compiler = options.compiler
     if compiler == "inductor":
         return options

@@ -29,6 +29,12 @@ def is_ours(compiler: Any) -> bool:
     return any(layer is backend for layer in _layers(compiler) for backend in ours)
 
 
+def keyword_holder(compiler: Any) -> Any:
+    """The layer in which `torch.compile` keeps the `kwargs` for our backend, if there is one."""
+    holders = (x for x in _layers(compiler) if hasattr(x, "kwargs"))
+    return next((x for x in holders if getattr(x, "compiler_fn", None) in ours), None)
+
+
 def options_of(compiler: Any) -> dict[str, Any]:
     """What `torch.compile` was given as `options`."""
     found = (getattr(layer, "kwargs", {}).get("options") for layer in _layers(compiler))

@@ -28,6 +28,12 @@ def option(name: str, mode: str | None, options: dict[str, Any] | None) -> Any:
     return chosen.get(name, operator.attrgetter(name)(config))
 
 
+def has_option(name: object) -> bool:
+    from torch._inductor import list_options
+
+    return name in list_options()
+
+
 def mark_cacheable(inductor: Any, functions: Iterable[str], key: str) -> None:
     """Let an Inductor backend cache graphs that call these functions, and mark it as fxcast's.
 

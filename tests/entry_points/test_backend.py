@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 
@@ -85,6 +86,8 @@ def test_mode_and_options_reach_inductor(keywords, monkeypatch):
         ({"compiler": "eagre"}, "Did you mean 'eager'"),
         ({"compiler": "eager", "mode": "max-autotune"}, "options of Inductor"),
         ({"policy": "policy.json"}, "Policy.load"),
+        ({"max_autotune": True}, 'one of Inductor.*"inductor": {"max_autotune"'),
+        ({"inductor": True}, "takes a dict"),
     ],
 )
 def test_bad_option_names_the_way_out(options, message):
@@ -98,3 +101,45 @@ def test_the_policy_may_be_a_path(tmp_path, spell):
     options = {"compiler": "eager", "policy": spell(path)}
     torch.compile(torch.nn.Linear(4, 4), backend="fxcast", options=options)(torch.randn(2, 4))
     assert [row.dtype for row in fxcast.report().rows] == ["bfloat16"]
+
+
+def overflows(wrapped, count=4):
+    return not wrapped(1e6 * rows(count)).isfinite().all()
+
+
+def with_options(options):
+    return torch.compile(nn.Sequential(nn.Linear(16, 4)), backend="fxcast", options=options)
+
+
+def test_options_count_as_they_were_at_the_call_of_compile():
+    options = {"compiler": "eager", "blacklist": []}
+    first = with_options(options)
+    options["blacklist"].append("linear")
+    second = with_options(options)
+    assert overflows(first) and not overflows(second)
+
+
+def test_a_rewritten_policy_file_is_read_by_the_next_compile(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    options = {"compiler": "eager", "policy": "~/policy.json"}
+    fxcast.Policy().save("~/policy.json")
+    assert overflows(first := with_options(options))
+    fxcast.Policy(dtype="bf16").save(tmp_path / "policy.json")
+    assert not overflows(with_options(options)) and overflows(first, count=5)
+
+
+def test_rules_from_a_generator_hold_for_every_graph():
+    wrapped = with_options({"compiler": "eager", "float_modules": (name for name in ["0"])})
+    assert not overflows(wrapped) and not overflows(wrapped, count=5)
+
+
+def test_verbose_as_text_warns():
+    with pytest.warns(UserWarning, match="True or False"):
+        overflows(with_options({"compiler": "eager", "verbose": "false"}))
+
+
+def test_a_compile_may_have_a_name():
+    """From torch 2.15, the backend is given it."""
+    named = {"name": "encoder"} if "name" in inspect.signature(torch.compile).parameters else {}
+    options = {"compiler": "eager"}
+    assert overflows(torch.compile(nn.Linear(16, 4), backend="fxcast", options=options, **named))
