@@ -98,6 +98,13 @@ class Facts:
         examples = (self.tensors.get(operand) for operand in node.all_input_nodes)
         return [x for x in examples if isinstance(x, nn.Parameter)]
 
+    def owners_of_views(self, node: Node) -> list[Scope]:
+        """The modules whose parameters a product reads through views, as in `x @ head.weight.T`."""
+        if nodes.op_name(node) not in lists.PRODUCTS:
+            return []
+        bases = (self.tensors.get(nodes.base(x)) for x in node.all_input_nodes)
+        return self.scopes.of(node, [x for x in bases if isinstance(x, nn.Parameter)])
+
     def scopes_of(self, node: Node) -> list[Scope]:
         return self.scopes.of(node, self.parameters_of(node))
 

@@ -61,26 +61,50 @@ def pinned_as(node: Node) -> str:
     return next(cells, op_name(node)) if op_name(node) in lists.PRODUCTS else op_name(node)
 
 
-def _is_attribute_or_view(node: Node) -> bool:
+def base(node: Node) -> Node:
+    """The node, or what it is a view of."""
     while op_name(node) in lists.VIEWS and node.all_input_nodes:
         node = node.all_input_nodes[0]
-    return node.op == "get_attr"
+    return node
+
+
+def _called_before_export(node: Node) -> str:
+    return names.canonical(node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2])
 
 
 def _before_export(node: Node) -> str:
     """The product that Dynamo would have shown, where `torch.export` has opened it."""
     if op_name(node) not in lists.PRODUCTS:
         return op_name(node)
-    called = names.canonical(node.meta.get("torch_fn", ("", ""))[1].rpartition(".")[2])
+    called = _called_before_export(node)
     if called == "multi_head_attention_forward" and op_name(node) in lists.MATMULS:
-        return "linear" if any(map(_is_attribute_or_view, node.all_input_nodes)) else "matmul"
+        has_weight = any(base(x).op == "get_attr" for x in node.all_input_nodes)
+        return "linear" if has_weight else "matmul"
     if "baddbmm" in stands_for(node)[1:]:  # Attention's scores, which a pass took the mask from.
         return "matmul"
     return called if called in lists.PRODUCTS else op_name(node)
 
 
+def _before_dispatch(node: Node) -> str:
+    """The layer's op behind one of ATen's, of which `make_fx` keeps no other trace."""
+    name, weight = op_name(node), node.args[-1] if node.args else None
+    if name == "convolution" and (rank := getattr(value(node), "ndim", 0)):
+        return f"conv{'_transpose' if argument(node, 6, 'transposed') else ''}{rank - 2}d"
+    if name in ("addmm", "mm") and aten.operator_name(node.target) and isinstance(weight, Node):
+        return "linear" if op_name(weight) == "t" and base(weight).op == "get_attr" else name
+    return name
+
+
 def names_for_pins(node: Node) -> list[str]:
     return list(dict.fromkeys([op_name(node), pinned_as(node), _before_export(node)]))
+
+
+def names_for_lists(node: Node) -> list[str]:
+    """Each name under which a policy's blacklist may mean a node."""
+    found = list(stands_for(node))
+    if op_name(node) in lists.PRODUCTS:
+        found += [_before_export(node), _called_before_export(node) or _before_dispatch(node)]
+    return found + ["convolution"] * (op_name(node) in lists.CONVOLUTIONS)
 
 
 def is_fxcast_op(node: Node) -> bool:

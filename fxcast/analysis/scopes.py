@@ -61,12 +61,13 @@ class Scopes:
         """A node's possible scopes. Its `parameters` reveal a module that was not called."""
         stack = node.meta.get("nn_module_stack") or {}
         owners = tuple(name for p in parameters for name in self._names.get(id(p), ()))
-        key = (tuple(stack), owners)
+        child = node.meta.get("fxcast_child", "")
+        key = (tuple(stack), owners, child)
         if key not in self._found:
             classes = (*self._frame_class, *(cls for _, cls in stack.values()))
             self._found[key] = [
                 Scope(name, (*self._classes_around(name), *classes))
-                for name in self._possible_names(stack, owners)
+                for name in self._possible_names(stack, owners, child)
             ]
         return self._found[key]
 
@@ -92,7 +93,9 @@ class Scopes:
     def _classes_around(self, name: str) -> list[type]:
         return [type(self._modules[outer]) for outer in lineage(name) if outer in self._modules]
 
-    def _possible_names(self, stack: dict[str, Any], owners: tuple[str, ...]) -> list[str]:
+    def _possible_names(
+        self, stack: dict[str, Any], owners: tuple[str, ...], child: str
+    ) -> list[str]:
         names = self._frame_names
         if stack:
             key, (path, _) = next(reversed(stack.items()))
@@ -101,6 +104,8 @@ class Scopes:
             if not names and reached_by in self._modules:
                 names = self._names[id(self._modules[reached_by])]
             names = sorted(names, key=lambda name: not name.endswith(reached_by)) or [reached_by]
+        if child:
+            names = [f"{name}.{child}".lstrip(".") for name in names]
         inner = [o for o in owners if any(name in lineage(o) for name in names)]
         if len(set(inner)) == 1:
             names = inner[:1] if inner[0] not in names else names
@@ -124,6 +129,8 @@ class Scopes:
 
     def _matches(self, scope: Scope, rule: Selector) -> bool:
         """Text is the name of a class only where it is that of no module."""
+        if rule == "":  # It is the model's name, but also what an unset flag gives.
+            return False
         if rule not in self._names_modules:
             self._names_modules[rule] = any(Scope(x, ()).matches(rule) for x in self._modules)
         return scope.matches(rule, may_name_class=not self._names_modules[rule])
@@ -173,7 +180,7 @@ class Scopes:
             return is_whole or (bool(rule.module) and len(self._modules) > 1)
         inlined = {
             outer
-            for (stack, _), scopes in self._found.items()
+            for (stack, *_), scopes in self._found.items()
             for scope in (scopes if stack else ())
             for outer in lineage(scope.name)
         }

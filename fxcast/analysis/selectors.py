@@ -92,7 +92,7 @@ def why_float(
     pin_of: Callable[[str, Sequence[str], Iterable[Pin]], Pin | None],
 ) -> str:
     """Why a policy keeps a node in float32, if it does. `pin_of` takes an op and its lines."""
-    if any(op in policy.blacklist for op in nodes.stands_for(node)):
+    if any(op in policy.blacklist for op in nodes.names_for_lists(node)):
         return "policy blacklist"
     ops = nodes.names_for_pins(node) if policy.pins else ()
     pins = (pin_of(op, nodes.source_lines(node), policy.pins) for op in ops)

@@ -16,7 +16,7 @@ from fxcast.formats import Key
 from fxcast.runtime import copies
 from fxcast.torch_internals import fakes
 
-_ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom")
+_ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom", "fxcast_child")
 
 
 def set_value(node: Node, traced: Any, like: Node) -> None:
@@ -85,6 +85,13 @@ class Splicer(GraphAppendingTracer):
         self.meta["fxcast_part_of"] = (*outer, op)
         yield
         self.meta["fxcast_part_of"] = outer
+
+    @contextlib.contextmanager
+    def in_child(self, name: str) -> Iterator[None]:
+        """Have the nodes that are made inside belong to that child of the origin's module."""
+        self.meta["fxcast_child"] = name
+        yield
+        del self.meta["fxcast_child"]
 
     def proxies(self, argument: Any) -> Any:
         """`argument` with one proxy for each node, so that `is` still compares them."""

@@ -115,7 +115,9 @@ def _fast_encoder_layer(splicer: Splicer, given: dict[str, Any]) -> Any:
         return F.layer_norm(x, (given["embed_dim"],), weight, bias, given["eps"])
 
     def attend_to(x: Any) -> Any:
-        return _fast_attention(splicer, {**given, "query": x})[0]
+        # As on the slow path, so that a rule or a pin holds in training and in evaluation.
+        with splicer.in_child("self_attn"):
+            return _fast_attention(splicer, {**given, "query": x})[0]
 
     def feed_forward(x: Any) -> Any:
         x = F.linear(x, given["ffn_weight_1"], given["ffn_bias_1"])

@@ -53,7 +53,8 @@ class _Planner:
         """Why the policy keeps a node in float32, if it does."""
         context, policy = self.context, self.policy
         scopes = context.scopes_of(node) if policy.float_modules or policy.pins else []
-        rule = context.scopes.matching(scopes, policy.float_modules, every=False)
+        owners = context.owners_of_views(node) if policy.float_modules else []
+        rule = context.scopes.matching([*scopes, *owners], policy.float_modules, every=False)
         pin_of = functools.partial(context.scopes.pin_of, scopes)
         return selectors.why_float(node, policy, rule, pin_of)
 

@@ -65,7 +65,7 @@ def ops(given: Any) -> tuple[str, ...]:
 
 def _op(op: object) -> str:
     if isinstance(op, type) and issubclass(op, nn.Module):
-        name = names.of_module(op)
+        name = _op_of_class(op)
     elif isinstance(op, str):
         name = _op_from_text(op.strip())
     else:
@@ -80,6 +80,10 @@ def _op(op: object) -> str:
     raise unknown("op", name if isinstance(op, str) else op, names.known())
 
 
+def _op_of_class(cls: type) -> str:
+    return "multi_head_attention_forward" if cls is nn.MultiheadAttention else names.of_module(cls)
+
+
 def _op_from_text(text: str) -> str:
     """Accepts "softmax", "torch.linalg.norm", "aten::softmax", "aten.softmax.int", "Softmax"."""
     if not _DOTTED_NAME.fullmatch(text):
@@ -91,11 +95,21 @@ def _op_from_text(text: str) -> str:
         return _custom_op(text, parts)
     if "aten" in parts[:-1]:
         return names.canonical(parts[parts.index("aten") + 1])
+    if len(parts) > 1 and not _is_in_torch(parts[0]):
+        warn(
+            f"The op rule {text!r} means every {parts[-1]}, in any module. To choose a module by "
+            "its name, give that to float_modules or half_modules."
+        )
     cls = getattr(nn, parts[-1], None)
     if isinstance(cls, type):
-        return names.of_module(cls)
+        return _op_of_class(cls)
     is_prefixed = len(parts) > 1 and parts[-2] in ("linalg", "fft")
     return names.canonical("_".join(parts[-2:]) if is_prefixed else parts[-1])
+
+
+def _is_in_torch(prefix: str) -> bool:
+    known = (*_TORCH_NAMESPACES, "F", "functional", "operator")
+    return prefix in known or prefix in vars(torch)
 
 
 def _custom_op(text: str, parts: list[str]) -> str:

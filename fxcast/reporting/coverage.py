@@ -49,8 +49,9 @@ def warn_of_unmatched(rules: Iterable[str], model: nn.Module | None) -> None:
     if new := [rule for rule in rules if is_news(rule, model)]:
         warn(
             f"The rule {lines.listed(new)} matches nothing in this call. A module rule is "
-            "one class, its name, or one glob over the names of named_modules(). A pin needs its "
-            "module, op and line as they were: after a change to the model, calibrate again."
+            "one class, its name, or one glob over the names of named_modules(), such as '*' "
+            "for the whole model. A pin needs its module, op and line as they were: after a change "
+            "to the model, calibrate again."
         )
 
 
