@@ -40,6 +40,11 @@ def _first_cell(
     shape = (input.shape[-2], size) if layers is None else (layers, input.shape[-2], size)
     if c0 is None:
         return like.new_zeros(shape)
+    if not isinstance(c0, Tensor):
+        raise TypeError(
+            f"SRU: c0 is one tensor of shape {list(shape)}, got a {type(c0).__name__}. Unlike an "
+            "LSTM, an SRU has no hidden state beside its cell"
+        )
     if c0.shape != shape:
         error = RuntimeError if c0.dim() == len(shape) else ValueError
         raise error(f"SRU: expected c0 of shape {list(shape)}, got {list(c0.shape)}")
@@ -294,6 +299,8 @@ class SRU(nn.Module):
         super().__init__()
         if num_layers < 1:
             raise ValueError(f"SRU: num_layers must be positive, got {num_layers}")
+        if isinstance(custom_m, nn.ModuleList):
+            custom_m = list(custom_m)
         if isinstance(custom_m, Sequence) and len(custom_m) < num_layers:
             raise ValueError(f"SRU: custom_m has {len(custom_m)} modules for {num_layers} layers")
         self.input_size, self.hidden_size, self.num_layers = input_size, hidden_size, num_layers

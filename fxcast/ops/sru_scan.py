@@ -186,7 +186,8 @@ def recurrence(
             skip, scale = skip * scale, None
     if pad_mask is not None:
         if input.dim() == 3:
-            check_shape("sru", "mask_pad", pad_mask.flatten(1), (steps, batch))
+            flat = pad_mask.flatten(1) if pad_mask.dim() > 2 else pad_mask
+            check_shape("sru", "mask_pad", flat, (steps, batch))
         pad_mask = pad_mask.reshape(steps, batch) != 0
     hidden, cell, _ = scan(
         gates,
