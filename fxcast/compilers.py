@@ -17,6 +17,7 @@ from fxcast.policy.options import Options
 from fxcast.runtime.casts import HALF_DTYPES
 from fxcast.torch_internals import (
     backends,
+    checkpoints,
     dispatcher,
     inductor,
     lowering,
@@ -43,7 +44,12 @@ def chosen_by(options: Options) -> Callable[..., Any]:
         return functools.partial(_inductor, inductor.backend(options.mode, options.inductor))
     if callable(options.compiler):
         return options.compiler
-    return backends.lookup_backend(options.compiler)
+    return _eager if options.compiler == "eager" else backends.lookup_backend(options.compiler)
+
+
+def _eager(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    checkpoints.replay_draws(module)
+    return backends.lookup_backend("eager")(module, example_inputs)
 
 
 @functools.cache

@@ -1,22 +1,51 @@
-"""Carry thread-local state into an activation checkpoint that Dynamo did not compile.
-
-torch carries autocast's state to the recomputation, and has no hook for anyone else's.
-"""
+"""Make an activation checkpoint recompute what its forward computed."""
 
 import contextlib
 from collections.abc import Callable, Generator
 from typing import Any
 
+import torch
+from torch.fx import GraphModule
 from torch.utils import checkpoint
 
 from fxcast.torch_internals import patches
+
+_CONTEXT = "_checkpoint_context_fn"
 
 Function = Callable[..., Any]
 Carrier = Callable[[Function], contextlib.AbstractContextManager[Function]]
 """Its block lasts for the checkpoint's forward, and gives the function to recompute with."""
 
 
+def _as_written(body: GraphModule, *args: Any, **options: Any) -> Any:
+    options["use_reentrant"] = False
+    with checkpoint.set_checkpoint_early_stop(False):
+        return checkpoint.checkpoint(body, *args, **options)
+
+
+def _selectively(body: GraphModule, *args: Any, **options: Any) -> Any:
+    return _as_written(body, *args, **options, context_fn=body.meta[_CONTEXT])
+
+
+def replay_draws(module: GraphModule, is_selective: bool = True) -> None:
+    """For a graph that runs as it is. Dynamo's op leaves random numbers to a compiler.
+
+    Without one, it would recompute a dropout with another mask. Unless `is_selective`, all is
+    recomputed, whatever the checkpoint's own policy.
+    """
+    op = torch.ops.higher_order.tag_activation_checkpoint
+    for owner in (x for x in module.modules() if isinstance(x, GraphModule)):
+        if calls := owner.graph.find_nodes(op="call_function", target=op):
+            for call in calls:
+                body: Any = owner.get_submodule(call.args[0].target)
+                selects = is_selective and _CONTEXT in body.meta
+                call.target = _selectively if selects else _as_written
+            owner.recompile()
+
+
 def carrying(carry: Carrier) -> list[patches.Patch]:
+    """For one that Dynamo did not compile. torch carries only autocast's thread-local state."""
+
     def reentrant(forward: Function, ctx: Any, function: Function, /, *args: Any) -> Any:
         with carry(function) as carried:
             return forward(ctx, carried, *args)
