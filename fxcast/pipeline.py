@@ -45,7 +45,7 @@ from fxcast.passes.split_loops import split_loops
 from fxcast.passes.track_dual_levels import track_dual_levels
 from fxcast.policy import Policy, PolicyOrPath, auto, names, resolve
 from fxcast.reporting import coverage, unrolled
-from fxcast.reporting.records import GraphRecord, attach_record, record_of
+from fxcast.reporting.records import GraphRecord, Row, attach_record, record_of
 from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import fx_graphs
 
@@ -145,7 +145,7 @@ def rewrite(
     result = _run(context)
     result.policy = policy
     faster = auto.faster_dtype(auto.device_of(tensors))
-    if faster and faster != context.policy.dtype and any(x.planned_half for x in result.rows):
+    if faster and faster != context.policy.dtype and any(map(_is_cast, result.rows)):
         result.faster_dtype = names.of_dtype(faster)
     result.notes += unrolled.notes_on(gm)
     if frozen := frozen_models.mark_of(scopes.root):
@@ -153,6 +153,10 @@ def rewrite(
     result.unmatched_rules = list(map(selectors.describe, scopes.unmatched(policy)))
     module.meta["fxcast_record"] = result
     return module
+
+
+def _is_cast(row: Row) -> bool:
+    return row.planned_half and row.reason != "not float32"
 
 
 def _records_gradients(graph: Graph) -> bool:

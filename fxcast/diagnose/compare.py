@@ -40,12 +40,15 @@ def compare(
     chosen, call = policy_for(model, policy), as_call(args, kwargs)
     chosen = settled_for(model, chosen, [call])
     noticeable = _NOTICEABLE_ERROR * torch.finfo(chosen.dtype).eps
-    wide: Readings = {}
-    narrow: Readings = {}
     with tracing(model) as tracer:
         subject, probes = Subject(tracer, needs_grad=gradients), Probes(chosen)
-        expected = subject.expected(call, probes.runner(wide, half=False))
-        attempt = subject.attempt(call, probes.runner(narrow, half=True), expected)
+        # As sizes change, Dynamo adds a dynamic graph, and later runs take that from the start.
+        for _ in range(2):
+            wide, narrow = Readings(), Readings()
+            expected = subject.expected(call, probes.runner(wide, half=False))
+            attempt = subject.attempt(call, probes.runner(narrow, half=True), expected)
+            if attempt.failure or list(wide) == list(narrow):
+                break
         probes.warn_of_unmatched(tracer.model)
         failure, in_float32 = attempt.failure, float32.failure(tracer.model, call, expected, wide)
         checked = problem = None

@@ -11,6 +11,8 @@ from fxcast.diagnose.probes import Reading, Readings
 from fxcast.diagnose.statistics import has_nan
 from fxcast.diagnose.tracing import Call
 
+_HALVES = ("float16", "bfloat16")
+
 
 class Failure(NamedTuple):
     text: str
@@ -33,7 +35,14 @@ def failure(model: Any, call: Call, outputs: list[Tensor], readings: Readings) -
     is_nan = has_nan(outputs) if floating else any(x.result.has_nan for x in results[-1:])
     if not is_nan and all(x.isfinite().any() for x in floating):
         return None
-    text = f"float32 fails too: it gives {'NaN' if is_nan else 'infinity'} without any half."
+    result = "NaN" if is_nan else "infinity"
+    text = f"float32 fails too: it gives {result} without any half."
+    uncast = (x.op.row.dtype for x in results if x.op.row and not x.op.is_half)
+    if own := next((dtype for dtype in uncast if dtype in _HALVES), ""):
+        text = (
+            f"The model gives {result} as it is, and runs in {own} by itself. If it is stored in "
+            "half, call model.float() first. If it is transformed, give the original."
+        )
     first = next(
         (x for x in results if (x.result.has_nan if is_nan else x.result.not_finite)), None
     )

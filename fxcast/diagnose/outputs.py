@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,14 @@ from fxcast.torch_internals import fx_graphs, subclasses
 _SMALLEST_MASK = 1e4
 
 
+def _listed_floats(output: Any) -> list[float]:
+    """All that `tolist` gave, as one output: alone, a number near zero would have a large error."""
+    if type(output) is not list or all(type(x) is float for x in output):
+        return output if type(output) is list else []
+    parts = list(map(_listed_floats, output))
+    return [number for part in parts for number in part] if all(parts) else []
+
+
 def tensors_of(output: Any, objects: int = 0) -> Iterator[Tensor]:
     """The tensors in nested containers, and in plain objects to a depth of `objects`."""
     items: Any = ()
@@ -26,6 +35,10 @@ def tensors_of(output: Any, objects: int = 0) -> Iterator[Tensor]:
         yield from output.unbind() if output.is_nested else [output]
     elif isinstance(output, int | float):
         yield torch.tensor(output, dtype=torch.float64 if isinstance(output, float) else None)
+    elif isinstance(output, np.ndarray | np.generic) and output.dtype.kind in "biufc":
+        yield torch.from_numpy(np.array(output, output.dtype.newbyteorder("=")))
+    elif numbers := _listed_floats(output):
+        yield torch.tensor(numbers, dtype=torch.float64)
     elif isinstance(output, Mapping):
         items = output.values()
     elif isinstance(output, tuple | list):
@@ -42,6 +55,11 @@ def _is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def _is_void(tensor: Tensor) -> bool:
+    dense = tensor.to_dense()
+    return bool(dense.isnan().any() and not dense.isfinite().any())
+
+
 def compared(output: Any) -> list[Tensor]:
     return list(tensors_of(output, objects=1)) or list(tensors_of(output, objects=2))
 
@@ -53,7 +71,7 @@ def tensor_error(actual: Tensor, expected: Tensor) -> float:
     actual, expected = (x.to_dense().cpu() for x in (actual, expected))
     if not _is_inexact(expected):
         return int((actual != expected).sum()) / max(expected.numel(), 1)
-    if expected.isnan().any() and not expected.isfinite().any():
+    if _is_void(expected):
         return math.inf
     counts = expected.isfinite() & ((expected.abs() < _SMALLEST_MASK) | (actual != expected))
     wide = torch.promote_types(expected.dtype, torch.float64)
@@ -80,7 +98,10 @@ def _errors(actual: list[Tensor], expected: list[Tensor]) -> Attempt:
     if len(actual) != len(expected):
         return Attempt(math.inf)
     pairs = list(zip(actual, expected, strict=True))
-    floating = (tensor_error(*pair) for pair in pairs if _is_inexact(pair[1]))
+    inexact = [pair for pair in pairs if _is_inexact(pair[1])]
+    # Such as the loss of a batch with no label. If nothing else is left, the error is infinite.
+    usable = [pair for pair in inexact if not _is_void(pair[1])] or inexact
+    floating = (tensor_error(*pair) for pair in usable)
     integer = (tensor_error(*pair) for pair in pairs if not _is_inexact(pair[1]))
     return Attempt(max(floating, default=None), max(integer, default=None))
 

@@ -16,8 +16,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 Undo = Callable[[], None]
+_Function = types.FunctionType | types.MethodType | functools.partial
 
 
 def _random_state() -> Undo:
@@ -71,7 +73,8 @@ def _tensor_state(tensor: Tensor, keeps_weights: bool) -> Undo:
         # Needless writes would end cached casts, and fail a backward that is still pending.
         if values is not None and not _is_same(memory.cpu(), values):
             with torch.inference_mode(memory.is_inference()):
-                memory.copy_(values)
+                # Batch norm writes its statistics with no new version, and backward counts on that.
+                (memory if isinstance(tensor, nn.Parameter) else memory.data).copy_(values)
         if was_leaf and tensor.requires_grad != requires_grad:
             tensor.requires_grad_(requires_grad)
         if was_leaf and tensor.grad is not grad:
@@ -118,8 +121,21 @@ def _reached_by(function: Any) -> list[Any]:
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
             found.append(cell.cell_contents)
-    kept = [x for x in found if isinstance(x, nn.Module | Tensor | torch.Generator)]
+    # Other things in a container, such as a log or a data set, are not the model's.
+    found += [x for held in found for x in _items(held) if isinstance(x, nn.Module | Optimizer)]
+    kept = [x for x in found if isinstance(x, nn.Module | Optimizer | Tensor | torch.Generator)]
     return [*kept, getattr(function, "__wrapped__", None)]
+
+
+def _items(value: object) -> Iterable[Any]:
+    return value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()  # type: ignore[return-value]
+
+
+def modules_in(model: object) -> list[nn.Module]:
+    """The model itself, or those that a function reaches."""
+    if isinstance(model, _Function):
+        return [module for held in _reached_by(model) for module in modules_in(held)]
+    return [model] if isinstance(model, nn.Module) else []
 
 
 class Snapshot:
@@ -155,7 +171,9 @@ class Snapshot:
             held = value
         elif isinstance(value, nn.Module):
             held, depth = [vars(value)], 1
-        elif isinstance(value, types.FunctionType | types.MethodType | functools.partial):
+        elif isinstance(value, Optimizer):
+            held = [value.state, value.param_groups]
+        elif isinstance(value, _Function):
             held = _reached_by(value)
         elif depth and hasattr(value, "__dict__") and not inspect.ismodule(value):
             held, depth = [vars(value)], depth - 1

@@ -15,7 +15,7 @@ from fxcast import pipeline
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
-from fxcast.diagnose.snapshot import Snapshot
+from fxcast.diagnose.snapshot import Snapshot, modules_in
 from fxcast.enabled import leftovers
 from fxcast.enabled.entries import session_of
 from fxcast.enabled.products import Product
@@ -26,7 +26,7 @@ from fxcast.passes.mark_rules import mark_module
 from fxcast.policy import Policy, PolicyOrPath, auto, options, resolve
 from fxcast.policy.options import Options
 from fxcast.reporting.records import GiveUp
-from fxcast.torch_internals import backends, fx_graphs, nn_modules
+from fxcast.torch_internals import backends, checkpoints, fx_graphs, nn_modules
 
 # Enough for a cache that holds caches that hold layers.
 _ARGUMENT_DEPTH = 4
@@ -58,12 +58,11 @@ def _own_options(model: object) -> Options | None:
 
 
 def options_in(model: object) -> list[Options]:
-    """With which the model is compiled or enabled; or else those of its parts; or the defaults."""
+    """With which the model, or else its parts, are compiled or enabled. Never empty."""
     if own := _own_options(model):
         return [own]
-    owner = getattr(model, "__self__", model)
-    parts = owner.modules() if isinstance(owner, nn.Module) else ()
-    return list(filter(None, map(_own_options, parts))) or [Options(Policy())]
+    parts = (part for module in modules_in(model) for part in module.modules())
+    return list(filter(None, map(_own_options, parts))) or [Options(Policy(), "eager")]
 
 
 def policy_for(model: object, given: PolicyOrPath | None) -> Policy:
@@ -80,8 +79,7 @@ def settled_for(model: object, policy: Policy, calls: Sequence[Call]) -> Policy:
     """With the one dtype that "auto" means where the model and its arguments are."""
     if policy.dtype != auto.AUTO:
         return policy
-    owner = getattr(model, "__self__", model)
-    tensors: list[Any] = [*owner.parameters()] if isinstance(owner, nn.Module) else []
+    tensors: list[Any] = [x for module in modules_in(model) for x in module.parameters()]
     fx_graphs.map_tensors(tensors.append, calls)
     return auto.settled(policy, tensors)
 
@@ -112,7 +110,9 @@ class Traced:
     ) -> GraphModule:
         """Without `half`, a graph with the same nodes, each in the dtype it was traced with."""
         region = self._region if half else Region("cpu", enabled=False)
-        return pipeline.rewrite(self.original, inputs, policy, target, self._scopes, region)
+        module = pipeline.rewrite(self.original, inputs, policy, target, self._scopes, region)
+        checkpoints.replay_draws(module, is_selective=False)
+        return module
 
 
 Runner = Callable[[Traced, Sequence[Any]], Any]
@@ -215,7 +215,8 @@ def _check_arguments(model: Callable[..., Any], call: Call) -> None:
         raise TypeError(
             f"the model cannot be called with {len(call.args)} positional arguments and the "
             f"keywords {list(call.kwargs)}: {error}. A tuple is passed as *args and a dict as "
-            "**kwargs, so leave out what the model does not take, such as labels"
+            "**kwargs, so leave out what the model does not take, such as labels. If it takes the "
+            "whole batch as one argument, pass (batch,)"
         ) from None
 
 

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import pytest
@@ -215,6 +216,14 @@ def test_every_batch_of_a_loader_that_reuses_its_buffer_counts():
     buffer = torch.empty_like(x)
     policy = fxcast.calibrate(model, (buffer.copy_(x * scale) for scale in (1e5, 1)))
     assert [pin.module for pin in policy.pins] == ["0"]
+
+
+def test_a_batch_in_a_dataclass_is_copied_too():
+    Batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)
+    model, buffer = nn.Linear(16, 16), torch.empty(8, 16)
+    batches = (Batch(buffer.normal_(std=scale)) for scale in (1e5, 1))
+    with pytest.warns(FxcastWarning, match="pin every product"):
+        assert len(fxcast.calibrate(lambda batch: model(batch.x), batches).pins) == 1
 
 
 def test_calibration_that_checks_nothing_warns():

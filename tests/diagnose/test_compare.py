@@ -1,3 +1,4 @@
+import copy
 import gc
 import json
 import math
@@ -249,3 +250,28 @@ def test_a_models_own_numpy_generator_is_put_back():
     model = Noisy(4, 4)
     model.generator = numpy.random.default_rng(0)
     assert fxcast.compare(model, torch.randn(2, 4)).error < 2e-3
+
+
+def test_a_training_step_leaves_its_optimizer_and_the_modules_in_a_dict():
+    parts, x = {"norm": nn.BatchNorm1d(8), "fc": nn.Linear(8, 8)}, torch.randn(4, 8)
+    parts["fc"].calls, optimizer = 0, torch.optim.Adam(parts["fc"].parameters())
+
+    def step(x):
+        parts["fc"].calls += 1
+        (loss := parts["norm"](parts["fc"](x)).sin().sum()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    step(x)
+    before = copy.deepcopy(optimizer.state_dict()["state"])
+    fxcast.compare(step, x)
+    torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
+    assert parts["fc"].calls == 1
+
+
+def test_a_pending_backward_through_batch_norm_still_runs():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), torch.randn(4, 8)
+    loss = model(x).sin().sum()
+    fxcast.compare(model, x)
+    loss.backward()
+    assert model[0].weight.grad.any()

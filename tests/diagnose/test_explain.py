@@ -1,4 +1,3 @@
-import copy
 import gc
 import weakref
 from unittest import mock
@@ -29,17 +28,17 @@ def test_the_report_is_the_one_that_compiling_gives():
     assert dtypes(explained) == {"first": "bfloat16", "second": "float32"}
 
 
-@pytest.mark.parametrize("options", [None, {}, EAGER], ids=["plain", "inductor", "eager"])
+@pytest.mark.parametrize("options", [{}, EAGER], ids=["inductor", "eager"])
 @pytest.mark.parametrize("enables", [False, True])
 def test_the_plan_is_for_the_models_own_compiler(options, enables):
     """Inductor would drop the rounding of a convolution that the CPU has no half kernel for."""
     model, x = nn.Sequential(nn.Conv1d(4, 4, 3), nn.Linear(6, 6)), torch.randn(2, 4, 8)
     if enables:
-        compiled = fxcast.enable(copy.deepcopy(model), **options or {})
+        compiled = fxcast.enable(model, **options)
     else:
         compiled = torch.compile(model, backend="fxcast", options=options)
     with half_arithmetic(False), mock.patch("fxcast.compilers._inductor", lambda _, gm, __: gm):
-        explained = fxcast.explain(model if options is None else compiled, x)
+        explained = fxcast.explain(compiled, x)
         compiled(x)
     assert [(x.op, x.reason, x.kernel) for x in explained.rows] == [
         (x.op, x.reason, x.kernel) for x in fxcast.report().rows

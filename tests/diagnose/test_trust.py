@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import fxcast
-from tests.programs import compiled, dtypes, inductor, net, rows
+from tests.programs import compiled, dtypes, inductor, net, rows, traced
 
 
 def logarithm(self, x):
@@ -50,6 +50,42 @@ def test_a_failure_is_seen_behind_an_index_and_in_an_infinite_loss(forward):
     assert "log in the model itself" in fxcast.compare(net(forward), rows()).float32_failure
 
 
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_model_that_is_half_already_is_not_blamed_on_float32(is_stored):
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)), 1e3 * rows()
+    model[0].weight.data *= 1e3
+    model, x = (model.half(), x.half()) if is_stored else (traced(model), x)
+    with pytest.raises(ValueError, match=r"runs in float16 by itself.*model\.float\(\)"):
+        fxcast.calibrate(model, [x])
+
+
+def test_a_batch_whose_loss_is_nan_is_judged_by_its_other_outputs():
+    model = net(lambda self, x, y: (z := self.fc(x), nn.functional.cross_entropy(z, y)))
+    with pytest.warns(UserWarning, match="only the finite outputs"):
+        assert fxcast.calibrate(model, [(rows(), torch.full([4], -100))]) == fxcast.Policy()
+
+
+@pytest.mark.parametrize("convert", [torch.Tensor.tolist, torch.Tensor.numpy])
+def test_lists_and_arrays_are_measured_as_tensors_are(convert):
+    model, x = nn.Linear(16, 16), rows(32)
+    found = fxcast.compare(lambda x: {"scores": convert(model(x).detach()), "count": 32}, x)
+    assert found.error == pytest.approx(fxcast.compare(model, x).error)
+
+
+def test_sizes_that_grow_are_no_divergence():
+    model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 20))
+
+    def generate(ids):
+        for _ in range(4):
+            if (token := model(ids)[-1:].argmax(-1)).item() < 0:
+                break
+            ids = torch.cat([ids, token])
+        return ids
+
+    result = fxcast.compare(generate, torch.arange(5))
+    assert result.error == 0 and result.first_problem is None
+
+
 def test_a_failure_of_float32_does_not_hide_an_overflow():
     result = fxcast.compare(net(lambda self, x: (x.log(), self.fc(x))), 1e6 * rows())
     assert "float32 fails too" in str(result) and "linear in fc overflows" in str(result)
@@ -86,6 +122,10 @@ def in_place(model):
     return model
 
 
+def called_by_a_function(model):
+    return lambda x: model(x)
+
+
 def with_forward_compiled(model):
     model.forward = torch.compile(model.forward, **OPTIONS)
     return model
@@ -100,6 +140,8 @@ def with_forward_compiled(model):
         lambda model: fxcast.enable(model, **OPTIONS["options"]),
         lambda model: nn.Sequential(fxcast.enable(model, **OPTIONS["options"])),
         in_place,
+        lambda model: called_by_a_function(torch.compile(model, **OPTIONS)),
+        lambda model: called_by_a_function(fxcast.enable(model, **OPTIONS["options"])),
         with_forward_compiled,
     ],
 )
