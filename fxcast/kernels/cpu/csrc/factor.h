@@ -23,15 +23,15 @@ constexpr Index kBytesInL2 = 768 << 10, kBytesInL3 = 4 << 20;
 enum class Reading { panels, unpaired, crosswise, dots, rows, repacked };
 
 // For `rows` rows in all. The limits are where reading in place and packing took equally long on
-// Zen 3, for a 768 x 3072 weight. Those for pairs are estimated from 1, 4 and 16 rows on Zen 5.
+// Zen 3, for a 768 x 3072 weight. Those for pairs are Zen 5's, with that weight in L3.
 inline Reading choose_reading(const Weight& right, Index rows) {
   auto up_to = [&](Index most, Index most_if_widening_costs, Reading reading) {
     return rows <= (kWideningIsFree ? most : most_if_widening_costs) ? reading : Reading::repacked;
   };
   if (right.size[0] == 0) return Reading::repacked;
   if (right.lies_in_pairs(0))
-    return right.rounds ? Reading::panels : up_to(4, 4, Reading::unpaired);
-  if (right.lies_in_pairs(1)) return up_to(kPairsAreFaster ? 8 : 16, 6, Reading::crosswise);
+    return right.rounds ? Reading::panels : up_to(8, 4, Reading::unpaired);
+  if (right.lies_in_pairs(1)) return up_to(kPairsAreFaster ? 4 : 16, 6, Reading::crosswise);
   if (right.has_pairs()) return Reading::repacked;
   if (right.is_packed[1] && right.stride[0] == kPanel && right.jump[0] == kPanel * kPanel)
     return up_to(rows, 6, Reading::panels);
@@ -83,7 +83,7 @@ class Factor {
 
   Factor() = default;
 
-  // `rows` is how many rows it will multiply, over all calls. Its products take no `Finish`.
+  // `rows` is how many rows it will multiply, over all calls.
   Factor(const Gate& gate, Index rows, Scratch& scratch) : Factor(&gate, 1, rows, scratch) {
     if (const Index runs = tile_width(rows); runs > 1) interleave_runs(runs);
   }
@@ -120,7 +120,7 @@ class Factor {
       if (in_pairs_)
         own = round_to_pairs(own, block.size, depth(),
                              scratch.rows(block.size, ceil_div(depth(), 2)));
-      multiply_block(own, block, sum, backwards, finish, upcoming);
+      multiply_prepared(own, block, sum, backwards, finish, upcoming);
     });
   }
 
@@ -130,7 +130,7 @@ class Factor {
       Scratch scratch;
       const Rows own =
           as_multiplied(left.slice(0, block), in_pairs_, scratch.rows(block.size, depth()));
-      multiply_block(own, block, sum, false, {}, nullptr);
+      multiply_prepared(own, block, sum, false, {}, nullptr);
     });
   }
 
@@ -169,8 +169,8 @@ class Factor {
   }
 
   // `left` starts with the first row of `block`, and is in pairs if the weight is read so.
-  FXCAST_OUT_OF_LINE void multiply_block(Rows left, Range block, const Sum& sum, bool backwards,
-                                         const Finish& finish, Upcoming* upcoming) const {
+  FXCAST_OUT_OF_LINE void multiply_prepared(Rows left, Range block, const Sum& sum, bool backwards,
+                                            const Finish& finish, Upcoming* upcoming) const {
     if (direct_) {
       for_pieces(gate_count_, 1, backwards, [&](Range gates) {
         const Gate& gate = gates_[gates.start];
@@ -214,6 +214,7 @@ class Factor {
     Panel* in_order = scratch.allocate<Panel>(run * count);
     std::copy_n(panels_, run * count, in_order);
     for (Index i = 0; i < run * count; ++i) panels_[i] = in_order[i % count * run + i / count];
+    is_interleaved_ = true;
   }
 
   template <class T>
@@ -232,6 +233,8 @@ class Factor {
     // hardware foresees those from L3.
     const bool is_far = block.size == all_rows_ ||
                         bytes * panel_count_ > (block.size == 1 ? kBytesInL3 : kBytesInL2);
+    // One row has too few sums in a piece to hide their latency: 1-5% slower on Zen 5.
+    const bool by_piece = finish && block.size > 1 && !is_interleaved_;
     for_pieces(panel_count_, piece, backwards, [&](Range part) {
       const bool joins = part.end() == panel_count_ && ends_.serve(block.size);
       const Panel* list = panels_ + part.start * gates;
@@ -243,9 +246,10 @@ class Factor {
         const Panels<T> panels{list, (part.size - joins) * gates, depth(), is_far && !tile.start,
                                gates};
         multiply_panels(left.from(tile.start), rows.size, panels, sum.from(rows.start), upcoming);
-        if (finish) finish(rows, {first, std::min(part.size * kPanel, columns() - first)});
+        if (by_piece) finish(rows, {first, std::min(part.size * kPanel, columns() - first)});
       });
     });
+    if (finish && !by_piece) finish(block, {direct_, columns() - direct_});
   }
 
   void in_place(Rows left, Index rows, const Weight& right, const Sum& sum, bool backwards) const {
@@ -313,7 +317,7 @@ class Factor {
   }
 
   Reading reading_ = Reading::repacked;
-  bool in_pairs_ = false;
+  bool in_pairs_ = false, is_interleaved_ = false;
   Gate* gates_ = nullptr;
   Index gate_count_ = 0, all_rows_ = 0;
   Index direct_ = 0;  // How many columns of each gate are not read as panels. The rest are listed.
