@@ -1,7 +1,8 @@
 """The torch.compile backend: options to a policy, the passes, then the compiler."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from fxcast.passes.lift_copies import lift_copies
 from fxcast.passes.lower_loops import lower_loops
 from fxcast.passes.read_frozen import read_frozen
 from fxcast.policy import auto
-from fxcast.policy.options import Options, as_of_now, names_modules, parse
+from fxcast.policy.options import Options, as_of_now, parse
 from fxcast.reporting import coverage, records
 from fxcast.torch_internals import (
     backends,
@@ -39,11 +40,11 @@ def fxcast(
     mode: str | None = None,
     options: dict[str, Any] | None = None,
     name: str | None = None,
-    layout: int | None = None,
+    reach: int | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="fxcast")` calls for each graph.
 
-    torch's `name`, and the `layout` of the model, only keep one call's graphs from another's.
+    torch's `name`, and the `reach` of the policy's rules, only keep two calls' graphs apart.
     """
     chosen, scopes = parse(options, mode), Scopes(*frames.running_modules())
     return compile_graph(gm, example_inputs, chosen, scopes, pipeline.callers_autocast())
@@ -95,14 +96,15 @@ def compile_graph(
 
 
 def _fixed_keywords(keywords: dict[str, Any], compiled: Any) -> dict[str, Any]:
-    if not isinstance(keywords.get("options"), Mapping):
-        return keywords
-    fixed = keywords | {"options": as_of_now(keywords["options"])}
-    model = getattr(compiled, "__self__", compiled)
-    # After a graph break, another model's graph could serve a module that has another name here.
-    if isinstance(model, torch.nn.Module) and names_modules(fixed["options"]):
-        modules = model.named_modules(remove_duplicate=False)
-        fixed.setdefault("layout", hash(tuple((name, type(x)) for name, x in modules)))
+    if not isinstance(keywords.get("options"), dict):
+        return {}
+    fixed: dict[str, Any] = {"options": as_of_now(keywords["options"])}
+    if isinstance(model := getattr(compiled, "__self__", compiled), torch.nn.Module):
+        with contextlib.suppress(OSError, TypeError, ValueError):  # The first graph raises it.
+            policy = parse(fixed["options"]).policy
+            # After a graph break, Dynamo would reuse a block's graph from another model.
+            if reach := Scopes(model).reach(policy):
+                fixed["reach"] = hash(reach)
     return fixed
 
 

@@ -43,13 +43,17 @@ def chosen_by(options: Options) -> Callable[..., Any]:
     if options.compiler == "inductor":
         return functools.partial(_inductor, inductor.backend(options.mode, options.inductor))
     if callable(options.compiler):
-        return options.compiler
-    return _eager if options.compiler == "eager" else backends.lookup_backend(options.compiler)
+        return functools.partial(_perhaps_untraced, options.compiler)
+    compiler = backends.lookup_backend(options.compiler)
+    is_eager = options.compiler.startswith("eager")
+    return functools.partial(_perhaps_untraced, compiler) if is_eager else compiler
 
 
-def _eager(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def _perhaps_untraced(
+    compiler: Callable[..., Any], module: GraphModule, example_inputs: Sequence[Any]
+) -> Callable[..., Any]:
     checkpoints.replay_draws(module)
-    return backends.lookup_backend("eager")(module, example_inputs)
+    return compiler(module, example_inputs)
 
 
 @functools.cache

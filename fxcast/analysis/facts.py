@@ -102,11 +102,13 @@ class Facts:
         """The modules whose parameters a product reads through views, as in `x @ head.weight.T`."""
         if nodes.op_name(node) not in lists.PRODUCTS:
             return []
-        bases = (self.tensors.get(nodes.base(x)) for x in node.all_input_nodes)
+        bases = (
+            self.tensors.get(nodes.base(x, lists.VIEWS | lists.CASTS)) for x in node.all_input_nodes
+        )
         return self.scopes.of(node, [x for x in bases if isinstance(x, nn.Parameter)])
 
     def scopes_of(self, node: Node) -> list[Scope]:
-        return self.scopes.of(node, self.parameters_of(node))
+        return self.scopes.of(node, self.parameters_of(node), node.meta.get("fxcast_child", ""))
 
     def walk(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """The nodes as they are now, whatever the pass then inserts."""

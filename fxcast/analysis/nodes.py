@@ -61,9 +61,9 @@ def pinned_as(node: Node) -> str:
     return next(cells, op_name(node)) if op_name(node) in lists.PRODUCTS else op_name(node)
 
 
-def base(node: Node) -> Node:
+def base(node: Node, views: frozenset[str] = lists.VIEWS) -> Node:
     """The node, or what it is a view of."""
-    while op_name(node) in lists.VIEWS and node.all_input_nodes:
+    while op_name(node) in views and node.all_input_nodes:
         node = node.all_input_nodes[0]
     return node
 
@@ -85,14 +85,15 @@ def _before_export(node: Node) -> str:
     return called if called in lists.PRODUCTS else op_name(node)
 
 
-def _before_dispatch(node: Node) -> str:
-    """The layer's op behind one of ATen's, of which `make_fx` keeps no other trace."""
-    name, weight = op_name(node), node.args[-1] if node.args else None
+def _before_dispatch(node: Node) -> list[str]:
+    """The ops that may be behind one of ATen's, of which `make_fx` keeps no other trace."""
+    name = op_name(node)
     if name == "convolution" and (rank := getattr(value(node), "ndim", 0)):
-        return f"conv{'_transpose' if argument(node, 6, 'transposed') else ''}{rank - 2}d"
-    if name in ("addmm", "mm") and aten.operator_name(node.target) and isinstance(weight, Node):
-        return "linear" if op_name(weight) == "t" and base(weight).op == "get_attr" else name
-    return name
+        return [f"conv{'_transpose' if argument(node, 6, 'transposed') else ''}{rank - 2}d"]
+    if name not in ("addmm", "bmm", "mm") or not aten.operator_name(node.target):
+        return []
+    is_linear = isinstance(weight := node.args[-1], Node) and op_name(weight) == "t"
+    return ["linear"] * is_linear + ["matmul"] * (name != "addmm")
 
 
 def names_for_pins(node: Node) -> list[str]:
@@ -103,7 +104,8 @@ def names_for_lists(node: Node) -> list[str]:
     """Each name under which a policy's blacklist may mean a node."""
     found = list(stands_for(node))
     if op_name(node) in lists.PRODUCTS:
-        found += [_before_export(node), _called_before_export(node) or _before_dispatch(node)]
+        called = _called_before_export(node)
+        found += [called, _before_export(node)] if called else _before_dispatch(node)
     return found + ["convolution"] * (op_name(node) in lists.CONVOLUTIONS)
 
 

@@ -57,11 +57,10 @@ class Scopes:
         self._matched: set[Selector | Pin] = set()
         self._names_modules: dict[Selector, bool] = {}
 
-    def of(self, node: Node, parameters: Iterable[Tensor] = ()) -> list[Scope]:
-        """A node's possible scopes. Its `parameters` reveal a module that was not called."""
+    def of(self, node: Node, parameters: Iterable[Tensor] = (), child: str = "") -> list[Scope]:
+        """A node's possible scopes. `parameters` or `child` reveal a module that was not called."""
         stack = node.meta.get("nn_module_stack") or {}
         owners = tuple(name for p in parameters for name in self._names.get(id(p), ()))
-        child = node.meta.get("fxcast_child", "")
         key = (tuple(stack), owners, child)
         if key not in self._found:
             classes = (*self._frame_class, *(cls for _, cls in stack.values()))
@@ -170,6 +169,19 @@ class Scopes:
             if not any(self._matches(scope, rule) for scope in everything)
         ]
         return [rule for rule in (*rules, *policy.pins) if rule not in self._matched]
+
+    def reach(self, policy: Policy) -> frozenset[tuple[Selector | Pin, str]]:
+        """Each rule and pin, with the classes of the blocks in `root` that it has a say in."""
+        found: list[tuple[Selector | Pin, str]] = []
+        for name in self._modules:
+            rules = (*policy.half_modules, *policy.float_modules)
+            found += [(rule, name) for rule in rules if self.rule_of(name, [rule])]
+            found += [(pin, name) for pin in policy.pins if self._is_named_by(name, pin)]
+        return frozenset(
+            (rule, cls.__qualname__)
+            for rule, name in found
+            for cls in self._classes_around(name)[1:]
+        )
 
     def is_hopeless(self, rule: Selector | Pin, is_whole: bool) -> bool:
         """Whether no other graph could match what this one, which may be the `whole` call, left."""

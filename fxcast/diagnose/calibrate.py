@@ -1,6 +1,7 @@
 """Pin to float32 the ops that half precision breaks on the user's own data."""
 
 import collections
+import copy
 import dataclasses
 import math
 import numbers
@@ -81,14 +82,20 @@ def _calls(batches: Iterable[Any]) -> list[Call]:
 
 def _with_own_memory(call: Call) -> Call:
     """A loader may fill the same buffer with each batch."""
-    copies: dict[int, Tensor] = {}
+    copies: dict[int, Any] = {}
 
-    def own(tensor: Tensor) -> Tensor:
-        if type(tensor) is Tensor and id(tensor) not in copies:
-            copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        return copies.get(id(tensor), tensor)
+    def own(value: Any) -> Any:
+        if id(value) in copies:
+            return copies[id(value)]
+        if type(value) is Tensor:
+            copies[id(value)] = value.detach().clone().requires_grad_(value.requires_grad)
+        elif dataclasses.is_dataclass(value) and not callable(value):
+            twin = copies[id(value)] = copy.copy(value)
+            for name in (x.name for x in dataclasses.fields(value) if hasattr(value, x.name)):
+                object.__setattr__(twin, name, fx_graphs.map_leaves(own, getattr(value, name)))
+        return copies.get(id(value), value)
 
-    return fx_graphs.map_tensors(own, call)
+    return fx_graphs.map_leaves(own, call)
 
 
 class _Site(NamedTuple):

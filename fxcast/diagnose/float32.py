@@ -10,8 +10,8 @@ from fxcast.diagnose.outputs import tensors_of
 from fxcast.diagnose.probes import Reading, Readings
 from fxcast.diagnose.statistics import has_nan
 from fxcast.diagnose.tracing import Call
-
-_HALVES = ("float16", "bfloat16")
+from fxcast.policy import names
+from fxcast.runtime.casts import HALF_DTYPES
 
 
 class Failure(NamedTuple):
@@ -27,6 +27,13 @@ def _given(model: Any, call: Call) -> Iterator[tuple[str, Tensor]]:
         yield from ((f"weight {name}", tensor) for name, tensor in state)
 
 
+def _fails_in_own_half(results: list[Reading]) -> str:
+    """The half dtype of an op that is not finite in the run with no casts, if there is one."""
+    uncast = (x.op.row for x in results if x.result.not_finite and not x.op.is_half)
+    halves = [*map(names.of_dtype, HALF_DTYPES)]
+    return next((row.dtype for row in uncast if row and row.dtype in halves), "")
+
+
 def failure(model: Any, call: Call, outputs: list[Tensor], readings: Readings) -> Failure | None:
     """An infinity beside finite values may be a mask, and is no failure."""
     results = [reading for reading in readings.values() if reading.op.row]
@@ -37,8 +44,7 @@ def failure(model: Any, call: Call, outputs: list[Tensor], readings: Readings) -
         return None
     result = "NaN" if is_nan else "infinity"
     text = f"float32 fails too: it gives {result} without any half."
-    uncast = (x.op.row.dtype for x in results if x.op.row and not x.op.is_half)
-    if own := next((dtype for dtype in uncast if dtype in _HALVES), ""):
+    if own := _fails_in_own_half(results):
         text = (
             f"The model gives {result} as it is, and runs in {own} by itself. If it is stored in "
             "half, call model.float() first. If it is transformed, give the original."

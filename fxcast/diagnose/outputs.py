@@ -18,13 +18,15 @@ from fxcast.torch_internals import fx_graphs, subclasses
 
 # A value of this size that rounding did not change is a mask, and would drown the error.
 _SMALLEST_MASK = 1e4
+# A longer list comes from `tolist`. Taken singly, its numbers near zero would have large errors.
+_MOST_METRICS = 8
 
 
 def _listed_floats(output: Any) -> list[float]:
-    """All that `tolist` gave, as one output: alone, a number near zero would have a large error."""
-    if type(output) is not list or all(type(x) is float for x in output):
-        return output if type(output) is list else []
-    parts = list(map(_listed_floats, output))
+    """All the numbers in nested lists of floats. Of anything else, none."""
+    if type(output) is not list:
+        return []
+    parts = [[x] if type(x) is float else _listed_floats(x) for x in output]
     return [number for part in parts for number in part] if all(parts) else []
 
 
@@ -37,7 +39,7 @@ def tensors_of(output: Any, objects: int = 0) -> Iterator[Tensor]:
         yield torch.tensor(output, dtype=torch.float64 if isinstance(output, float) else None)
     elif isinstance(output, np.ndarray | np.generic) and output.dtype.kind in "biufc":
         yield torch.from_numpy(np.array(output, output.dtype.newbyteorder("=")))
-    elif numbers := _listed_floats(output):
+    elif len(numbers := _listed_floats(output)) > _MOST_METRICS:
         yield torch.tensor(numbers, dtype=torch.float64)
     elif isinstance(output, Mapping):
         items = output.values()
@@ -99,9 +101,10 @@ def _errors(actual: list[Tensor], expected: list[Tensor]) -> Attempt:
         return Attempt(math.inf)
     pairs = list(zip(actual, expected, strict=True))
     inexact = [pair for pair in pairs if _is_inexact(pair[1])]
-    # Such as the loss of a batch with no label. If nothing else is left, the error is infinite.
-    usable = [pair for pair in inexact if not _is_void(pair[1])] or inexact
-    floating = (tensor_error(*pair) for pair in usable)
+    if any(x.numel() > 1 for _, x in inexact):
+        # The loss of a batch with no label is NaN, and its logits still show the error.
+        inexact = [pair for pair in inexact if pair[1].numel() > 1 or not _is_void(pair[1])]
+    floating = (tensor_error(*pair) for pair in inexact)
     integer = (tensor_error(*pair) for pair in pairs if not _is_inexact(pair[1]))
     return Attempt(max(floating, default=None), max(integer, default=None))
 

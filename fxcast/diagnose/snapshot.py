@@ -10,16 +10,15 @@ import functools
 import inspect
 import random
 import sys
-import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+
+from fxcast.diagnose import reach
 
 Undo = Callable[[], None]
-_Function = types.FunctionType | types.MethodType | functools.partial
 
 
 def _random_state() -> Undo:
@@ -111,33 +110,6 @@ def _container_state(container: Any) -> Undo:
     return undo
 
 
-def _reached_by(function: Any) -> list[Any]:
-    """The modules and tensors that a function has without being given them."""
-    if isinstance(function, functools.partial):
-        return [function.func, *function.args, *function.keywords.values()]
-    if inspect.ismethod(function):
-        return [function.__self__]
-    found = [function.__globals__.get(name) for name in function.__code__.co_names]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):
-            found.append(cell.cell_contents)
-    # Other things in a container, such as a log or a data set, are not the model's.
-    found += [x for held in found for x in _items(held) if isinstance(x, nn.Module | Optimizer)]
-    kept = [x for x in found if isinstance(x, nn.Module | Optimizer | Tensor | torch.Generator)]
-    return [*kept, getattr(function, "__wrapped__", None)]
-
-
-def _items(value: object) -> Iterable[Any]:
-    return value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()  # type: ignore[return-value]
-
-
-def modules_in(model: object) -> list[nn.Module]:
-    """The model itself, or those that a function reaches."""
-    if isinstance(model, _Function):
-        return [module for held in _reached_by(model) for module in modules_in(held)]
-    return [model] if isinstance(model, nn.Module) else []
-
-
 class Snapshot:
     def __init__(self, keeps_weights: bool = True) -> None:
         """Without `keeps_weights` no parameter is copied. To undo a write, add an alias first."""
@@ -171,10 +143,10 @@ class Snapshot:
             held = value
         elif isinstance(value, nn.Module):
             held, depth = [vars(value)], 1
-        elif isinstance(value, Optimizer):
-            held = [value.state, value.param_groups]
-        elif isinstance(value, _Function):
-            held = _reached_by(value)
+        elif isinstance(value, reach.Trainer):
+            held, depth = [vars(value)], 0
+        elif isinstance(value, reach.Function):
+            held = reach.reached_by(value)
         elif depth and hasattr(value, "__dict__") and not inspect.ismodule(value):
             held, depth = [vars(value)], depth - 1
         for item in held:

@@ -15,7 +15,8 @@ from fxcast import pipeline
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
-from fxcast.diagnose.snapshot import Snapshot, modules_in
+from fxcast.diagnose.reach import parts_of
+from fxcast.diagnose.snapshot import Snapshot
 from fxcast.enabled import leftovers
 from fxcast.enabled.entries import session_of
 from fxcast.enabled.products import Product
@@ -61,8 +62,7 @@ def options_in(model: object) -> list[Options]:
     """With which the model, or else its parts, are compiled or enabled. Never empty."""
     if own := _own_options(model):
         return [own]
-    parts = (part for module in modules_in(model) for part in module.modules())
-    return list(filter(None, map(_own_options, parts))) or [Options(Policy(), "eager")]
+    return list(filter(None, map(_own_options, parts_of(model)))) or [Options(Policy(), "eager")]
 
 
 def policy_for(model: object, given: PolicyOrPath | None) -> Policy:
@@ -79,7 +79,8 @@ def settled_for(model: object, policy: Policy, calls: Sequence[Call]) -> Policy:
     """With the one dtype that "auto" means where the model and its arguments are."""
     if policy.dtype != auto.AUTO:
         return policy
-    tensors: list[Any] = [x for module in modules_in(model) for x in module.parameters()]
+    modules = (part for part in parts_of(model) if isinstance(part, nn.Module))
+    tensors: list[Any] = [x for module in modules for x in module.parameters(recurse=False)]
     fx_graphs.map_tensors(tensors.append, calls)
     return auto.settled(policy, tensors)
 

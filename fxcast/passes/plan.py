@@ -55,6 +55,8 @@ class _Planner:
         scopes = context.scopes_of(node) if policy.float_modules or policy.pins else []
         owners = context.owners_of_views(node) if policy.float_modules else []
         rule = context.scopes.matching([*scopes, *owners], policy.float_modules, every=False)
+        if policy.pins and "fxcast_child" in node.meta:  # Older files pin the layer around it.
+            scopes = [*scopes, *context.scopes.of(node, context.parameters_of(node))]
         pin_of = functools.partial(context.scopes.pin_of, scopes)
         return selectors.why_float(node, policy, rule, pin_of)
 

@@ -92,6 +92,8 @@ Indexing by a tensor is not here, because its backward adds up repeated rows in 
 QUERIES = ops("device dim is_cpu is_cuda len ndim ndimension numel shape size sym_numel sym_size")
 """Give the same answer in any dtype."""
 
+CASTS = ops("float to type_as")
+
 LIKE_ANOTHER = ops("expand_as reshape_as to type_as view_as")
 """Take only a shape, a dtype or a device from any operand but their first."""
 COPIES = (VIEWS | DROPOUTS | LIKE_ANOTHER) | ops("""

@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from fxcast.errors import unknown, warn
-from fxcast.policy import FIELDS, Policy, resolve
+from fxcast.policy import FIELDS, Policy, resolve, typed
 from fxcast.torch_internals import inductor
 
 
@@ -23,23 +23,18 @@ class Options(NamedTuple):
 def _copied(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
-    is_kept = isinstance(value, str | tuple) or callable(value) or not isinstance(value, Iterable)
-    return value if is_kept else tuple(value)
+    return value if isinstance(value, tuple) or typed.is_single(value) else tuple(value)
 
 
-def as_of_now(given: Mapping[str, Any]) -> dict[str, Any]:
+def as_of_now(given: dict[str, Any]) -> dict[str, Any]:
     """A copy that no later edit reaches, and no reading uses up. Errors are left to `parse`."""
     own = {name: _copied(value) for name, value in given.items()}
+    # The caller may give the same dict for another model.
+    given.update({name: own[name] for name in own if isinstance(given[name], Iterator)})
     if isinstance(path := own.get("policy"), str | os.PathLike):
         with contextlib.suppress(OSError, ValueError):
             own["policy"] = Policy.load(path)
     return own
-
-
-def names_modules(given: Mapping[str, Any]) -> bool:
-    """Whether what these options do to a module can depend on the model around it."""
-    fields = vars(given["policy"]) if isinstance(given.get("policy"), Policy) else {}
-    return any({**fields, **given}.get(x) for x in ("half_modules", "float_modules", "pins"))
 
 
 def _check_types(options: Options) -> None:

@@ -1,5 +1,6 @@
 """Each field of a policy, from the ways in which people type it."""
 
+import inspect
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -45,11 +46,14 @@ def weight_cache(given: object) -> str:
     return mode
 
 
+def is_single(given: object) -> bool:
+    return isinstance(given, str) or callable(given) or not isinstance(given, Iterable)
+
+
 def _items(given: Any) -> tuple[Any, ...]:
     if given is None:
         return ()
-    is_single = isinstance(given, str) or callable(given) or not isinstance(given, Iterable)
-    return (given,) if is_single else tuple(given)
+    return (given,) if is_single(given) else tuple(given)
 
 
 def ops(given: Any) -> tuple[str, ...]:
@@ -108,8 +112,8 @@ def _op_from_text(text: str) -> str:
 
 
 def _is_in_torch(prefix: str) -> bool:
-    known = (*_TORCH_NAMESPACES, "F", "functional", "operator")
-    return prefix in known or prefix in vars(torch)
+    known = (*_TORCH_NAMESPACES, "F", "Tensor", "functional", "operator")
+    return prefix in known or inspect.ismodule(vars(torch).get(prefix))
 
 
 def _custom_op(text: str, parts: list[str]) -> str:

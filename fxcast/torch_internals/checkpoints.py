@@ -10,36 +10,36 @@ from torch.utils import checkpoint
 
 from fxcast.torch_internals import patches
 
-_CONTEXT = "_checkpoint_context_fn"
-
 Function = Callable[..., Any]
 Carrier = Callable[[Function], contextlib.AbstractContextManager[Function]]
 """Its block lasts for the checkpoint's forward, and gives the function to recompute with."""
 
+_TAGGED = "tag_activation_checkpoint"
 
-def _as_written(body: GraphModule, *args: Any, **options: Any) -> Any:
+
+def _as_written(body: GraphModule, *args: Any, is_selective: bool, **options: Any) -> Any:
+    if torch._guards.detect_fake_mode(args):  # A compiler traces the graph after all.
+        return getattr(torch.ops.higher_order, _TAGGED)(body, *args, **options)
     options["use_reentrant"] = False
+    if is_selective and (policy := body.meta.get("_checkpoint_context_fn")):
+        options["context_fn"] = policy
+    # Stopping early would leave a `vmap` in the body open.
     with checkpoint.set_checkpoint_early_stop(False):
         return checkpoint.checkpoint(body, *args, **options)
 
 
-def _selectively(body: GraphModule, *args: Any, **options: Any) -> Any:
-    return _as_written(body, *args, **options, context_fn=body.meta[_CONTEXT])
-
-
 def replay_draws(module: GraphModule, is_selective: bool = True) -> None:
-    """For a graph that runs as it is. Dynamo's op leaves random numbers to a compiler.
+    """For a graph that may run as it is. Dynamo's op leaves random numbers to a compiler.
 
     Without one, it would recompute a dropout with another mask. Unless `is_selective`, all is
     recomputed, whatever the checkpoint's own policy.
     """
-    op = torch.ops.higher_order.tag_activation_checkpoint
+    op = getattr(torch.ops.higher_order, _TAGGED)
     for owner in (x for x in module.modules() if isinstance(x, GraphModule)):
         if calls := owner.graph.find_nodes(op="call_function", target=op):
             for call in calls:
-                body: Any = owner.get_submodule(call.args[0].target)
-                selects = is_selective and _CONTEXT in body.meta
-                call.target = _selectively if selects else _as_written
+                call.target = _as_written
+                call.update_kwarg("is_selective", is_selective)
             owner.recompile()
 
 

@@ -13,7 +13,7 @@ Keywords = dict[str, Any]
 
 
 def rewriting_keywords(rewrite: Callable[[Keywords, Any], Keywords]) -> patches.Patch:
-    """`rewrite` gets the backend's keywords and what is being compiled, perhaps more than once."""
+    """`rewrite` gives new values for the backend's keywords. It may be asked more than once."""
 
     def apply(original: Callable[..., Any], context: Any, compiled: Any) -> Any:
         if holder := backends.keyword_holder(context.callback):

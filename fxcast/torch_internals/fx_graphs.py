@@ -1,7 +1,6 @@
 """FX's tracer and graph modules, and what Dynamo notes on their nodes."""
 
 import copy
-import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -75,17 +74,11 @@ def forget_arguments(module: torch.fx.GraphModule) -> None:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], nested: Any) -> Any:
-    """In containers that torch knows, and in copies of dataclasses."""
+    return torch.utils._pytree.tree_map_only(torch.Tensor, function, nested)
 
-    def map_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, type | torch.nn.Module) or not dataclasses.is_dataclass(leaf):
-            return function(leaf) if isinstance(leaf, torch.Tensor) else leaf
-        result = copy.copy(leaf)
-        for name in (x.name for x in dataclasses.fields(leaf) if hasattr(leaf, x.name)):
-            object.__setattr__(result, name, map_tensors(function, getattr(leaf, name)))
-        return result
 
-    return torch.utils._pytree.tree_map(map_leaf, nested)
+def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
+    return torch.utils._pytree.tree_map(function, nested)
 
 
 def casting_arguments(without: str, choose: Callable[[Any, Any, Any, Cast], Any]) -> patches.Patch:

@@ -89,7 +89,7 @@ def test_rule_matches_a_module_whose_forward_is_called_directly():
 
 
 @pytest.mark.parametrize("wrap", EVERY_TRACER)
-@pytest.mark.parametrize("view", [lambda w: w.T, lambda w: w[:8].t()])
+@pytest.mark.parametrize("view", [lambda w: w.T, lambda w: w[:8].t(), lambda w: w.float().T])
 def test_rule_covers_a_product_with_a_view_of_the_modules_weight(wrap, view):
     model = net(lambda self, x: x @ view(self.fc.weight))
     x = 1e6 * rows()
@@ -101,27 +101,36 @@ def test_an_empty_rule_is_reported_and_cancels_no_other():
         assert in_float32(compiled, stack(Block()), float_modules=["", "fc"]) == ["fc"]
 
 
-def test_another_models_graph_does_not_serve_a_module_under_a_rule():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"float_modules": "head"},
+        {"policy": fxcast.Policy(pins=[("head.up", "linear"), ("head.down", "linear")])},
+    ],
+)
+@pytest.mark.filterwarnings("ignore:The rule")
+def test_another_models_graph_does_not_serve_a_module_under_a_rule(options):
     def forward(self, x):
         return self.body(x) if hasattr(self, "body") else self.head(x)
 
     x, last = 1e6 * rows(), net(forward, head=Block(breaks=True))
-    compiled(net(forward, body=Block(breaks=True), head=nn.ReLU()), float_modules="head")(x)
-    assert torch.equal(compiled(last, float_modules="head")(x), last(x))
+    compiled(net(forward, body=Block(breaks=True), head=nn.ReLU()), **options)(x)
+    assert torch.equal(compiled(last, **options)(x), last(x))
 
 
-def test_models_of_one_layout_share_their_graphs():
-    for _ in range(2):
-        compiled(Block(), float_modules="up")(rows())
-    assert fxcast.report().graphs == 1
+def test_models_of_any_depth_share_the_graphs_of_their_blocks():
+    for depth in (1, 2, 3):
+        blocks = (Block(breaks=True) for _ in range(depth))
+        compiled(nn.Sequential(*blocks), float_modules="*.up")(rows())
+        assert fxcast.report().graphs == (2 if depth == 1 else 3)  # An input now has a gradient.
 
 
 @pytest.mark.parametrize("wrap", [compiled, fxcast.enable])
-@pytest.mark.parametrize("is_bare", [False, True])
-def test_a_pin_on_attention_holds_on_torchs_fast_path(wrap, is_bare):
+@pytest.mark.parametrize("name", ["self_attn", "", "layers.0.self_attn", "layers.0"])
+def test_a_pin_on_attention_holds_on_torchs_fast_path(wrap, name):
+    """The first release pinned it in the layer."""
     layer = nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
-    model, x = layer if is_bare else nn.TransformerEncoder(layer, 1), torch.randn(2, 3, 16)
-    name = "self_attn" if is_bare else "layers.0.self_attn"
+    model, x = nn.TransformerEncoder(layer, 1) if "layers" in name else layer, torch.randn(2, 3, 16)
     wrapped = wrap(model.eval(), compiler="eager", pins=[(name, "scaled_dot_product_attention")])
     with torch.no_grad():
         wrapped(x)

@@ -219,9 +219,11 @@ def test_every_batch_of_a_loader_that_reuses_its_buffer_counts():
 
 
 def test_a_batch_in_a_dataclass_is_copied_too():
-    Batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)
+    Batch = dataclasses.make_dataclass("Batch", ["x", "peers"], frozen=True)
     model, buffer = nn.Linear(16, 16), torch.empty(8, 16)
-    batches = (Batch(buffer.normal_(std=scale)) for scale in (1e5, 1))
+    batch = Batch(buffer, [])
+    batch.peers.append(batch)
+    batches = (batch for scale in (1e5, 1) if buffer.normal_(std=scale).any())
     with pytest.warns(FxcastWarning, match="pin every product"):
         assert len(fxcast.calibrate(lambda batch: model(batch.x), batches).pins) == 1
 

@@ -255,18 +255,21 @@ def test_a_models_own_numpy_generator_is_put_back():
 def test_a_training_step_leaves_its_optimizer_and_the_modules_in_a_dict():
     parts, x = {"norm": nn.BatchNorm1d(8), "fc": nn.Linear(8, 8)}, torch.randn(4, 8)
     parts["fc"].calls, optimizer = 0, torch.optim.Adam(parts["fc"].parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
 
     def step(x):
         parts["fc"].calls += 1
         (loss := parts["norm"](parts["fc"](x)).sin().sum()).backward()
         optimizer.step()
+        scheduler.step()
         return loss.detach()
 
     step(x)
     before = copy.deepcopy(optimizer.state_dict()["state"])
     fxcast.compare(step, x)
     torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
-    assert parts["fc"].calls == 1
+    assert parts["fc"].calls == scheduler.last_epoch == 1
+    assert optimizer.param_groups[0]["lr"] == 5e-4
 
 
 def test_a_pending_backward_through_batch_norm_still_runs():

@@ -1,5 +1,6 @@
 """Cases in which a diagnosis could look clean, or speak of another program than the user's."""
 
+import functools
 import math
 
 import pytest
@@ -72,6 +73,24 @@ def test_lists_and_arrays_are_measured_as_tensors_are(convert):
     assert found.error == pytest.approx(fxcast.compare(model, x).error)
 
 
+def test_a_few_metrics_in_a_list_count_one_by_one():
+    model = nn.Linear(16, 16, bias=False)
+    assert fxcast.compare(lambda x: [model(x).norm().item(), 128.0], 1e-9 * rows()).error == 1
+
+
+def test_logits_that_are_all_nan_are_not_excused_by_a_number_beside_them():
+    model = net(lambda self, x: (self.fc(x).bfloat16().float().abs().neg().log(), 0.5))
+    result = fxcast.compare(model, rows())
+    assert result.error == math.inf and "float32 fails too" in result.float32_failure
+
+
+def test_an_attribute_is_not_taken_for_the_global_of_its_name(monkeypatch):
+    monkeypatch.setitem(globals(), "fc", torch.compile(nn.Linear(16, 16), **OPTIONS))
+    model = net(None)
+    assert fxcast.compare(lambda x: model.fc(x), rows()).dtype == torch.float16
+    assert fxcast.compare(lambda x: [fc(x) for _ in "a"], rows()).dtype == torch.bfloat16  # noqa: F821
+
+
 def test_sizes_that_grow_are_no_divergence():
     model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 20))
 
@@ -122,6 +141,14 @@ def in_place(model):
     return model
 
 
+class Trainer:
+    def __init__(self, model):
+        self.model = model
+
+    def step(self, x):
+        return self.model(x)
+
+
 def called_by_a_function(model):
     return lambda x: model(x)
 
@@ -140,6 +167,8 @@ def with_forward_compiled(model):
         lambda model: fxcast.enable(model, **OPTIONS["options"]),
         lambda model: nn.Sequential(fxcast.enable(model, **OPTIONS["options"])),
         in_place,
+        lambda model: Trainer(torch.compile(model, **OPTIONS)).step,
+        lambda model: functools.partial(torch.compile(lambda x: model(x), **OPTIONS)),
         lambda model: called_by_a_function(torch.compile(model, **OPTIONS)),
         lambda model: called_by_a_function(fxcast.enable(model, **OPTIONS["options"])),
         with_forward_compiled,

@@ -1,4 +1,4 @@
-import inspect
+import functools
 import subprocess
 import sys
 
@@ -128,9 +128,10 @@ def test_a_rewritten_policy_file_is_read_by_the_next_compile(tmp_path, monkeypat
     assert not overflows(with_options(options)) and overflows(first, count=5)
 
 
-def test_rules_from_a_generator_hold_for_every_graph():
-    wrapped = with_options({"compiler": "eager", "float_modules": (name for name in ["0"])})
-    assert not overflows(wrapped) and not overflows(wrapped, count=5)
+def test_rules_from_a_generator_hold_for_every_graph_and_model():
+    options = {"compiler": "eager", "float_modules": (name for name in ["0"])}
+    for wrapped in (with_options(options), with_options(options)):
+        assert not overflows(wrapped) and not overflows(wrapped, count=5)
 
 
 def test_verbose_as_text_warns():
@@ -138,8 +139,8 @@ def test_verbose_as_text_warns():
         overflows(with_options({"compiler": "eager", "verbose": "false"}))
 
 
-def test_a_compile_may_have_a_name():
-    """From torch 2.15, the backend is given it."""
-    named = {"name": "encoder"} if "name" in inspect.signature(torch.compile).parameters else {}
-    options = {"compiler": "eager"}
-    assert overflows(torch.compile(nn.Linear(16, 4), backend="fxcast", options=options, **named))
+def test_the_backend_takes_the_name_that_torch_passes_from_2_15_on():
+    backend = functools.partial(torch._dynamo.lookup_backend("fxcast"), name="encoder")
+    assert overflows(
+        torch.compile(nn.Linear(16, 4), backend=backend, options={"compiler": "eager"})
+    )

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxcast
 from fxcast.errors import FxcastWarning
-from tests.programs import compiled, error
+from tests.programs import compiled, error, net
 
 
 def decomposed(model, args, **fields):
@@ -25,6 +25,7 @@ def dispatched(model, args, **fields):
     [
         (lambda: nn.Linear(8, 8), nn.Linear, nn.Conv1d),
         (lambda: nn.Linear(8, 8, bias=False), nn.Linear, nn.Conv1d),
+        (lambda: net(lambda self, x: x @ self.fc.weight[:8, :8].t()), torch.matmul, nn.Conv1d),
         (lambda: nn.Conv1d(8, 8, 1), nn.Conv1d, nn.Conv2d),
         (lambda: nn.ConvTranspose1d(8, 8, 1), nn.ConvTranspose1d, nn.Conv1d),
         (lambda: nn.Conv1d(8, 8, 1), torch.ops.aten.convolution, nn.Linear),
@@ -42,9 +43,10 @@ def test_multi_head_attention_is_named_by_its_class(op):
     assert error(compiled(model, blacklist=op)(x, x, x)[0], model(x, x, x)[0]) < 1e-5
 
 
-def test_a_modules_name_among_the_ops_warns():
+@pytest.mark.parametrize("name", ["encoder.0.linear", "norm.linear"])
+def test_a_modules_name_among_the_ops_warns(name):
     with pytest.warns(FxcastWarning, match="every linear, in any module.*float_modules"):
-        fxcast.Policy(blacklist="encoder.0.linear")
+        fxcast.Policy(blacklist=name)
 
 
 @pytest.mark.filterwarnings("error")
