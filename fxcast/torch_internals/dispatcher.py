@@ -90,6 +90,16 @@ def allowing_vmap() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def heeding_lazy_signs() -> Iterator[None]:
+    """Under a dispatch mode, an op's kernel would likewise read `z.conj()` as `z`."""
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
+        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
+    ):
+        yield
+
+
 def lacks_batching_rule(op: object) -> bool:
     """Whether `vmap` would call an op once for each slice, and warn of that each time."""
     keys = DispatchKey.FuncTorchBatched, DispatchKey.FuncTorchBatchedDecomposition

@@ -11,6 +11,8 @@ from fxcast.ops.scan.joint import Body
 from fxcast.ops.scan.step import Settings
 from fxcast.runtime.loops import loop
 from fxcast.torch_internals import aten_graphs
+from tests.passes.loops import is_one_scan
+from tests.programs import functionalized
 
 
 def step(hidden, count, row, weight, unused):
@@ -113,3 +115,17 @@ def test_a_step_that_inductor_cannot_compile_runs_op_by_op(monkeypatch):
     with pytest.warns(FxcastWarning, match="the step of a loop.*op by op.*no compiler"):
         actual = scan.scan(register(options={}), 4, *arguments, [])
     torch.testing.assert_close(actual, list(loop(step, 4, *arguments)))
+
+
+def test_a_conjugate_in_a_step_counts_in_the_first_call_too():
+    """AOTAutograd runs that call under a dispatch mode."""
+
+    def conjugating(inputs):
+        state = inputs[0]
+        for input in inputs:
+            state = (0.9 * state + input).conj()
+        return state + 0
+
+    inputs = torch.randn(20, 3, dtype=torch.cfloat)
+    torch.testing.assert_close(functionalized(conjugating)(inputs), conjugating(inputs))
+    assert is_one_scan()

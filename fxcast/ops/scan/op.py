@@ -9,7 +9,7 @@ from torch import Tensor
 from fxcast.ops import library
 from fxcast.ops.scan.layouts import Layout
 from fxcast.ops.scan.registry import step_of
-from fxcast.torch_internals import fakes
+from fxcast.torch_internals import dispatcher, fakes
 
 _PARAMETERS = (
     "str step, SymInt length, Tensor[] states, Tensor[] rows, Tensor[] constants, SymInt[] sizes"
@@ -55,7 +55,8 @@ def _check(*args: Any) -> None:
 
 def _run(device: str, *args: Any) -> list[Tensor]:
     given = Call.of(args)
-    return step_of(given.key).scan(device, *given[1:])
+    with dispatcher.heeding_lazy_signs():
+        return step_of(given.key).scan(device, *given[1:])
 
 
 def _fake(*args: Any) -> list[Tensor]:
