@@ -25,6 +25,7 @@ from fxcast.torch_internals import (
     backends,
     compile_calls,
     compiled_autograd,
+    compiled_backward,
     frames,
     fx_graphs,
     guards,
@@ -80,6 +81,8 @@ def compile_graph(
     compiler = read_frozen(subclasses.without_labels(compiler), module, example_inputs)
     lower_loops(module, record, compilers.step_settings(chosen))
     compiled = lift_copies(compiler, module, example_inputs, policy)
+    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs):
+        compiled = compiled_backward.warning_of_second_derivatives(compiled)
     if compilers.is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)
     fx_graphs.forget_arguments(module)
