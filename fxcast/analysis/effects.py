@@ -64,6 +64,16 @@ def has_function_transform(graph: Graph) -> bool:
     return any(op_name(x).endswith(("increment_nesting", "enter_dual_level")) for x in graph.nodes)
 
 
+def inside_function_transforms(graph: Graph) -> Iterator[Node]:
+    depth = 0
+    for node in graph.nodes:
+        name = op_name(node)
+        depth += name.endswith(("increment_nesting", "enter_dual_level"))
+        depth -= name.endswith(("decrement_nesting", "exit_dual_level"))
+        if depth:
+            yield node
+
+
 def outside_jvp(graph: Graph) -> Iterator[Node]:
     """The nodes that no `torch.func.jvp` encloses."""
     depth = 0

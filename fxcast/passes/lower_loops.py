@@ -30,7 +30,7 @@ from fxcast.passes.loops.half_rows import take_half_rows
 from fxcast.passes.scale_gradients import with_true_gradient
 from fxcast.reporting import GraphRecord
 from fxcast.runtime import loops, scales
-from fxcast.torch_internals import fx_graphs
+from fxcast.torch_internals import compiled_autograd, fx_graphs
 
 
 @contextlib.contextmanager
@@ -125,7 +125,7 @@ def _register(
     outputs = list(map(value, loop.results[count:]))
     body = Body(function, examples, count, len(rows), outputs, list(products.values()))
     plain = functools.partial(loops.loop, arguments.caller_of(loop.step, regions))
-    with torch.set_grad_enabled(trains):
+    with torch.set_grad_enabled(trains), compiled_autograd.switched_off():
         return scan.register(body, plain, settings._replace(length=_traced(loop.node.args[1])))
 
 

@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from fxcast.analysis import half_regions, nodes, operands, recurrences
 from fxcast.analysis.decision import Rewrite
-from fxcast.analysis.effects import has_function_transform
+from fxcast.analysis.effects import inside_function_transforms
 from fxcast.analysis.half_regions import HalfRegion, Kind, origin, result_of
 from fxcast.analysis.kernel_choice import matrix_product
 from fxcast.analysis.loops import spans_steps
@@ -210,7 +210,7 @@ def with_true_gradient(node: Node) -> Node | None:
 def scale_gradients(graph: Graph, context: Context) -> None:
     if not context.scales_gradients:
         return
-    if has_function_transform(graph):
+    if any(x in context.plan and context.plan[x].half for x in inside_function_transforms(graph)):
         context.notes.append(
             "Float16 gradients are not scaled inside torch.func or forward mode, and can "
             "underflow there. Use bfloat16 or a GradScaler."

@@ -4,6 +4,8 @@ It records `torch.add` before any backward has run. The exit of a linear layer o
 sends None into the op's own backward, which is there for second derivatives.
 """
 
+import contextlib
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,11 @@ from torch import Tensor
 from fxcast.torch_internals import patches
 
 MODULE = "torch._dynamo.compiled_autograd"
+
+
+def switched_off() -> contextlib.AbstractContextManager[object]:
+    """For a backward that fxcast runs on fake tensors, to trace it."""
+    return importlib.import_module(MODULE)._disable()
 
 
 def add_gradients(first: Tensor | None, second: Tensor | None) -> Tensor | None:

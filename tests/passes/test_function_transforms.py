@@ -47,3 +47,8 @@ def test_a_backward_inside_forward_is_not_compiled_as_the_users_code():
 
     assert_same_program(net(forward, gru=nn.GRU(16, 16)), (steps(requires_grad=True),))
     assert all(row.source.startswith(__file__) for row in fxcast.report().rows)
+
+
+def test_a_transform_with_no_half_op_in_it_gets_no_note():
+    model = net(lambda self, x: torch.vmap(torch.sin)(self.fc(x)))
+    assert not assert_same_program(model, (rows(),)).notes

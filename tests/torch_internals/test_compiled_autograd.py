@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+import fxcast
 from tests.marks import slow
 from tests.passes.gradients import PROGRAMS
+from tests.passes.loops import elman, steps
 from tests.programs import compiled, error, rows
 
 
@@ -20,4 +22,13 @@ def test_it_gives_scaled_gradients(name):
     with torch._dynamo.config.patch(compiled_autograd=True):
         compiled(lambda: loss().backward())()
     assert torch._dynamo.utils.counters["compiled_autograd"]["captures"] > captures
+    assert max(map(error, (x.grad for x in model.parameters()), expected)) < 1e-2
+
+
+def test_a_loop_is_still_a_scan():
+    model, x = elman(), steps()
+    expected = torch.autograd.grad(model(x)[0].square().sum(), list(model.parameters()))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        compiled(lambda: model(x)[0].square().sum().backward())()
+    assert any("runs as one scan" in note for note in fxcast.report().notes)
     assert max(map(error, (x.grad for x in model.parameters()), expected)) < 1e-2
