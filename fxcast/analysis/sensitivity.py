@@ -57,7 +57,7 @@ _POINTWISE = (_UNBOUNDED | _STEEP_AT_ZERO | lists.FOLLOW | lists.ops("cos exp si
     "batch_norm"
 }
 _PASSED = {
-    Use.RANGE: _UNBOUNDED,
+    Use.RANGE: _UNBOUNDED | _NORMS,
     Use.COORDINATES: _POINTWISE,
     Use.FACTORISATION: _POINTWISE,
     Use.DISTANCE: lists.TERMS | _POWERS,
@@ -97,6 +97,11 @@ def _is_power(node: Node) -> bool:
 def _is_square(node: Node) -> bool:
     is_other_power = op_name(node) == "pow" and nodes.argument(node, 1, "exponent") != 2
     return _is_power(node) and op_name(node) != "abs" and not is_other_power
+
+
+def _is_inexact(node: Node) -> bool:
+    is_complex = any(x.is_complex() for x in nodes.tensors_in(nodes.value(node)))
+    return is_complex or nodes.may_be_floating(node)
 
 
 def _is_reflected(node: Node) -> bool:
@@ -179,7 +184,7 @@ class _Search:
         if use is Use.RANGE:
             if self._bounds(node):
                 return []
-            step = step._replace(has_norm=step.has_norm or self._is_norm(step))
+            step = step._replace(has_norm=step.has_norm or name in _NORMS or self._is_norm(step))
         sources = nodes.value_operands(node) if name in _PASSED[use] else []
         stored = self._stores.get(self._facts.effects.group(node), [])
         return [step._replace(node=x) for x in (*sources, *stored)]
@@ -194,7 +199,7 @@ class _Search:
             is_own_size = (step.has_sum or step.has_power) and step.node in numerators
             if step not in seen and not is_own_size and not (normalises and step.has_norm):
                 seen.add(step)
-                waiting += self._before(step, use) if nodes.may_be_floating(step.node) else []
+                waiting += self._before(step, use) if _is_inexact(step.node) else []
 
 
 def _numerators(node: Node) -> set[Node]:

@@ -38,6 +38,7 @@ from fxcast.torch_internals import memory
 
 # Autograd adds a half value's gradients in half, which is exact enough for a few terms only.
 _MOST_HALF_CONSUMERS = 8
+_MOST_COORDINATES = 4
 
 _FOLLOWS = Decision(True, "follows its input")
 _FORCEABLE = lists.LISTED - lists.VIEWS
@@ -128,10 +129,13 @@ class _Planner:
             return Decision(False, "not a product")
         if use := self.sensitive.get(node):
             return Decision(False, use.value)
-        has_weight = any(nodes.is_parameter(x, self.context.tensors) for x in data)
-        if name in lists.MATMULS and not has_weight:
+        weights = [
+            self.context.tensors[x] for x in data if nodes.is_parameter(x, self.context.tensors)
+        ]
+        if name in lists.MATMULS and all(map(_holds_frequencies, weights)):
             if ranges.feeds(node, ("cos", "polar", "sin")):
                 return Decision(False, "gives an angle")
+        if not weights:
             adds = name in ("addmm", "baddbmm") and node.kwargs.get("beta") != 0
             if adds and ranges.feeds(node, ("softmax",)):
                 return Decision(False, "may add a mask")
@@ -183,6 +187,12 @@ class _Planner:
         return decision._replace(
             held=self.effects.is_written(node) or self.effects.is_exposed(node)
         )
+
+
+def _holds_frequencies(weight: torch.Tensor) -> bool:
+    """Random Fourier features keep theirs, for a few coordinates, in an untrained parameter."""
+    is_fixed = type(weight) is torch.nn.Parameter and not weight.requires_grad
+    return is_fixed and min(weight.shape, default=1) <= _MOST_COORDINATES
 
 
 def _is_plain_sum(node: Node) -> bool:

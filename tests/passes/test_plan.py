@@ -142,6 +142,15 @@ def test_position_table_stays_in_float32(wrap):
     assert dtypes(report, "matmul") == ["float32"]
 
 
+@every_tracer
+@pytest.mark.parametrize("is_learned", [False, True])
+def test_fourier_features_stay_in_float32_unless_they_are_learned(wrap, is_learned):
+    frequencies = nn.Parameter(torch.randn(2, 16), requires_grad=is_learned)
+    model = net(lambda self, x: (6 * x[:, :2] @ self.frequencies).sin(), frequencies=frequencies)
+    (wrapped := wrap(model, (rows(),)))(rows())
+    assert dtypes(report_of(wrapped), "matmul") == ["float16" if is_learned else "float32"]
+
+
 @pytest.mark.parametrize("wrap", [compiled, exported])
 def test_disabled_autocast_region_is_float32(wrap):
     def forward(self, x):
