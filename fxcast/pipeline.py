@@ -40,6 +40,7 @@ from fxcast.passes.read_frozen import with_plain_values
 from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
+from fxcast.passes.separate_regions import separate_regions
 from fxcast.passes.share_casts import share_casts
 from fxcast.passes.split_loops import split_loops
 from fxcast.passes.track_dual_levels import track_dual_levels
@@ -64,6 +65,7 @@ PLANNING: list[Pass] = [
     infer_values,
     out_of_place,
     plan,
+    separate_regions,
     defer_weight_gradients,
 ]
 REWRITING: list[Pass] = [

@@ -1,7 +1,8 @@
-"""What a graph shows to be unsafe in half, also where the cause lies across a loop's border.
+"""What a graph shows to be unsafe in half, also where the cause lies across a subgraph's border.
 
 A product before a loop may feed a logarithm in its step, or in the step after that. So the analyses
-read a scratch copy of the graph in which each loop is unrolled for two steps.
+read a scratch copy of the graph, in which each loop is unrolled for two steps, and the body of a
+checkpoint or a branch stands in the place of its call.
 """
 
 import dataclasses
@@ -10,14 +11,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from fxcast.analysis import nodes, ranges
 from fxcast.analysis.effects import Effects
 from fxcast.analysis.facts import Facts
 from fxcast.analysis.loops import Group, Loop, loops_in, obstacle_to
 from fxcast.analysis.sensitivity import Use, sensitive_products
-from fxcast.torch_internals import fx_graphs
+from fxcast.policy import lists
+from fxcast.torch_internals import fx_graphs, nn_modules
 
+_RUN_ONCE = lists.WITH_PLANNED_BODIES - lists.ops("loop map_impl scan while_loop")
 _OUT_OF_RANGE, _USE = "fxcast_out_of_range", "fxcast_use"
 
 Copies = list[tuple[Node, Node]]
@@ -35,17 +39,54 @@ def _stand_in(like: Node, graph: Graph, function: Any, *args: Any) -> Node:
     return node
 
 
-def _inline_step(loop: Loop, states: list[Node]) -> dict[Node, Node]:
-    graph, copies = loop.node.graph, loop.operands(Group.CONSTANTS)
-    copies |= dict(zip(loop.operands(Group.STATES), states, strict=True))
-    for inner, rows in loop.operands(Group.ROWS).items():
-        copies[inner] = _stand_in(inner, graph, operator.getitem, rows, 0)
-    for node in loop.graph.nodes:
+def _inline(body: Graph, graph: Graph, copies: dict[Node, Node]) -> dict[Node, Node]:
+    """`copies` has a node for each placeholder, and gets one for every other node."""
+    for node in body.nodes:
         if nodes.is_call(node):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         elif node.op == "get_attr":
             copies[node] = _stand_in(node, graph, torch.empty, 0)
     return copies
+
+
+def _inline_step(loop: Loop, states: list[Node]) -> dict[Node, Node]:
+    graph, copies = loop.node.graph, loop.operands(Group.CONSTANTS)
+    copies |= dict(zip(loop.operands(Group.STATES), states, strict=True))
+    for inner, rows in loop.operands(Group.ROWS).items():
+        copies[inner] = _stand_in(inner, graph, operator.getitem, rows, 0)
+    return _inline(loop.graph, graph, copies)
+
+
+def _redefine(node: Node, function: Any, argument: Any) -> None:
+    node.target, node.args = function, (argument,)
+    node.meta.pop("fxcast_op", None)
+
+
+def _calls_of_bodies(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if nodes.op_name(node) in _RUN_ONCE]
+
+
+def _open(call: Node) -> Copies:
+    """Each result of a branch becomes a stack of what its bodies give."""
+    attributes = nodes.bodies(call)
+    operands = [x for x in nodes.nodes_in(call.args) if x not in attributes]
+    found, results = Copies(), []
+    for body in (nodes.attribute(x).graph for x in attributes):
+        inputs = body.find_nodes(op="placeholder")
+        if len(inputs) > len(operands) or any(x.op == "call_module" for x in body.nodes):
+            return found
+        with call.graph.inserting_before(call):
+            given = dict(zip(reversed(inputs), reversed(operands), strict=False))
+            copies = _inline(body, call.graph, given)
+        found += copies.items()
+        results.append(map_arg(body.output_node().args[0], copies.__getitem__))
+    if not results or any(x.target is not operator.getitem for x in call.users):
+        return found
+    for item in call.users.copy():
+        if isinstance(results[0], tuple | list) and isinstance(index := item.args[1], int):
+            if all(isinstance(x[index], Node) for x in results):
+                _redefine(item, torch.stack, [x[index] for x in results])
+    return found
 
 
 def _unroll(loop: Loop) -> Copies:
@@ -56,22 +97,26 @@ def _unroll(loop: Loop) -> Copies:
     for item in loop.node.users.copy():
         index: Any = item.args[1]
         steps = [first[results[index]], second[results[index]]]
-        item.target, item.args = (
-            (torch.clone, (steps[1],)) if index < count else (torch.stack, (steps,))
-        )
-        item.meta.pop("fxcast_op", None)
+        _redefine(item, *((torch.clone, steps[1]) if index < count else (torch.stack, steps)))
     graph.erase_node(loop.node)
     return [*first.items(), *second.items()]
 
 
-def _mark_across_loops(graph: Graph, facts: Facts) -> None:
-    """The marks are in the nodes' `meta`, which is still there when a step is planned."""
+def _mark_across_bodies(graph: Graph, facts: Facts) -> None:
+    """The marks are in the nodes' `meta`, which is still there when a body is planned."""
+    # The graph that the user passed holds the same bodies, and is to get no marks.
+    for body in (x for call in _calls_of_bodies(graph) for x in nodes.bodies(call)):
+        own = fx_graphs.copy_graph_module(nodes.attribute(body))
+        own.recompile()
+        nn_modules.replace_submodule(facts.module, str(body.target), own)
     module = fx_graphs.copy_graph_module(facts.module)
     copies: Copies = list(zip(graph.nodes, module.graph.nodes, strict=True))
     tensors = {copy: facts.tensors[node] for node, copy in copies if node in facts.tensors}
     fixed = {copy for node, copy in copies if node in facts.fixed and not nodes.is_call(node)}
+    calls = _calls_of_bodies(module.graph)
     for loop in loops_in(module.graph):
         copies += [] if obstacle_to(loop) else _unroll(loop)
+    copies += [pair for call in calls for pair in _open(call)]
     unrolled = dataclasses.replace(facts, module=module, tensors=tensors, fixed=fixed)
     unrolled.effects = Effects(module.graph, tensors)
     ranges.find_fixed(module.graph, unrolled)
@@ -85,8 +130,8 @@ def _mark_across_loops(graph: Graph, facts: Facts) -> None:
 
 
 def find_risks(graph: Graph, facts: Facts) -> Risks:
-    if loops_in(graph):
-        _mark_across_loops(graph, facts)
+    if loops_in(graph) or _calls_of_bodies(graph):
+        _mark_across_bodies(graph, facts)
     out_of_range = {node for node in graph.nodes if _OUT_OF_RANGE in node.meta}
     sensitive = {node: node.meta[_USE] for node in graph.nodes if _USE in node.meta}
     return Risks(

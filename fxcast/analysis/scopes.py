@@ -5,6 +5,7 @@ instance of that class. So a node can have several names.
 """
 
 import collections
+import copy
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -56,12 +57,22 @@ class Scopes:
         self._found: dict[Any, list[Scope]] = {}
         self._matched: set[Selector | Pin] = set()
         self._names_modules: dict[Selector, bool] = {}
+        self.moves: tuple[tuple[str, str], ...] = ()
+
+    def moved(self, old: str, new: str) -> "Scopes":
+        """For a subgraph that was traced in the module `old`, and is called for `new`."""
+        scopes = copy.copy(self)
+        scopes.moves = ((old, new), *self.moves) if old else self.moves
+        return scopes
+
+    def owner_of(self, parameter: Tensor) -> str:
+        return next(iter(self._names.get(id(parameter), ())), "")
 
     def of(self, node: Node, parameters: Iterable[Tensor] = (), child: str = "") -> list[Scope]:
         """A node's possible scopes. `parameters` or `child` reveal a module that was not called."""
         stack = node.meta.get("nn_module_stack") or {}
         owners = tuple(name for p in parameters for name in self._names.get(id(p), ()))
-        key = (tuple(stack), owners, child)
+        key = (tuple(stack), owners, child, self.moves)
         if key not in self._found:
             classes = (*self._frame_class, *(cls for _, cls in stack.values()))
             self._found[key] = [
@@ -103,6 +114,8 @@ class Scopes:
             if not names and reached_by in self._modules:
                 names = self._names[id(self._modules[reached_by])]
             names = sorted(names, key=lambda name: not name.endswith(reached_by)) or [reached_by]
+        for old, new in self.moves:
+            names = [new + x.removeprefix(old) if old in lineage(x) else x for x in names]
         if child:
             names = [f"{name}.{child}".lstrip(".") for name in names]
         inner = [o for o in owners if any(name in lineage(o) for name in names)]

@@ -6,21 +6,16 @@ from fxcast.analysis import nodes, weight_casts
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.loops import Group, Loop, is_loop
 from fxcast.passes.context import Context
+from fxcast.passes.separate_regions import MOVE
 from fxcast.policy import lists
 from fxcast.torch_internals import fx_graphs
-
-# A custom autograd function is absent on purpose: its backward was written for the traced dtypes.
-_PLANNED_BODIES = lists.ops("""
-    cond invoke_subgraph loop map_impl scan tag_activation_checkpoint while_loop wrap
-    wrap_activation_checkpoint wrap_with_autocast wrap_with_set_grad_enabled
-""")
 
 
 def body_contexts(outer: Context) -> list[Context]:
     """A context for a copy of each subgraph, which takes the original's place in `outer`."""
     contexts: dict[str, Context] = {}
     for node in outer.plan:
-        if nodes.op_name(node) not in _PLANNED_BODIES:
+        if nodes.op_name(node) not in lists.WITH_PLANNED_BODIES:
             continue
         for attribute in nodes.bodies(node):
             name = str(attribute.target)
@@ -32,7 +27,8 @@ def body_contexts(outer: Context) -> list[Context]:
 
 def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
     module = fx_graphs.copy_graph_module(body)
-    context = Context(module, outer.policy, outer.target, outer.scopes, outer.exact, tensors={})
+    scopes = outer.scopes.moved(*call.meta[MOVE]) if MOVE in call.meta else outer.scopes
+    context = Context(module, outer.policy, outer.target, scopes, outer.exact, tensors={})
     context.outer, context.trains, context.region = outer, outer.trains, outer.regions.get(call)
     if nodes.op_name(call) == "wrap_with_autocast":
         context.region = Region(str(call.args[0]), bool(call.args[2]))

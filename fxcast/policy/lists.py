@@ -92,6 +92,12 @@ Indexing by a tensor is not here, because its backward adds up repeated rows in 
 QUERIES = ops("device dim is_cpu is_cuda len ndim ndimension numel shape size sym_numel sym_size")
 """Give the same answer in any dtype."""
 
+WITH_PLANNED_BODIES = ops("""
+    cond invoke_subgraph loop map_impl scan tag_activation_checkpoint while_loop wrap
+    wrap_activation_checkpoint wrap_with_autocast wrap_with_set_grad_enabled
+""")
+"""Not a custom autograd function: its backward was written for the traced dtypes."""
+
 CASTS = ops("float to type_as")
 
 LIKE_ANOTHER = ops("expand_as reshape_as to type_as view_as")
