@@ -81,7 +81,7 @@ def compile_graph(
     compiler = read_frozen(subclasses.without_labels(compiler), module, example_inputs)
     lower_loops(module, record, compilers.step_settings(chosen))
     compiled = lift_copies(compiler, module, example_inputs, policy)
-    if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in example_inputs):
+    if pipeline.records_gradients(gm.graph):
         compiled = compiled_backward.warning_of_second_derivatives(compiled)
     if compilers.is_set("max_autotune", chosen):
         compiled = tuning.requested_in(compiled)

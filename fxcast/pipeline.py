@@ -35,12 +35,12 @@ from fxcast.passes.open_attention import open_attention
 from fxcast.passes.open_modules import open_modules
 from fxcast.passes.open_steps import open_steps
 from fxcast.passes.out_of_place import out_of_place
+from fxcast.passes.own_bodies import own_bodies
 from fxcast.passes.plan import plan
 from fxcast.passes.read_frozen import with_plain_values
 from fxcast.passes.record import describe_plan, record
 from fxcast.passes.roll_loops import roll_loops
 from fxcast.passes.scale_gradients import scale_gradients
-from fxcast.passes.separate_regions import separate_regions
 from fxcast.passes.share_casts import share_casts
 from fxcast.passes.split_loops import split_loops
 from fxcast.passes.track_dual_levels import track_dual_levels
@@ -64,8 +64,8 @@ PLANNING: list[Pass] = [
     split_loops,
     infer_values,
     out_of_place,
+    own_bodies,
     plan,
-    separate_regions,
     defer_weight_gradients,
 ]
 REWRITING: list[Pass] = [
@@ -142,7 +142,7 @@ def rewrite(
     policy = frozen_models.policy_for(scopes.root, policy, tensors)
     context = Context(module, auto.settled(policy, tensors), target, scopes, exact, tensors={})
     context.examples = dict(zip(module.graph.find_nodes(op="placeholder"), examples, strict=False))
-    context.trains = target is Target.MODULE or not exact or _records_gradients(module.graph)
+    context.trains = target is Target.MODULE or not exact or records_gradients(module.graph)
     context.region = region
     result = _run(context)
     result.policy = policy
@@ -161,7 +161,7 @@ def _is_cast(row: Row) -> bool:
     return row.planned_half and row.reason != "not float32"
 
 
-def _records_gradients(graph: Graph) -> bool:
+def records_gradients(graph: Graph) -> bool:
     traced = [nodes.value(node) for node in graph.nodes if nodes.is_call(node)]
     return any(tensor.grad_fn is not None for tensor in nodes.tensors_in(traced))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from fxcast.errors import is_library_file, is_own_file
@@ -192,6 +192,22 @@ def bodies(node: Node) -> list[Node]:
         return []
     attributes = (operand for operand in node.all_input_nodes if operand.op == "get_attr")
     return [operand for operand in attributes if isinstance(attribute(operand), GraphModule)]
+
+
+def calls_of_bodies(graph: Graph) -> list[Node]:
+    """Those that run a planned body at most once: checkpoints, branches and the like."""
+    repeating = lists.ops("loop map_impl scan while_loop")
+    once = lists.WITH_PLANNED_BODIES - repeating
+    return [node for node in graph.nodes if op_name(node) in once]
+
+
+def operands_of_body(call: Node, body: Graph, last: list[Node] | None = None) -> dict[Node, Node]:
+    """By its placeholder. They are the last of the call's, after such as a predicate."""
+    if last is None:
+        attributes = bodies(call)
+        last = [x for x in nodes_in(call.args) if x not in attributes]
+    placeholders = [node for node in body.nodes if node.op == "placeholder"]
+    return dict(zip(reversed(placeholders), reversed(last), strict=False))
 
 
 def is_parameter(node: Node, tensors: dict[Node, Tensor]) -> bool:

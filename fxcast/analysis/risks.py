@@ -18,10 +18,8 @@ from fxcast.analysis.effects import Effects
 from fxcast.analysis.facts import Facts
 from fxcast.analysis.loops import Group, Loop, loops_in, obstacle_to
 from fxcast.analysis.sensitivity import Use, sensitive_products
-from fxcast.policy import lists
-from fxcast.torch_internals import fx_graphs, nn_modules
+from fxcast.torch_internals import fx_graphs
 
-_RUN_ONCE = lists.WITH_PLANNED_BODIES - lists.ops("loop map_impl scan while_loop")
 _OUT_OF_RANGE, _USE = "fxcast_out_of_range", "fxcast_use"
 
 Copies = list[tuple[Node, Node]]
@@ -62,30 +60,23 @@ def _redefine(node: Node, function: Any, argument: Any) -> None:
     node.meta.pop("fxcast_op", None)
 
 
-def _calls_of_bodies(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if nodes.op_name(node) in _RUN_ONCE]
-
-
 def _open(call: Node) -> Copies:
-    """Each result of a branch becomes a stack of what its bodies give."""
-    attributes = nodes.bodies(call)
-    operands = [x for x in nodes.nodes_in(call.args) if x not in attributes]
+    """Put its bodies before a call. Each of its results becomes a stack of what they give."""
     found, results = Copies(), []
-    for body in (nodes.attribute(x).graph for x in attributes):
-        inputs = body.find_nodes(op="placeholder")
-        if len(inputs) > len(operands) or any(x.op == "call_module" for x in body.nodes):
+    for body in (nodes.attribute(x).graph for x in nodes.bodies(call)):
+        given = nodes.operands_of_body(call, body)
+        # A constant operand, or a module of the body's own, has no node in this graph.
+        if any(x.op in ("placeholder", "call_module") and x not in given for x in body.nodes):
             return found
         with call.graph.inserting_before(call):
-            given = dict(zip(reversed(inputs), reversed(operands), strict=False))
             copies = _inline(body, call.graph, given)
         found += copies.items()
         results.append(map_arg(body.output_node().args[0], copies.__getitem__))
-    if not results or any(x.target is not operator.getitem for x in call.users):
-        return found
-    for item in call.users.copy():
-        if isinstance(results[0], tuple | list) and isinstance(index := item.args[1], int):
-            if all(isinstance(x[index], Node) for x in results):
-                _redefine(item, torch.stack, [x[index] for x in results])
+    for item in [x for x in call.users if x.target is operator.getitem]:
+        index = item.args[1]
+        parts = [x[index] for x in results if isinstance(x, tuple | list) and type(index) is int]
+        if parts and all(isinstance(x, Node) for x in parts):
+            _redefine(item, torch.stack, parts)
     return found
 
 
@@ -104,16 +95,11 @@ def _unroll(loop: Loop) -> Copies:
 
 def _mark_across_bodies(graph: Graph, facts: Facts) -> None:
     """The marks are in the nodes' `meta`, which is still there when a body is planned."""
-    # The graph that the user passed holds the same bodies, and is to get no marks.
-    for body in (x for call in _calls_of_bodies(graph) for x in nodes.bodies(call)):
-        own = fx_graphs.copy_graph_module(nodes.attribute(body))
-        own.recompile()
-        nn_modules.replace_submodule(facts.module, str(body.target), own)
     module = fx_graphs.copy_graph_module(facts.module)
     copies: Copies = list(zip(graph.nodes, module.graph.nodes, strict=True))
     tensors = {copy: facts.tensors[node] for node, copy in copies if node in facts.tensors}
     fixed = {copy for node, copy in copies if node in facts.fixed and not nodes.is_call(node)}
-    calls = _calls_of_bodies(module.graph)
+    calls = nodes.calls_of_bodies(module.graph)
     for loop in loops_in(module.graph):
         copies += [] if obstacle_to(loop) else _unroll(loop)
     copies += [pair for call in calls for pair in _open(call)]
@@ -130,7 +116,7 @@ def _mark_across_bodies(graph: Graph, facts: Facts) -> None:
 
 
 def find_risks(graph: Graph, facts: Facts) -> Risks:
-    if loops_in(graph) or _calls_of_bodies(graph):
+    if loops_in(graph) or nodes.calls_of_bodies(graph):
         _mark_across_bodies(graph, facts)
     out_of_range = {node for node in graph.nodes if _OUT_OF_RANGE in node.meta}
     sensitive = {node: node.meta[_USE] for node in graph.nodes if _USE in node.meta}

@@ -8,7 +8,7 @@ import collections
 import copy
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
@@ -31,6 +31,13 @@ def _callers(node: Node) -> list[int]:
     """The `id` of each module whose call Dynamo traced into, the innermost last."""
     keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack") or {})
     return [int(key) for key in keys if key.isdigit()]
+
+
+class Move(NamedTuple):
+    """A body was traced in the module named `old`, and is called for `new`."""
+
+    old: str
+    new: str
 
 
 class Scopes:
@@ -57,13 +64,19 @@ class Scopes:
         self._found: dict[Any, list[Scope]] = {}
         self._matched: set[Selector | Pin] = set()
         self._names_modules: dict[Selector, bool] = {}
-        self.moves: tuple[tuple[str, str], ...] = ()
+        self.move: Move | None = None
 
-    def moved(self, old: str, new: str) -> "Scopes":
-        """For a subgraph that was traced in the module `old`, and is called for `new`."""
+    def moved(self, move: Move | None) -> "Scopes":
         scopes = copy.copy(self)
-        scopes.moves = ((old, new), *self.moves) if old else self.moves
+        scopes.move = move
         return scopes
+
+    def caller_like(self, call: Node, node: Node) -> str:
+        """The innermost module around `node` that is of the class of the one which makes `call`."""
+        own, stack = ([*(x.meta.get("nn_module_stack") or {}).items()] for x in (call, node))
+        while stack and own and stack[-1][1][1] != own[-1][1][1]:
+            stack.pop()
+        return self._possible_names(dict(stack), (), "")[0] if stack and own else ""
 
     def owner_of(self, parameter: Tensor) -> str:
         return next(iter(self._names.get(id(parameter), ())), "")
@@ -72,7 +85,7 @@ class Scopes:
         """A node's possible scopes. `parameters` or `child` reveal a module that was not called."""
         stack = node.meta.get("nn_module_stack") or {}
         owners = tuple(name for p in parameters for name in self._names.get(id(p), ()))
-        key = (tuple(stack), owners, child, self.moves)
+        key = (tuple(stack), owners, child, self.move)
         if key not in self._found:
             classes = (*self._frame_class, *(cls for _, cls in stack.values()))
             self._found[key] = [
@@ -114,7 +127,8 @@ class Scopes:
             if not names and reached_by in self._modules:
                 names = self._names[id(self._modules[reached_by])]
             names = sorted(names, key=lambda name: not name.endswith(reached_by)) or [reached_by]
-        for old, new in self.moves:
+        if self.move:
+            old, new = self.move
             names = [new + x.removeprefix(old) if old in lineage(x) else x for x in names]
         if child:
             names = [f"{name}.{child}".lstrip(".") for name in names]
@@ -183,18 +197,19 @@ class Scopes:
         ]
         return [rule for rule in (*rules, *policy.pins) if rule not in self._matched]
 
-    def reach(self, policy: Policy) -> frozenset[tuple[Selector | Pin, str]]:
+    def reach(self, policy: Policy) -> frozenset[tuple[Selector | Pin | None, str]]:
         """Each rule and pin, with the classes of the blocks in `root` that it has a say in."""
-        found: list[tuple[Selector | Pin, str]] = []
+        found: list[tuple[Selector | Pin | None, str]] = []
         for name in self._modules:
             rules = (*policy.half_modules, *policy.float_modules)
             found += [(rule, name) for rule in rules if self.rule_of(name, [rule])]
             found += [(pin, name) for pin in policy.pins if self._is_named_by(name, pin)]
-        return frozenset(
-            (rule, cls.__qualname__)
-            for rule, name in found
-            for cls in self._classes_around(name)[1:]
-        )
+            # A half rule holds in a shared graph only if it covers every instance.
+            if policy.half_modules and not self.rule_of(name, policy.half_modules):
+                found.append((None, name))
+        # Without the model's own class, so that models of any kind can share a block's graphs.
+        around = ((rule, self._classes_around(name)[1:]) for rule, name in found)
+        return frozenset((rule, cls.__qualname__) for rule, classes in around for cls in classes)
 
     def is_hopeless(self, rule: Selector | Pin, is_whole: bool) -> bool:
         """Whether no other graph could match what this one, which may be the `whole` call, left."""

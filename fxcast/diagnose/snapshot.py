@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxcast.diagnose import reach
+from fxcast.diagnose import closures
 
 Undo = Callable[[], None]
 
@@ -143,10 +143,10 @@ class Snapshot:
             held = value
         elif isinstance(value, nn.Module):
             held, depth = [vars(value)], 1
-        elif isinstance(value, reach.Trainer):
+        elif isinstance(value, closures.Trainer):
             held, depth = [vars(value)], 0
-        elif isinstance(value, reach.Function):
-            held = reach.reached_by(value)
+        elif isinstance(value, closures.Function):
+            held = closures.reached_by(value)
         elif depth and hasattr(value, "__dict__") and not inspect.ismodule(value):
             held, depth = [vars(value)], depth - 1
         for item in held:

@@ -15,7 +15,7 @@ from fxcast import pipeline
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
-from fxcast.diagnose.reach import parts_of
+from fxcast.diagnose.closures import parts_of
 from fxcast.diagnose.snapshot import Snapshot
 from fxcast.enabled import leftovers
 from fxcast.enabled.entries import session_of

@@ -6,7 +6,7 @@ from fxcast.analysis import nodes, weight_casts
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.loops import Group, Loop, is_loop
 from fxcast.passes.context import Context
-from fxcast.passes.separate_regions import MOVE
+from fxcast.passes.own_bodies import MOVE
 from fxcast.policy import lists
 from fxcast.torch_internals import fx_graphs
 
@@ -27,20 +27,18 @@ def body_contexts(outer: Context) -> list[Context]:
 
 def _body_context(call: Node, body: GraphModule, outer: Context) -> Context:
     module = fx_graphs.copy_graph_module(body)
-    scopes = outer.scopes.moved(*call.meta[MOVE]) if MOVE in call.meta else outer.scopes
+    scopes = outer.scopes.moved(call.meta[MOVE]) if MOVE in call.meta else outer.scopes
     context = Context(module, outer.policy, outer.target, scopes, outer.exact, tensors={})
     context.outer, context.trains, context.region = outer, outer.trains, outer.regions.get(call)
     if nodes.op_name(call) == "wrap_with_autocast":
         context.region = Region(str(call.args[0]), bool(call.args[2]))
+    constants = None
     if is_loop(call):
         # A state or a row is another tensor at each step.
         context.loop = Loop(call)
-        operands = list(context.loop.operands(Group.CONSTANTS).values())
-    else:
-        operands = [x for x in nodes.nodes_in(call.args) if x not in nodes.bodies(call)]
-    placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        constants = list(context.loop.operands(Group.CONSTANTS).values())
     takes_copies = weight_casts.passes_copies_on(call)
-    for inner, operand in zip(reversed(placeholders), reversed(operands), strict=False):
+    for inner, operand in nodes.operands_of_body(call, module.graph, constants).items():
         if takes_copies:
             weight_casts.follow_into_body(operand, inner, outer, context)
         if operand in outer.fixed:

@@ -34,11 +34,11 @@ from fxcast.analysis.operands import Role
 from fxcast.analysis.risks import find_risks
 from fxcast.passes.context import Context
 from fxcast.policy import lists, rules
-from fxcast.torch_internals import memory
+from fxcast.torch_internals import fakes, memory
 
 # Autograd adds a half value's gradients in half, which is exact enough for a few terms only.
 _MOST_HALF_CONSUMERS = 8
-_MOST_COORDINATES = 4
+_MOST_COORDINATES, _FEWEST_FREQUENCIES = 3, 16
 
 _FOLLOWS = Decision(True, "follows its input")
 _FORCEABLE = lists.LISTED - lists.VIEWS
@@ -190,9 +190,9 @@ class _Planner:
 
 
 def _holds_frequencies(weight: torch.Tensor) -> bool:
-    """Random Fourier features keep theirs, for a few coordinates, in an untrained parameter."""
-    is_fixed = type(weight) is torch.nn.Parameter and not weight.requires_grad
-    return is_fixed and min(weight.shape, default=1) <= _MOST_COORDINATES
+    """As in Fourier features, which map a few coordinates to many angles."""
+    sizes = [fakes.size_hint(size) for size in weight.shape] or [1]
+    return min(sizes) <= _MOST_COORDINATES and max(sizes) >= _FEWEST_FREQUENCIES
 
 
 def _is_plain_sum(node: Node) -> bool:

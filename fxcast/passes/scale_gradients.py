@@ -210,7 +210,8 @@ def with_true_gradient(node: Node) -> Node | None:
 def scale_gradients(graph: Graph, context: Context) -> None:
     if not context.scales_gradients:
         return
-    if any(x in context.plan and context.plan[x].half for x in inside_function_transforms(graph)):
+    inside = (x for x in inside_function_transforms(graph) if x in context.plan)
+    if any(context.plan[x].half or nodes.bodies(x) for x in inside):
         context.notes.append(
             "Float16 gradients are not scaled inside torch.func or forward mode, and can "
             "underflow there. Use bfloat16 or a GradScaler."

@@ -36,7 +36,9 @@ def warning_of_second_derivatives(compiled: Function) -> Function:
     def run(*args: Any) -> Any:
         results = compiled(*args)
         if next(first_call, False):
-            for function in filter(None, set(map(_compiled_function, results))):
+            # A result may be a view of what another graph made.
+            made, given = ({*map(_compiled_function, x)} for x in (results, args))
+            for function in made - given - {None}:
                 _watch(function)
         return results
 

@@ -118,6 +118,16 @@ def test_another_models_graph_does_not_serve_a_module_under_a_rule(options):
     assert torch.equal(compiled(last, **options)(x), last(x))
 
 
+def test_nor_does_it_bring_a_half_rule_to_a_module_outside_it():
+    def forward(self, x):
+        return self.head(self.body(x) if hasattr(self, "body") else x)
+
+    compiled(net(forward, head=Block(breaks=True)), half_modules="head")(rows())
+    both = net(forward, head=Block(breaks=True), body=Block(breaks=True))
+    compiled(both, half_modules="head")(rows())
+    assert dtypes(fxcast.report(), "softmax") == ["float16", "float32"]
+
+
 def test_models_of_any_depth_share_the_graphs_of_their_blocks():
     for depth in (1, 2, 3):
         blocks = (Block(breaks=True) for _ in range(depth))

@@ -143,6 +143,7 @@ def in_place(model):
 
 class Trainer:
     def __init__(self, model):
+        self.unused = torch.compile(nn.ReLU(), backend="fxcast")
         self.model = model
 
     def step(self, x):

@@ -140,7 +140,10 @@ def test_verbose_as_text_warns():
 
 
 def test_the_backend_takes_the_name_that_torch_passes_from_2_15_on():
-    backend = functools.partial(torch._dynamo.lookup_backend("fxcast"), name="encoder")
+    named = {"name": "encoder"}
+    backend = torch._dynamo.lookup_backend("fxcast")
+    if torch.__version__ < "2.15":
+        backend, named = functools.partial(backend, **named), {}
     assert overflows(
-        torch.compile(nn.Linear(16, 4), backend=backend, options={"compiler": "eager"})
+        torch.compile(nn.Linear(16, 4), backend=backend, options={"compiler": "eager"}, **named)
     )

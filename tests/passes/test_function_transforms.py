@@ -52,3 +52,11 @@ def test_a_backward_inside_forward_is_not_compiled_as_the_users_code():
 def test_a_transform_with_no_half_op_in_it_gets_no_note():
     model = net(lambda self, x: torch.vmap(torch.sin)(self.fc(x)))
     assert not assert_same_program(model, (rows(),)).notes
+
+
+def test_one_with_a_half_op_in_a_branch_gets_it():
+    def forward(self, x):
+        return torch.vmap(lambda row: torch.cond(row.sum() > 0, self.fc, torch.sin, (row,)))(x)
+
+    compiled(net(forward))(rows())
+    assert any("not scaled inside torch.func" in note for note in fxcast.report().notes)

@@ -143,12 +143,12 @@ def test_position_table_stays_in_float32(wrap):
 
 
 @every_tracer
-@pytest.mark.parametrize("is_learned", [False, True])
-def test_fourier_features_stay_in_float32_unless_they_are_learned(wrap, is_learned):
-    frequencies = nn.Parameter(torch.randn(2, 16), requires_grad=is_learned)
-    model = net(lambda self, x: (6 * x[:, :2] @ self.frequencies).sin(), frequencies=frequencies)
-    (wrapped := wrap(model, (rows(),)))(rows())
-    assert dtypes(report_of(wrapped), "matmul") == ["float16" if is_learned else "float32"]
+@pytest.mark.parametrize(("inputs", "dtype"), [(3, "float32"), (4, "float16")])
+def test_fourier_features_of_a_few_coordinates_stay_in_float32(wrap, inputs, dtype):
+    frequencies = nn.Parameter(torch.randn(inputs, 16))
+    model = net(lambda self, x: (6 * x @ self.frequencies).sin(), frequencies=frequencies)
+    (wrapped := wrap(model, (x := torch.rand(4, inputs),)))(x)
+    assert dtypes(report_of(wrapped), "matmul") == [dtype]
 
 
 @pytest.mark.parametrize("wrap", [compiled, exported])

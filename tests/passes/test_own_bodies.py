@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxcast
 from tests.marks import slow
@@ -22,6 +23,12 @@ class Block(nn.Module):
     forward = torch.compiler.nested_compile_region(plain)
 
 
+class Bare(nn.Linear):
+    @torch.compiler.nested_compile_region
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight)
+
+
 apply = torch.compiler.nested_compile_region(lambda block, x: block.plain(x))
 
 
@@ -31,6 +38,12 @@ def as_modules(self, x):
 
 def as_function(self, x):
     return apply(self.blocks[1], apply(self.blocks[0], x))
+
+
+def checkpointed(self, x):
+    for block in self.blocks:
+        x = checkpoint(block, x, use_reentrant=False)
+    return x
 
 
 def guarded(self, x):
@@ -55,6 +68,7 @@ def linears():
     [
         (as_modules, {"float_modules": "blocks.1"}),
         (as_function, {"pins": [("blocks.1.up", "linear")]}),
+        (checkpointed, {"float_modules": "blocks.1"}),
         (guarded, {}),
     ],
 )
@@ -64,8 +78,16 @@ def test_each_call_gets_its_own_precision(wrap, forward, options):
     assert [dtype for _, dtype in linears()] == ["float16", "float32"]
 
 
-def test_calibrate_pins_the_block_that_overflows():
-    policy = fxcast.calibrate(model_of(as_modules), [rows()])
+def test_only_the_call_before_a_logarithm_stays_in_float32():
+    model = net(lambda self, x: as_modules(self, x).abs().log(), blocks=nn.ModuleList())
+    model.blocks.extend(Bare(16, 16) for _ in range(2))
+    compiled(model)(rows(requires_grad=True))
+    assert linears() == [("blocks.0", "float16"), ("blocks.1", "float32")]
+
+
+@pytest.mark.parametrize("forward", [as_modules, checkpointed])
+def test_calibrate_pins_the_block_that_overflows(forward):
+    policy = fxcast.calibrate(model_of(forward), [rows()])
     assert [pin.module for pin in policy.pins] == ["blocks.1.up"]
 
 

@@ -35,8 +35,9 @@ def reached_by(function: Any) -> list[Any]:
     if isinstance(function, functools.partial):
         return [function.func, *function.args, *function.keywords.values()]
     if inspect.ismethod(function):
-        owner = function.__self__
-        return [owner, *_members(getattr(owner, "__dict__", None))]
+        owner, code = function.__self__, getattr(function, "__code__", None)
+        attributes = getattr(owner, "__dict__", {})
+        return [owner, *_members([attributes.get(name) for name in code.co_names] if code else ())]
     found = [function.__globals__.get(name) for name in _globals_read(function.__code__)]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
