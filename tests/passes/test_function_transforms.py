@@ -56,7 +56,9 @@ def test_a_transform_with_no_half_op_in_it_gets_no_note():
 
 def test_one_with_a_half_op_in_a_branch_gets_it():
     def forward(self, x):
-        return torch.vmap(lambda row: torch.cond(row.sum() > 0, self.fc, torch.sin, (row,)))(x)
+        return torch.vmap(lambda row: torch.cond(row.sum() > 0, self.fc, torch.sin, (row,)))(
+            self.fc(x)
+        )
 
     compiled(net(forward))(rows())
     assert any("not scaled inside torch.func" in note for note in fxcast.report().notes)
