@@ -100,6 +100,9 @@ def _run_sequence(call: Call, run: Run) -> tuple[Tensor, ...]:
     if rank not in (2, 3):
         raise ValueError(f"{call.op}: Expected input to be 2D or 3D, got {rank}D instead")
     input, is_unbatched = call.steps_first(), batch_sizes is None and rank == 2
+    if input.is_cpu and torch.is_grad_enabled() and call.weights[0].requires_grad:
+        # Backward needs this copy anyway. Inductor would save a view, blind to later writes.
+        input = input.contiguous() if call.batch_first else input
     if is_unbatched:
         state = [part.unsqueeze(1) for part in state]
     if batch_sizes is None:

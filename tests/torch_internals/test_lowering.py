@@ -249,3 +249,13 @@ def test_the_reference_takes_over_a_compiled_step(monkeypatch, calls_skip_the_di
     with pytest.warns(FxcastWarning, match="slower reference route"):
         found = inductor(model)(x)
     torch.testing.assert_close(found, model(x), atol=2e-3, rtol=0)
+
+
+def test_a_batch_first_input_may_be_refilled_before_backward():
+    """As in eager code, which copies it."""
+    model, batches = nn.GRU(8, 8, batch_first=True), torch.randn(2, 3, 5, 8)
+    buffer, grads = torch.empty(3, 5, 8), []
+    for call in (inductor(model), model):
+        loss = sum(call(buffer.copy_(batch))[0].square().sum() for batch in batches)
+        grads += torch.autograd.grad(loss, model.weight_ih_l0)
+    assert error(*grads) < 5e-3
