@@ -141,17 +141,26 @@ def differentiate(op: Any, record: Op, reference: Op) -> None:
     _LIBRARY.impl(op, reference, "FuncTorchBatched")
 
 
+def needs_reference(grads: Sequence[Tensor]) -> bool:
+    """Whether a backward is recorded, or is for a batch of gradients. No kernel serves either."""
+    return torch.is_grad_enabled() or any(map(dispatcher.is_batch_of_gradients, grads))
+
+
 def differentiable_gradients(
     function: Callable[..., Sequence[Tensor]],
     inputs: Sequence[Tensor | None],
     grads: Sequence[Tensor],
 ) -> list[Tensor | None]:
-    """The gradients of `function(*inputs)` as a graph, for a backward with `create_graph=True`."""
-    # A tensor that is passed twice must get each place's own gradient, not their sum twice.
-    inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+    """The gradients of `function(*inputs)`; in a backward with `create_graph=True`, as a graph."""
+    with torch.enable_grad():
+        # A tensor that is passed twice must get each place's own gradient, not their sum twice.
+        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        results = function(*inputs)
     wanted = [tensor for tensor in inputs if tensor is not None and tensor.requires_grad]
-    pairs = [pair for pair in zip(function(*inputs), grads, strict=True) if pair[0].requires_grad]
+    pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
     outputs, grads = zip(*pairs, strict=True)
-    found = torch.autograd.grad(outputs, wanted, grads, create_graph=True, allow_unused=True)
+    found = torch.autograd.grad(
+        outputs, wanted, grads, create_graph=torch.is_grad_enabled(), allow_unused=True
+    )
     by_input = dict(zip(wanted, found, strict=True))
     return [None if tensor is None else by_input.get(tensor) for tensor in inputs]

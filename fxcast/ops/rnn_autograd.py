@@ -55,7 +55,7 @@ class _Layer(torch.autograd.Function):
             [next(tensors) for _ in range(length)] for length in ctx.lengths
         )
         layer = Layer(ctx.kind, input, batch_sizes, state, weights, biases, ctx.layers)
-        if torch.is_grad_enabled():
+        if library.needs_reference(grads):
             found = library.differentiable_gradients(
                 lambda *tensors: _run_rounded(layer.with_tensors(tensors), rounded),
                 layer.tensors(),

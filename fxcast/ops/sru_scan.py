@@ -128,7 +128,7 @@ class _Scan(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, saved = ctx.saved_tensors
         operands, constants = tensors[:DIFFERENTIABLE], (*tensors[DIFFERENTIABLE:], ctx.tanh)
-        if torch.is_grad_enabled():
+        if library.needs_reference(grads):
             found = library.differentiable_gradients(
                 lambda *operands: run_scan(Scan._make((*operands, *constants))), operands, grads
             )

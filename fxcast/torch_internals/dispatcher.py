@@ -38,6 +38,10 @@ leads_straight_to_cpu = _PLAIN_CPU_KEYS.__eq__
 backward_retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 
 
+is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor  # type: ignore[attr-defined]
+"""As `is_grads_batched` and a vectorized `jacobian` pass to backward."""
+
+
 count_modes = _len_torch_dispatch_stack
 
 

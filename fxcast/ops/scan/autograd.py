@@ -95,7 +95,7 @@ class _Scan(torch.autograd.Function):
     @staticmethod
     @regions.untraced
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        if library.needs_reference(grads):
             return None, None, None, *_differentiable_gradients(ctx, _saved(ctx.holder), grads)
         derivative, needs = ctx.entry.derivative, ctx.needs_input_grad[3:]
         found = derivative.run_backward(_scan, ctx.length, _saved(ctx), library.resolved(grads))
