@@ -27,7 +27,7 @@ from fxcast.capture import (
 from fxcast.cells import CELLS
 from fxcast.ops.packed_sequence import count_sequences, pack
 from fxcast.policy import options
-from fxcast.torch_internals import backends, patches, regions
+from fxcast.torch_internals import backends, dispatcher, patches, regions
 from fxcast.torch_internals.patches import Patch
 
 Function = Callable[..., Any]
@@ -193,6 +193,14 @@ def _narrow_skips(
     return result
 
 
+def _skip_for_now(convert: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under a dispatch mode, such as a count of FLOPs, Dynamo would give a frame up for good."""
+    result = convert(self, *args, **kwargs)
+    if dispatcher.count_modes() and result.guarded_code is None and backends.is_ours(self):
+        result.apply_to_code = False
+    return result
+
+
 def _forget_earlier_skips(undo: object) -> None:
     """Frames skipped before the hooks were there get another try. Their compiled code is kept."""
     for reference in torch._dynamo.convert_frame.input_codes.seen:
@@ -240,6 +248,12 @@ _PATCHES = (
         )
     ),
     _hook("keep other backends' skips apart", "convert_frame:ConvertFrame.__call__", _narrow_skips),
+    patches.wrapping(
+        "Dynamo: compile again after a dispatch mode",
+        "one call under a dispatch mode leaves a model in float32",
+        "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__",
+        _skip_for_now,
+    ),
     Patch(
         "Dynamo: retry frames skipped before",
         _LOSS,

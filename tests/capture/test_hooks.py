@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from fxcast.backend import fxcast
 from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch
 from tests.marks import needs_torchscript
+from tests.programs import compiled, error, net, rows
 
 
 class Encoder(nn.Module):
@@ -104,3 +106,14 @@ def test_capture_under_ddp():
     finally:
         dist.destroy_process_group()
     assert compiled.count("gru") == 2
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_call_under_a_dispatch_mode_does_not_end_mixed_precision(is_warm):
+    model, x = net(lambda self, x: self.fc(x)), rows()
+    wrapped = compiled(model)
+    if is_warm:
+        wrapped(x)
+    with FlopCounterMode(display=False):
+        wrapped(x)
+    assert 1e-5 < error(wrapped(x), model(x)) < 5e-3
