@@ -33,6 +33,10 @@ def _callers(node: Node) -> list[int]:
     return [int(key) for key in keys if key.isdigit()]
 
 
+def _innermost_class(stack: dict[str, Any]) -> type | str | None:
+    return next((cls for _, cls in reversed(stack.values())), None)
+
+
 class Move(NamedTuple):
     """A body was traced in the module named `old`, and is called for `new`."""
 
@@ -73,10 +77,10 @@ class Scopes:
 
     def caller_like(self, call: Node, node: Node) -> str:
         """The innermost module around `node` that is of the class of the one which makes `call`."""
-        own, stack = ([*(x.meta.get("nn_module_stack") or {}).items()] for x in (call, node))
-        while stack and own and stack[-1][1][1] != own[-1][1][1]:
-            stack.pop()
-        return self._possible_names(dict(stack), (), "")[0] if stack and own else ""
+        own, stack = (dict(x.meta.get("nn_module_stack") or {}) for x in (call, node))
+        while stack and _innermost_class(stack) != _innermost_class(own):
+            stack.popitem()
+        return self._possible_names(stack, (), "")[0] if stack else ""
 
     def owner_of(self, parameter: Tensor) -> str:
         return next(iter(self._names.get(id(parameter), ())), "")

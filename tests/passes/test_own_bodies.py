@@ -62,7 +62,7 @@ def linears():
     return [(x.module, x.dtype) for x in fxcast.report().rows if x.op == "linear"]
 
 
-@pytest.mark.parametrize("wrap", [compiled, functionalized, slow(inductor)])
+@pytest.mark.parametrize("wrap", [compiled, slow(functionalized), slow(inductor)])
 @pytest.mark.parametrize(
     ("forward", "options"),
     [

@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxcast
 from fxcast.errors import FxcastWarning
+from tests.marks import slow
 from tests.programs import compiled, error, net
 
 
@@ -19,7 +20,7 @@ def dispatched(model, args, **fields):
     return fxcast.transform(make_fx(model)(*args), **fields)
 
 
-@pytest.mark.parametrize("wrap", [compiled, decomposed, dispatched])
+@pytest.mark.parametrize("wrap", [compiled, slow(decomposed), dispatched])
 @pytest.mark.parametrize(
     ("layer", "op", "other"),
     [

@@ -25,6 +25,7 @@ def test_it_gives_scaled_gradients(name):
     assert max(map(error, (x.grad for x in model.parameters()), expected)) < 1e-2
 
 
+@pytest.mark.slow
 def test_a_loop_is_still_a_scan():
     model, x = elman(), steps()
     expected = torch.autograd.grad(model(x)[0].square().sum(), list(model.parameters()))
