@@ -15,12 +15,6 @@ from tests.programs import error, rows
 APEX_STATE = {"loss_scaler0": {"loss_scale": 32768.0, "unskipped": 17}}
 
 
-@pytest.fixture(autouse=True)
-def reset():
-    yield
-    amp.reset()
-
-
 def trained():
     model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 4))
     return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)

@@ -21,13 +21,6 @@ from fxcast.runtime import cache
 HALF, FLOAT = torch.float16, torch.float32
 
 
-@pytest.fixture(autouse=True)
-def no_rules():
-    amp.reset()
-    yield
-    amp.reset()
-
-
 def ones(*dtypes):
     return [torch.ones(2, 2, dtype=dtype) for dtype in dtypes]
 

@@ -20,6 +20,16 @@ def quick_collections():
     gc.unfreeze()
 
 
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def matrices(model):
+    return {name for name, x in model.named_parameters() if x.dim() > 1}
+
+
 def compiled(model, compiler="eager", dynamic=None, **options):
     options["compiler"] = compiler
     return torch.compile(model, backend="fxcast", dynamic=dynamic, options=options)
