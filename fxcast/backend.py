@@ -106,7 +106,7 @@ def _fixed_keywords(keywords: dict[str, Any], compiled: Any) -> dict[str, Any]:
         with contextlib.suppress(OSError, TypeError, ValueError):  # The first graph raises it.
             policy = parse(fixed["options"]).policy
             # After a graph break, Dynamo would reuse a block's graph from another model.
-            if reach := Scopes(model).reach(policy):
+            if selectors.rules_of(policy) and (reach := Scopes(model).reach(policy)):
                 fixed["reach"] = hash(reach)
     return fixed
 

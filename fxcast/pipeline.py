@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule
 from fxcast import ops
 from fxcast.analysis import autocast, frozen_models, nodes, selectors
 from fxcast.analysis.autocast import Region
+from fxcast.analysis.decision import NOT_FLOAT32
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import printable, unknown, warn
@@ -48,7 +49,7 @@ from fxcast.policy import Policy, PolicyOrPath, auto, names, resolve
 from fxcast.reporting import coverage, unrolled
 from fxcast.reporting.records import GraphRecord, Row, attach_record, record_of
 from fxcast.runtime.frozen import FrozenWeight
-from fxcast.torch_internals import fx_graphs
+from fxcast.torch_internals import checkpoints, fx_graphs
 
 _log = logging.getLogger(__name__)
 
@@ -114,6 +115,7 @@ def transform(
         return result
     examples = [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs or ()
     result = rewrite(gm, examples, chosen, Target.MODULE, Scopes(gm))
+    checkpoints.replay_draws(result)
     attach_record(result, result.meta["fxcast_record"])
     coverage.warn_of_unmatched(result.meta["fxcast_record"].unmatched_rules, result)
     return result
@@ -158,7 +160,7 @@ def rewrite(
 
 
 def _is_cast(row: Row) -> bool:
-    return row.planned_half and row.reason != "not float32"
+    return row.planned_half and row.reason != NOT_FLOAT32
 
 
 def records_gradients(graph: Graph) -> bool:

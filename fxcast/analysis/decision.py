@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from fxcast.formats import Flat, WeightFormat
 
+NOT_FLOAT32 = "not float32"
+"""The reason of an op that keeps a dtype which the program gave it."""
+
 
 class Rewrite(enum.Enum):
     """What a node must become for its kernel to run it."""

@@ -61,27 +61,31 @@ def _is_seeded(name: str) -> bool:
 
 def has_function_transform(graph: Graph) -> bool:
     """Whether `torch.func` or forward-mode autograd starts in a graph, and wraps its tensors."""
-    return any(op_name(x).endswith(("increment_nesting", "enter_dual_level")) for x in graph.nodes)
+    return any(inside_function_transforms(graph))
 
 
 def inside_function_transforms(graph: Graph) -> Iterator[Node]:
-    depth = 0
-    for node in graph.nodes:
-        name = op_name(node)
-        depth += name.endswith(("increment_nesting", "enter_dual_level"))
-        depth -= name.endswith(("decrement_nesting", "exit_dual_level"))
-        if depth:
-            yield node
+    starts, ends = (
+        ("increment_nesting", "enter_dual_level"),
+        ("decrement_nesting", "exit_dual_level"),
+    )
+    return (node for node, depth in _depths(graph, starts, ends) if depth)
 
 
 def outside_jvp(graph: Graph) -> Iterator[Node]:
     """The nodes that no `torch.func.jvp` encloses."""
+    starts, ends = ("_jvp_increment_nesting",), ("_jvp_decrement_nesting",)
+    return (node for node, depth in _depths(graph, starts, ends) if not depth)
+
+
+def _depths(
+    graph: Graph, starts: tuple[str, ...], ends: tuple[str, ...]
+) -> Iterator[tuple[Node, int]]:
+    """How many blocks each node is in. The ops around those are given by how their names end."""
     depth = 0
     for node in graph.nodes:
-        name = op_name(node)
-        depth += (name == "_jvp_increment_nesting") - (name == "_jvp_decrement_nesting")
-        if not depth:
-            yield node
+        depth += op_name(node).endswith(starts) - op_name(node).endswith(ends)
+        yield node, depth
 
 
 def switches_mode(node: Node) -> bool:

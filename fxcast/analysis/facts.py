@@ -108,7 +108,7 @@ class Facts:
         return self.scopes.of(node, [x for x in bases if isinstance(x, nn.Parameter)])
 
     def scopes_of(self, node: Node) -> list[Scope]:
-        return self.scopes.of(node, self.parameters_of(node), node.meta.get("fxcast_child", ""))
+        return self.scopes.of(node, self.parameters_of(node), node.meta.get(nodes.CHILD, ""))
 
     def walk(self, nodes: Iterable[Node]) -> Iterator[Node]:
         """The nodes as they are now, whatever the pass then inserts."""

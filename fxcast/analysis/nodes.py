@@ -19,6 +19,8 @@ from fxcast.torch_internals import aten, nn_modules
 _FRAME = re.compile(r'File "(.+?)", line (\d+), in .*\n?(?!\s*File ")(.*)')
 _NUMPY_KEYWORDS = {"dim": ("axis",), "input": ("x", "a", "x1"), "other": ("x2",)}
 """Other names that torch's built-in functions take for an argument."""
+CHILD = "fxcast_child"
+"""In a node's `meta`: the child of its module that it belongs to, though none was called."""
 
 
 def is_call(node: Node) -> bool:
@@ -92,7 +94,8 @@ def _before_dispatch(node: Node) -> list[str]:
         return [f"conv{'_transpose' if argument(node, 6, 'transposed') else ''}{rank - 2}d"]
     if name not in ("addmm", "bmm", "mm") or not aten.operator_name(node.target):
         return []
-    is_linear = isinstance(weight := node.args[-1], Node) and op_name(weight) == "t"
+    weight = argument(node, 2 if name == "addmm" else 1, "mat2")
+    is_linear = isinstance(weight, Node) and op_name(weight) == "t"
     return ["linear"] * is_linear + ["matmul"] * (name != "addmm")
 
 

@@ -85,6 +85,11 @@ def covers(
     return bool(is_inside) and (not code or pin.code in ("", *lines))
 
 
+def rules_of(policy: Policy) -> tuple[Selector | Pin, ...]:
+    """All in a policy that can tell two modules of one class apart."""
+    return *policy.half_modules, *policy.float_modules, *policy.pins
+
+
 def why_float(
     node: Node,
     policy: Policy,
@@ -92,7 +97,7 @@ def why_float(
     pin_of: Callable[[str, Sequence[str], Iterable[Pin]], Pin | None],
 ) -> str:
     """Why a policy keeps a node in float32, if it does. `pin_of` takes an op and its lines."""
-    if any(op in policy.blacklist for op in nodes.names_for_lists(node)):
+    if policy.blacklist and any(op in policy.blacklist for op in nodes.names_for_lists(node)):
         return "policy blacklist"
     ops = nodes.names_for_pins(node) if policy.pins else ()
     pins = (pin_of(op, nodes.source_lines(node), policy.pins) for op in ops)

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 
 from fxcast.analysis.methods import body_of
 from fxcast.analysis.scopes import Scopes
+from fxcast.analysis.selectors import rules_of
 from fxcast.enabled import leftovers, mixed_dtypes
 from fxcast.enabled.products import Call, Product
 from fxcast.enabled.state import Running, current
@@ -104,10 +105,9 @@ class Session:
     def _compile(self, module: nn.Module, name: str, function: Function) -> Function | None:
         if not _is_worth_compiling(module, name, function):
             return None
-        policy, place = self.options.policy, self.modules[module]
         # After a graph break, modules of one class meet in frames that they share.
-        has_rules = policy.pins or policy.half_modules or policy.float_modules
-        backend = _Backend(f"{self.token} {place if has_rules else ''}", self._backend)
+        place = self.modules[module] if rules_of(self.options.policy) else ""
+        backend = _Backend(f"{self.token} {place}", self._backend)
         frame = regions.with_own_frame(function, f"{name}_{next(_tokens)}")
         self.entry_codes.add(id(frame.__code__))
         return torch.compile(frame, backend=backend, options=self.options._asdict())

@@ -11,12 +11,12 @@ from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
 
-from fxcast.analysis.nodes import stands_for, substitute, tensors_in, value
+from fxcast.analysis.nodes import CHILD, stands_for, substitute, tensors_in, value
 from fxcast.formats import Key
 from fxcast.runtime import copies
 from fxcast.torch_internals import fakes
 
-_ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom", "fxcast_child")
+_ORIGIN = ("nn_module_stack", "source_fn_stack", "stack_trace", "custom", CHILD)
 
 
 def set_value(node: Node, traced: Any, like: Node) -> None:
@@ -89,9 +89,9 @@ class Splicer(GraphAppendingTracer):
     @contextlib.contextmanager
     def in_child(self, name: str) -> Iterator[None]:
         """Have the nodes that are made inside belong to that child of the origin's module."""
-        self.meta["fxcast_child"] = name
+        self.meta[CHILD] = name
         yield
-        del self.meta["fxcast_child"]
+        del self.meta[CHILD]
 
     def proxies(self, argument: Any) -> Any:
         """`argument` with one proxy for each node, so that `is` still compares them."""

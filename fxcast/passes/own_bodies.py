@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from fxcast.analysis import autocast, nodes
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Move
-from fxcast.analysis.selectors import lineage
+from fxcast.analysis.selectors import lineage, rules_of
 from fxcast.passes.context import Context
 from fxcast.torch_internals import fx_graphs, nn_modules
 
@@ -56,11 +56,9 @@ def _separate(call: Node, move: Move | None, region: object, context: Context) -
 def own_bodies(graph: Graph, context: Context) -> None:
     if not (calls := nodes.calls_of_bodies(graph)):
         return
-    policy, regions = context.policy, autocast.innermost(graph, context.region)
+    regions = autocast.innermost(graph, context.region)
     # The diagnostics name each module, and only Inductor's time to compile is worth saving.
-    by_module = context.target is not Target.INDUCTOR or any(
-        (policy.half_modules, policy.float_modules, policy.pins)
-    )
+    by_module = context.target is not Target.INDUCTOR or rules_of(context.policy)
     for call in context.walk(x for x in calls if nodes.op_name(x) == "invoke_subgraph"):
         if by_module or call in regions:
             moves = (x for x in _moves(call, context) if by_module and x.old and x.old != x.new)

@@ -20,7 +20,7 @@ from fxcast.analysis import (
     recurrences,
     selectors,
 )
-from fxcast.analysis.decision import Decision
+from fxcast.analysis.decision import NOT_FLOAT32, Decision
 from fxcast.analysis.effects import Effects
 from fxcast.analysis.facts import Target
 from fxcast.analysis.kernel_choice import (
@@ -56,7 +56,7 @@ class _Planner:
         scopes = context.scopes_of(node) if policy.float_modules or policy.pins else []
         owners = context.owners_of_views(node) if policy.float_modules else []
         rule = context.scopes.matching([*scopes, *owners], policy.float_modules, every=False)
-        if policy.pins and "fxcast_child" in node.meta:  # Older files pin the layer around it.
+        if policy.pins and nodes.CHILD in node.meta:  # Older files pin the layer around it.
             scopes = [*scopes, *context.scopes.of(node, context.parameters_of(node))]
         pin_of = functools.partial(context.scopes.pin_of, scopes)
         return selectors.why_float(node, policy, rule, pin_of)
@@ -93,13 +93,13 @@ class _Planner:
             if tensor.is_complex() or (
                 tensor.is_floating_point() and tensor.dtype != torch.float32
             ):
-                return "not float32"
+                return NOT_FLOAT32
             if tensor.layout != torch.strided or tensor.is_nested:
                 return "not a dense tensor"
         if self.context.has_subclass(node):
             return "a tensor subclass"
         if not nodes.may_be_floating(node) or not (data or name == "sru"):
-            return "not float32"
+            return NOT_FLOAT32
         if node.op == "call_module" and name not in lists.STRUCTURAL:
             if name in lists.WHITELIST or list(nodes.attribute(node).state_dict()):
                 return "the module could not be opened"

@@ -73,35 +73,33 @@ def without_autocast() -> contextlib.AbstractContextManager[object]:
 
 
 @contextlib.contextmanager
+def _switching_on(*keys: DispatchKey) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for key in keys:
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
+@contextlib.contextmanager
 def recording_gradients() -> Iterator[None]:
     """Let autograd record inside an op's kernel, where the dispatcher has switched it off."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
+    keys = DispatchKey.AutogradFunctionality, DispatchKey.ADInplaceOrView
+    with _switching_on(*keys), torch.enable_grad():
         yield
 
 
-@contextlib.contextmanager
-def allowing_vmap() -> Iterator[None]:
+def allowing_vmap() -> contextlib.AbstractContextManager[object]:
     """A dispatch mode switches it off for the ops it calls. One watches a graph's first call."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchDynamicLayerFrontMode, False),
-        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchBatched, False),
-        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.FuncTorchDynamicLayerBackMode, False),
-    ):
-        yield
+    return _switching_on(
+        DispatchKey.FuncTorchDynamicLayerFrontMode,
+        DispatchKey.FuncTorchBatched,
+        DispatchKey.FuncTorchDynamicLayerBackMode,
+    )
 
 
-@contextlib.contextmanager
-def heeding_lazy_signs() -> Iterator[None]:
+def heeding_lazy_signs() -> contextlib.AbstractContextManager[object]:
     """Under a dispatch mode, an op's kernel would likewise read `z.conj()` as `z`."""
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Conjugate, False),
-        torch._C._SetExcludeDispatchKeyGuard(DispatchKey.Negative, False),
-    ):
-        yield
+    return _switching_on(DispatchKey.Conjugate, DispatchKey.Negative)
 
 
 def lacks_batching_rule(op: object) -> bool:
