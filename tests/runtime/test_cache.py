@@ -205,10 +205,17 @@ def test_in_its_last_round_a_copy_lives_as_long_as_a_view_of_it():
 
 
 @pytest.mark.parametrize("mode", ["auto", "frozen"])
-def test_a_copy_outlives_a_backward_only_if_writes_are_seen_without_waiting(memory, mode):
+@pytest.mark.parametrize("has_optimizer", [False, True])
+def test_a_copy_outlives_a_backward_only_if_writes_are_seen_without_waiting(
+    memory, mode, has_optimizer
+):
     weight = parameter(30, 20)
+    if has_optimizer:
+        infer(weight, mode)
+        torch.optim.SGD([weight]).step()
     cache.half_copies([weight], torch.float16, mode)
-    assert bool(cache.statistics().bytes) == (memory == "host" or mode == "frozen")
+    is_seen = memory == "host" or (mode == "frozen" and has_optimizer)
+    assert bool(cache.statistics().bytes) == is_seen
 
 
 def test_an_untracked_write_between_two_micro_batches_is_seen():

@@ -5,10 +5,12 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.optim.sgd import sgd
 from torch.utils.flop_counter import FlopCounterMode
 
 import fxcast
 from fxcast.runtime import cache
+from fxcast.runtime.cache import sampling
 from tests.runtime.test_cache_models import assert_equal, compiled, each_route, transformed
 
 
@@ -40,6 +42,33 @@ def test_a_step_by_hand_is_seen_where_every_gradient_is_sparse(route, clearing):
             weight.grad = None
         with torch.set_grad_enabled(token % 2 == 0):
             assert_equal(function(x), model(x).half().float())
+
+
+def through_data(weight):
+    weight.data -= weight.grad
+
+
+def functional_and_fused(weight):
+    rates = {"lr": 1.0, "weight_decay": 0.0, "momentum": 0.0, "dampening": 0.0}
+    with torch.no_grad():
+        sgd([weight], [weight.grad], [None], fused=True, nesterov=False, maximize=False, **rates)
+
+
+@each_route
+@pytest.mark.parametrize("is_on_host", [True, False])
+@pytest.mark.parametrize("step", [through_data, functional_and_fused])
+def test_a_frozen_cache_follows_training_with_no_optimizer(route, is_on_host, step, monkeypatch):
+    monkeypatch.setattr(sampling, "is_on_host", lambda weight: is_on_host)
+    model, tokens = one_hot_layer()
+    function = route(model, weight_cache="frozen")
+    for _ in range(3):
+        output = function(x := tokens[7:8])
+        assert_equal(output, model(x).half().float())
+        output.sum().backward()
+        step(model[0].weight)
+        model.zero_grad()
+    with torch.no_grad():
+        assert_equal(function(x), model(x).half().float())
 
 
 def test_an_evaluation_before_the_backward_does_not_hide_the_step():

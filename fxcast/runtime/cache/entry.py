@@ -95,6 +95,13 @@ class Entry:
             and self.strides == weight.stride()
         )
 
+    def _is_sampled_on_host(self, weight: Tensor, use: Use) -> bool:
+        """Under "frozen" too while it trains with no optimizer, or it would seem never to move."""
+        return self.on_host and (
+            use.is_sampled
+            or (not self.has_optimizer and (use.trains(weight) or self.is_in_training()))
+        )
+
     def new_copy(self, weight: Tensor, use: Use) -> Copy:
         """Made before the cast, so that a write from another thread makes it stale."""
         version = memory.version(weight) if self.has_version else 0
@@ -102,7 +109,9 @@ class Entry:
         if self.probe.start and not self.copies:
             self.probe = sampling.Probe(weight)
         # Comparing a sample on a device waits for it, which a training step should never do.
-        takes_sample = use.is_sampled and (self.on_host or not use.trains(weight))
+        takes_sample = self._is_sampled_on_host(weight, use) or (
+            use.is_sampled and not use.trains(weight)
+        )
         return Copy(version, self.probe.sample() if takes_sample else None)
 
     def look_up(self, key: Hashable, weight: Tensor, use: Use) -> Tensor | str:
@@ -111,7 +120,7 @@ class Entry:
             return self.why_absent
         if self.has_version and copy.version != memory.version(weight):
             return self.drop_copies("it was written")
-        if use.is_sampled and self.on_host and self.probe.bits != copy.sample:
+        if self._is_sampled_on_host(weight, use) and self.probe.bits != copy.sample:
             return self.drop_copies(UNTRACKED)
         if (tensor := copy.revive(use.dtype) if copy.held is None else copy.held) is None:
             return "its copy was freed, since no backward needed it"
@@ -126,15 +135,15 @@ class Entry:
 
     def keep(self, key: Hashable, tensor: Tensor, weight: Tensor, use: Use) -> None:
         """Hold a copy's tensor if it will be read again. If not, a pending backward still may."""
-        # Only a sample shows an untracked write between two micro-batches.
-        can_be_checked = self.on_host or not use.is_sampled
+        # Only a sample shows an untracked write between two micro-batches, or a step by hand.
+        can_be_checked = self.on_host or (self.has_optimizer and not use.is_sampled)
         if not use.trains(weight) or (
             can_be_checked and self.demands[key].outlasts_this_read(weight)
         ):
             self.copies[key].hold(tensor)
         else:
             self.copies[key].held = None
-        if use.is_sampled and self.on_host and not self.has_optimizer and not self._unhook:
+        if self.on_host and not self.has_optimizer and not self._unhook:
             if self.copies[key].held is not None and self.is_in_training() and weight.requires_grad:
                 handle = weight.register_hook(unserializable_hook(self._on_gradient))
                 self._unhook = weakref.finalize(self, handle.remove)
