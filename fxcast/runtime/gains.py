@@ -136,6 +136,12 @@ def recurrence(result: Tensor, input: Tensor, is_sequence: bool) -> list[Tensor]
     return gains
 
 
+@_gain_in_any_dtype
+def sru(result: Tensor, cell: Tensor) -> list[Tensor]:
+    """With a half cell, the program itself is in half, and the result must stay so."""
+    return [_scalar(STRONG, result)] * (cell.dtype == torch.float32)
+
+
 @_gain
 def unknown(result: Tensor, operands: Any) -> list[Tensor]:
     """For an op that the user has put in half: its values are taken to bound its derivatives."""

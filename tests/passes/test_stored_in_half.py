@@ -57,3 +57,13 @@ def test_without_kernels_and_under_autocast_torch_runs_it():
     with torch.autocast("cpu"):
         compiled(model)(x)
     assert [row.kernel for row in fxcast.report().rows] == ["torch"] * 2
+
+
+@pytest.mark.parametrize("records", [True, False])
+def test_a_traced_sru_may_be_halved_after_transform(records):
+    model = net(lambda self, x: self.sru(x)[0], sru=fxcast.nn.SRU(16, 16, layer_norm=True))
+    x = torch.randn(5, 3, 16)
+    expected = model(x)
+    with torch.set_grad_enabled(records):
+        found = fxcast.transform(torch.fx.symbolic_trace(model)).half()(x.half())
+    assert found.dtype == torch.float16 and error(found, expected) < 3e-3
