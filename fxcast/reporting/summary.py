@@ -109,6 +109,12 @@ class Report:
         self._faster = {x.faster_dtype: None for x in records if x.faster_dtype}
         self.notes = list(dict.fromkeys([*self._gaps(give_ups), *self._notes(records)]))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """An older pickle lacks these."""
+        self.gradients_scaled, self._has_run, self._distinct = None, False, state["rows"]
+        self._models, self._faster = [], {}
+        vars(self).update(state)
+
     def _gaps(self, give_ups: Collection[GiveUp]) -> Iterable[str]:
         if not self.graphs and not self.rows:
             yield _NO_GRAPH

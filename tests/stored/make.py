@@ -61,6 +61,7 @@ def main(folder):
     for name, module in modules.items():
         torch.save(module, folder / f"{name}.pt")
     torch.save(policy(), folder / "policy.pt")
+    torch.save(fxcast.report(modules["float16"]), folder / "report.pt")
 
     program = torch.export.export(modules["float16"], (input,))
     for node in program.graph.nodes:

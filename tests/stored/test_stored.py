@@ -65,6 +65,10 @@ def test_a_stored_policy_is_equal_to_a_new_one():
     assert fxcast.explain(torch.nn.Linear(2, 2), torch.ones(2), policy=load("policy")).rows
 
 
+def test_a_stored_report_prints():
+    assert "lstm" in str(load("report")) and "lstm" in load("report")._repr_html_()
+
+
 def test_a_pickle_loads_with_no_import_of_fxcast():
     module = f"torch.load({str(FOLDER / 'float16.pt')!r}, weights_only=False)"
     subprocess.run(
