@@ -62,6 +62,18 @@ def dynamo_source(node: torch.fx.Node) -> str:
     return name() if callable(name) else name
 
 
+def is_model_state(node: torch.fx.Node) -> bool:
+    """Whether an input is read from `self` or from any module, even if that is an argument."""
+    if node.op == "get_attr" or dynamo_source(node).startswith("L['self']"):
+        return True
+    source = getattr(node, "_dynamo_source", None)
+    while isinstance(source, torch._guards.ChainedSource):
+        if isinstance(source, torch._dynamo.source.NNModuleSource):
+            return True
+        source = source.base
+    return False
+
+
 def mark_sourceless(placeholder: torch.fx.Node) -> None:
     """Tell AOTAutograd that an input comes from no variable that Dynamo could guard."""
     placeholder._dynamo_source = None  # type: ignore[attr-defined]

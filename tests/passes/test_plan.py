@@ -9,6 +9,7 @@ from tests.programs import (
     assert_same_program,
     compiled,
     dtypes,
+    error,
     exported,
     net,
     report_of,
@@ -75,6 +76,10 @@ def large_fill_into_a_product(self, x):
     return self.fc(self.fc(x).masked_fill(x > 0, 1e6).t().t())
 
 
+def large_fill_through_two_products(self, x):
+    return self.fc(self.fc(self.fc(x).masked_fill(x > 0, 1e7)) + x)
+
+
 def tiny_clamp(self, x):
     return self.fc(self.fc(x).relu().clamp(min=1e-12).sign())
 
@@ -107,7 +112,8 @@ def mask_added_by_the_product(self, x):
 @pytest.mark.parametrize(
     "forward",
     [
-        *(large_fill, large_fill_into_a_product, tiny_clamp, tiny_scale, large_buffer),
+        *(large_fill, large_fill_into_a_product, large_fill_through_two_products),
+        *(tiny_clamp, tiny_scale, large_buffer),
         *(square_of_a_few_hundred, probability_near_one, mask_added_by_the_product),
     ],
 )
@@ -212,6 +218,13 @@ def test_number_that_changes_between_calls_may_leave_half_range():
     wrapped, x = compiled(model), rows()
     for top in (1.0, 2.0, 1e9):
         torch.testing.assert_close(wrapped(x, top), model(x, top), atol=3e-3, rtol=0)
+
+
+def test_a_large_attribute_is_seen_from_a_function_around_its_model():
+    model, x = net(large_buffer), rows()
+    model.huge = rows(16) * 1e6
+    assert error(compiled(lambda x: model(x))(x), model(x)) < 1e-3
+    assert error(compiled(lambda given, x: given(x))(model, x), model(x)) < 1e-3
 
 
 def test_type_as_takes_no_range_from_its_argument():
