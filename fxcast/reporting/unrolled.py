@@ -69,6 +69,14 @@ class Reason(enum.Enum):
         "one of its results shares memory with a tensor that is written or hooked later",
         "Clone the result",
     )
+    OWN_TENSOR = (
+        "a state, or a tensor that a step has made, is indexed by the step's number and written",
+        "Use torch.where with a mask of the step's place, or write into one tensor from outside",
+    )
+    FLOAT = (
+        "a float that its steps change is read afterwards",
+        "Keep that number in a tensor",
+    )
     TENSOR = (
         "it depends on a tensor's identity, hooks, subclass or values",
         "Keep the steps to plain tensors and ops whose shapes are known",

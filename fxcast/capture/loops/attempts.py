@@ -63,7 +63,7 @@ def _users_line(site: Site) -> str:
     while tx.parent and is_library_file(tx.f_code.co_filename):
         tx = tx.parent
     if (file := tx.f_code.co_filename) != site.code.co_filename:
-        return f"{file}:{tx.lineno}"
+        return "" if is_library_file(file) else f"{file}:{tx.lineno}"
     return "" if tx.lineno == site.line else f"line {tx.lineno}"
 
 
@@ -117,6 +117,10 @@ class _Watched(NamedTuple):
     tensor: Tensor
     version: int
     site: Site
+    reason: Reason
+
+    def misfit(self) -> Misfit:
+        return Misfit(self.site, self.reason)
 
 
 class _Pending(NamedTuple):
@@ -142,24 +146,24 @@ class Attempt:
         self._checked: set[Node] = set()
         self._pending: list[_Pending] = []
 
-    def watch(self, tensor: Tensor, site: Site) -> None:
+    def watch(self, tensor: Tensor, site: Site, reason: Reason = Reason.ALIAS) -> None:
         """From now on, a write to `tensor` would not be seen wherever eager code sees it."""
         self._check_new_nodes()
-        self._watched.append(_Watched(tensor, memory.version(tensor), site))
+        self._watched.append(_Watched(tensor, memory.version(tensor), site, reason))
 
     def check_unwatched(self, tensor: Tensor) -> None:
         for watched in self._watched:
             if watched.tensor is tensor:
-                raise Misfit(watched.site, Reason.ALIAS)
+                raise watched.misfit()
 
-    def _site_watching(self, tensor: Tensor) -> Site | None:
+    def _watch_on(self, tensor: Tensor) -> _Watched | None:
         storage = memory.storage_id(tensor)
-        return next((x.site for x in self._watched if memory.storage_id(x.tensor) == storage), None)
+        return next((x for x in self._watched if memory.storage_id(x.tensor) == storage), None)
 
     def check_identity_test(self, left: Tensor, right: Tensor) -> None:
         """Two copies may stand for what is one tensor in eager code."""
-        if left is not right and self._site_watching(left) and (site := self._site_watching(right)):
-            raise Misfit(site, Reason.TENSOR)
+        if left is not right and self._watch_on(left) and (watched := self._watch_on(right)):
+            raise Misfit(watched.site, Reason.TENSOR)
 
     def _check_new_nodes(self) -> None:
         """No version shows `detach_`, or a write through `data`."""
@@ -170,8 +174,8 @@ class Attempt:
                 self._checked.add(node)
                 if self._watched and (effects.is_in_place(node) or "out" in node.kwargs):
                     written = list(map(nodes.value, effects.written_operands(node)))
-                    for site in filter(None, map(self._site_watching, nodes.tensors_in(written))):
-                        raise Misfit(site, Reason.ALIAS)
+                    for watched in filter(None, map(self._watch_on, nodes.tensors_in(written))):
+                        raise watched.misfit()
 
     def note(self, note: Unrolled, extent: range | None = None) -> None:
         """For the report, unless the frame leaves `extent` before it has made a tensor."""
@@ -181,9 +185,9 @@ class Attempt:
         )
 
     def before_instruction(self, tx: Any) -> None:
-        for tensor, version, site in self._watched:
-            if memory.version(tensor) != version:
-                raise Misfit(site, Reason.ALIAS)
+        for watched in self._watched:
+            if memory.version(watched.tensor) != watched.version:
+                raise watched.misfit()
         if self._watched:
             self._check_new_nodes()
         if self._pending:

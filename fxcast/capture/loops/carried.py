@@ -43,12 +43,12 @@ class _Lost(Symbolic):
 
     kind = object
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, reason: Reason = Reason.SIDE_EFFECT) -> None:
         super().__init__()
-        self.body = body
+        self.body, self._reason = body, reason
 
     def misfit(self) -> Misfit:
-        return self.body.misfit(Reason.SIDE_EFFECT, Remedy.LAST_APART)
+        return self.body.misfit(self._reason, Remedy.LAST_APART)
 
 
 @dataclasses.dataclass(eq=False)
@@ -229,7 +229,7 @@ class Carried:
             return lambda: Outputs(body.site, parts())
         if symbolic(entered, Running):
             entered.advance_to(after)
-            return lambda: _Lost(body)
+            return lambda: _Lost(body, Reason.FLOAT)
         if dynamo.is_tensor(entered):
             return self._carry_tensor(entered, after, is_kept)
         branch, other = trees.branch_of(entered), trees.branch_of(after)

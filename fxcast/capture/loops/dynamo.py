@@ -201,7 +201,7 @@ def is_plain_tensor(variable: Variable) -> bool:
     tensor = fake(variable)
     return (
         type(tensor) is torch._subclasses.FakeTensor
-        and variable.python_type() in (Tensor, torch.nn.Parameter)
+        and variable.python_type() in (Tensor, torch.nn.Parameter, torch.nn.Buffer)
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and all(map(is_expressible, tensor.shape))

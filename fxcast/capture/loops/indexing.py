@@ -158,7 +158,7 @@ def _copy_of_row(rows: _Rows) -> Variable:
     row = emit(operator.getitem, rows.whole, key)
     rows.index.body.copied_views.append(dynamo.fake(row))
     for tensor in (whole, dynamo.fake(row)):
-        attempts.current().watch(tensor, rows.index.body.site)
+        attempts.current().watch(tensor, rows.index.body.site, Reason.OWN_TENSOR)
     return row if rows.width else emit("squeeze", row, rows.dim)
 
 

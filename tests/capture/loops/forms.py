@@ -59,6 +59,14 @@ def index_that_wraps_around(cell, x):
 
 
 @into(FORMS)
+def schedule_in_a_buffer(cell, x):
+    h = x.new_zeros(3, 4)
+    for t in range(len(x)):
+        h = cell.schedule[t] * cell(x[t], h)
+    return h
+
+
+@into(FORMS)
 def any_dimension(cell, x):
     y, z, h = x.transpose(0, 1), x.permute(1, 2, 0), x[0]
     for t in range(y.shape[1]):

@@ -11,6 +11,7 @@ from tests.capture.loops.helpers import Cell, Lowered, check
 def _model():
     cell = Cell()
     cell.h, cell.indexed = torch.zeros(3, 4, dtype=torch.float64), Indexed()
+    cell.schedule = nn.Buffer(torch.rand(20, dtype=torch.float64))
     return cell
 
 

@@ -205,6 +205,24 @@ def asks_whether_the_state_is_the_first(cell, x):
     return h
 
 
+@into(MISFITS, reason=Reason.OWN_TENSOR)
+def fills_in_a_copy(cell, x):
+    filled = torch.zeros_like(x)
+    for t in range(len(x)):
+        filled = filled.clone()
+        filled[t] = cell(x[t], filled.sum(0))
+    return filled
+
+
+@into(MISFITS, reason=Reason.FLOAT)
+def reads_its_last_discount(cell, x):
+    h, discount = x.new_zeros(3, 4), 1.0
+    for step in x:
+        h = discount * cell(step, h)
+        discount *= 0.9
+    return discount * h
+
+
 def _model():
     cell = Cell()
     cell.norm, cell.layers = nn.BatchNorm1d(4), nn.ModuleList(Cell() for _ in range(5))
