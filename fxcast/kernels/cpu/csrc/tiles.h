@@ -101,37 +101,49 @@ constexpr Index tile_width(Index rows) {
 // in turn. More panels would be more streams to load.
 constexpr Index tile_parts(Index rows) { return kIsWide && rows == 1 ? 4 : 1; }
 
+FXCAST_INLINE Upcoming::Run take(Upcoming* upcoming, Index steps) {
+  return upcoming ? upcoming->take(steps) : Upcoming::Run{};
+}
+
+// For steps that are too short to take another instruction.
+FXCAST_INLINE void prefetch_at_once(Upcoming* upcoming, Index steps) {
+  for (Upcoming::Run run; (run = take(upcoming, steps)).steps; steps -= run.steps)
+    prefetch(run.data, run.steps * Upcoming::kStepBytes);
+}
+
+template <Index Parts, class Body>
+FXCAST_INLINE void for_steps_in_turn(Index steps, Body body) {
+  Index step = 0;
+  for (; step + Parts <= steps; step += Parts) {
+    FXCAST_UNROLL
+    for (Index part = 0; part < Parts; ++part) body(step + part, part);
+  }
+  for (; step < steps; ++step) body(step, 0);
+}
+
+template <class Body>
+FXCAST_INLINE void for_steps_prefetching(Index steps, Upcoming* upcoming, Body body) {
+  for (Index step = 0; step < steps;) {
+    // With nothing left to ask for, one line over and over costs less than a second loop.
+    const Upcoming::Run run = take(upcoming, steps - step);
+    const char* next = run.steps ? run.data : reinterpret_cast<const char*>(&kElementSizes);
+    const Index end = run.steps ? step + run.steps : steps;
+    const Index advance = run.steps ? Upcoming::kStepBytes : 0;
+    for (; step < end; ++step, next += advance) __builtin_prefetch(next), body(step, 0);
+  }
+}
+
 // Calls `body(step, part)` for each step of a tile, and asks for as much of `upcoming`. One row is
 // bound by its loads, and has none to spare.
 template <Index Height, class Body>
 FXCAST_INLINE void for_steps(Index steps, Upcoming* upcoming, Body body) {
-  auto take = [&](Index done) { return upcoming ? upcoming->take(steps - done) : Upcoming::Run{}; };
   if constexpr (!kIsWide) {
-    // These steps are too short to take another instruction.
-    for (Index done = 0; Height > 1;) {
-      const Upcoming::Run run = take(done);
-      if (run.steps == 0) break;
-      prefetch(run.data, run.steps * Upcoming::kStepBytes);
-      done += run.steps;
-    }
+    if (Height > 1) prefetch_at_once(upcoming, steps);
     _Pragma("GCC unroll 4") for (Index step = 0; step < steps; ++step) body(step, 0);
   } else if constexpr (Height == 1) {
-    constexpr Index kParts = tile_parts(Height);
-    Index step = 0;
-    for (; step + kParts <= steps; step += kParts) {
-      FXCAST_UNROLL
-      for (Index part = 0; part < kParts; ++part) body(step + part, part);
-    }
-    for (; step < steps; ++step) body(step, 0);
+    for_steps_in_turn<tile_parts(Height)>(steps, body);
   } else {
-    for (Index step = 0; step < steps;) {
-      // With nothing left to ask for, one line over and over costs less than a second loop.
-      const Upcoming::Run run = take(step);
-      const char* next = run.steps ? run.data : reinterpret_cast<const char*>(&kElementSizes);
-      const Index end = run.steps ? step + run.steps : steps;
-      const Index advance = run.steps ? Upcoming::kStepBytes : 0;
-      for (; step < end; ++step, next += advance) __builtin_prefetch(next), body(step, 0);
-    }
+    for_steps_prefetching(steps, upcoming, body);
   }
 }
 
