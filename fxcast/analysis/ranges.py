@@ -21,8 +21,6 @@ _STORE_CONSTANTS = lists.ops("""
 _KEEP_MAGNITUDE = (
     _STORE_CONSTANTS | lists.VIEWS | lists.ops("cat clone float repeat stack to tril triu")
 )
-# Attention's mask does not reach its result, and a cell's gates are bounded.
-_KEEP_HUGE = _KEEP_MAGNITUDE | (lists.PRODUCTS - lists.ATTENTION - lists.RECURRENT)
 
 
 def _numbers(node: Node) -> list[float]:
@@ -80,7 +78,7 @@ def out_of_range(graph: Graph, facts: Facts) -> set[Node]:
             is_huge = _holds_huge_value(facts.tensors[node], dtype)
         else:
             is_huge = name in _STORE_CONSTANTS and any(_overflows(x, dtype) for x in _factors(node))
-        if is_huge or (name in _KEEP_HUGE and not huge.isdisjoint(sources)):
+        if is_huge or (name in _KEEP_MAGNITUDE and not huge.isdisjoint(sources)):
             huge_groups.add(facts.effects.group(node))
         if huge_groups and facts.effects.group(node) in huge_groups:
             if nodes.may_be_floating(node):
@@ -92,6 +90,15 @@ def out_of_range(graph: Graph, facts: Facts) -> set[Node]:
         ):
             tiny.add(node)
     return huge | tiny
+
+
+def _is_model_state(node: Node) -> bool:
+    source = fx_graphs.dynamo_source(node)
+    return (
+        node.op == "get_attr"
+        or source.startswith("L['self']")
+        or any(table in source for table in ("._buffers[", "._modules["))
+    )
 
 
 def find_fixed(graph: Graph, facts: Facts) -> None:
@@ -107,7 +114,7 @@ def find_fixed(graph: Graph, facts: Facts) -> None:
             is_weight = nodes.is_parameter(node, facts.tensors) or (
                 tensor is not None and tensor.requires_grad
             )
-            is_argument = not fx_graphs.is_model_state(node) and nodes.may_be_floating(node)
+            is_argument = not _is_model_state(node) and nodes.may_be_floating(node)
             varies = (is_weight or is_argument) and node not in facts.fixed
         if varies:
             varying.update(map(effects.group, [node, *effects.written_by(node)]))

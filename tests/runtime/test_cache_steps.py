@@ -71,6 +71,17 @@ def test_a_frozen_cache_follows_training_with_no_optimizer(route, is_on_host, st
         assert_equal(function(x), model(x).half().float())
 
 
+def test_a_frozen_cache_trains_on_the_copy_of_an_evaluation():
+    model, tokens = one_hot_layer()
+    function = transformed(model, weight_cache="frozen")
+    for _ in range(3):
+        with torch.no_grad():
+            model[0].weight += 1
+            function(tokens[:1])
+        function(tokens[:1]).sum().backward()
+    assert cache.statistics().misses == 3
+
+
 def test_an_evaluation_before_the_backward_does_not_hide_the_step():
     model, tokens = one_hot_layer()
     function, x = compiled(model), tokens[1:2]

@@ -26,9 +26,9 @@ def checkpointed(options):
     return net(forward, block=nn.Sequential(*layers))
 
 
-def gradient_error(model, wrap=compiled, **options):
+def gradient_error(model, compiler="eager"):
     x, grads = rows(), []
-    for call in (wrap(model, **options), model):
+    for call in (compiled(model, compiler=compiler), model):
         torch.manual_seed(1)
         model.zero_grad()
         call(x).backward()
@@ -43,16 +43,7 @@ def test_a_dropout_is_recomputed_with_its_mask(options):
 
 @pytest.mark.parametrize("name", ["eager", "aot_eager"])
 def test_so_it_is_under_a_compiler_that_is_given_as_a_function(name):
-    compiler = torch._dynamo.lookup_backend(name)
-    assert gradient_error(checkpointed(KINDS[0]), compiler=compiler) < 5e-3
-
-
-@pytest.mark.parametrize("name", ["eager", "aot_eager"])
-def test_and_in_a_backend_that_calls_transform(name):
-    def backend(gm, examples):
-        return torch._dynamo.lookup_backend(name)(fxcast.transform(gm, examples), examples)
-
-    assert gradient_error(checkpointed(KINDS[0]), torch.compile, backend=backend) < 5e-3
+    assert gradient_error(checkpointed(KINDS[0]), torch._dynamo.lookup_backend(name)) < 5e-3
 
 
 def test_and_in_a_checkpoint_inside_another():

@@ -95,12 +95,9 @@ class Entry:
             and self.strides == weight.stride()
         )
 
-    def _is_sampled_on_host(self, weight: Tensor, use: Use) -> bool:
-        """Under "frozen" too while it trains with no optimizer, or it would seem never to move."""
-        return self.on_host and (
-            use.is_sampled
-            or (not self.has_optimizer and (use.trains(weight) or self.is_in_training()))
-        )
+    def _may_be_stepped_by_hand(self, weight: Tensor, use: Use) -> bool:
+        """Then even "frozen" compares its sample, or the weight would seem never to move."""
+        return not self.has_optimizer and (bool(self.demands) or use.trains(weight))
 
     def new_copy(self, weight: Tensor, use: Use) -> Copy:
         """Made before the cast, so that a write from another thread makes it stale."""
@@ -109,9 +106,7 @@ class Entry:
         if self.probe.start and not self.copies:
             self.probe = sampling.Probe(weight)
         # Comparing a sample on a device waits for it, which a training step should never do.
-        takes_sample = self._is_sampled_on_host(weight, use) or (
-            use.is_sampled and not use.trains(weight)
-        )
+        takes_sample = self.on_host or (use.is_sampled and not use.trains(weight))
         return Copy(version, self.probe.sample() if takes_sample else None)
 
     def look_up(self, key: Hashable, weight: Tensor, use: Use) -> Tensor | str:
@@ -120,8 +115,9 @@ class Entry:
             return self.why_absent
         if self.has_version and copy.version != memory.version(weight):
             return self.drop_copies("it was written")
-        if self._is_sampled_on_host(weight, use) and self.probe.bits != copy.sample:
-            return self.drop_copies(UNTRACKED)
+        if self.on_host and (use.is_sampled or self._may_be_stepped_by_hand(weight, use)):
+            if self.probe.bits != copy.sample:
+                return self.drop_copies(UNTRACKED)
         if (tensor := copy.revive(use.dtype) if copy.held is None else copy.held) is None:
             return "its copy was freed, since no backward needed it"
         if copy.held is not None and memory.version(tensor) != copy.held_version:
@@ -165,7 +161,7 @@ class Entry:
     def _move_probe(self, probe: sampling.Probe) -> None:
         # The old samples are compared last, so that another thread's write cannot slip between.
         sample = probe.sample()
-        sampled = [copy for copy in self.copies.values() if copy.sample is not None]
+        sampled = list(self.copies.values())
         if any(self.probe.bits != copy.sample for copy in sampled):
             self.drop_copies(UNTRACKED)
         self.probe = probe
