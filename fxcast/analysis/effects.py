@@ -61,7 +61,7 @@ def _is_seeded(name: str) -> bool:
 
 def has_function_transform(graph: Graph) -> bool:
     """Whether `torch.func` or forward-mode autograd starts in a graph, and wraps its tensors."""
-    return any(inside_function_transforms(graph))
+    return next(inside_function_transforms(graph), None) is not None
 
 
 def inside_function_transforms(graph: Graph) -> Iterator[Node]:

@@ -21,6 +21,7 @@ _STORE_CONSTANTS = lists.ops("""
 _KEEP_MAGNITUDE = (
     _STORE_CONSTANTS | lists.VIEWS | lists.ops("cat clone float repeat stack to tril triu")
 )
+_KEEP_HUGE = _KEEP_MAGNITUDE | (lists.PRODUCTS - lists.RECURRENT)
 
 
 def _numbers(node: Node) -> list[float]:
@@ -67,18 +68,23 @@ def _factors(node: Node) -> list[float]:
     return [1 / number if divides else number for number in _numbers(node)]
 
 
+def _sources_of_magnitude(node: Node) -> list[Node]:
+    if op_name(node) in lists.ATTENTION:
+        return nodes.nodes_in(nodes.argument(node, 2, "value"))
+    return nodes.value_operands(node)[: 1 if op_name(node) == "div" else None]
+
+
 def out_of_range(graph: Graph, facts: Facts) -> set[Node]:
     """Values that a constant has put outside half's range, such as an additive mask of -1e9."""
     dtype, huge, tiny = facts.policy.dtype, set[Node](), set[Node]()
     huge_groups: set[Hashable] = set()
     for node in graph.nodes:
-        name = op_name(node)
-        sources = nodes.value_operands(node)[: 1 if name == "div" else None]
-        if node in facts.fixed and node in facts.tensors:
+        name, sources = op_name(node), _sources_of_magnitude(node)
+        if node in facts.tensors and (node in facts.fixed or fx_graphs.is_from_a_module(node)):
             is_huge = _holds_huge_value(facts.tensors[node], dtype)
         else:
             is_huge = name in _STORE_CONSTANTS and any(_overflows(x, dtype) for x in _factors(node))
-        if is_huge or (name in _KEEP_MAGNITUDE and not huge.isdisjoint(sources)):
+        if is_huge or (name in _KEEP_HUGE and not huge.isdisjoint(sources)):
             huge_groups.add(facts.effects.group(node))
         if huge_groups and facts.effects.group(node) in huge_groups:
             if nodes.may_be_floating(node):

@@ -189,10 +189,13 @@ class _Search:
         stored = self._stores.get(self._facts.effects.group(node), [])
         return [step._replace(node=x) for x in (*sources, *stored)]
 
-    def _keep_likelihoods(self, node: Node) -> None:
-        """What is made to sum to one, and comes from no layer, may have been far too small."""
-        if op_name(node) in lists.MATMULS and not self.is_layer(node):
-            self.found.setdefault(node, Use.RANGE)
+    def _is_transition(self, node: Node) -> bool:
+        """A product with a lone matrix that is no layer's, as in a Markov chain."""
+        ranks = (
+            getattr(self._facts.tensors.get(x, nodes.value(x)), "ndim", None)
+            for x in node.all_input_nodes
+        )
+        return op_name(node) in lists.MATMULS and 2 in ranks and not self.is_layer(node)
 
     def back_from(self, consumer: Node, starts: list[Node], use: Use) -> None:
         normalises = any(op_name(x) in _DIVISIONS for x in (consumer, *consumer.users))
@@ -203,7 +206,8 @@ class _Search:
             # A value that is divided by its own size is normalised.
             is_own_size = (step.has_sum or step.has_power) and step.node in numerators
             if is_own_size and not step.has_power:
-                self._keep_likelihoods(_uncopied(step.node))
+                # Likelihoods may be far too small before they are made to sum to one.
+                self.found |= dict.fromkeys(filter(self._is_transition, numerators), Use.RANGE)
             if step not in seen and not is_own_size and not (normalises and step.has_norm):
                 seen.add(step)
                 waiting += self._before(step, use) if _is_inexact(step.node) else []

@@ -62,10 +62,8 @@ def dynamo_source(node: torch.fx.Node) -> str:
     return name() if callable(name) else name
 
 
-def is_model_state(node: torch.fx.Node) -> bool:
-    """Whether an input is read from `self` or from any module, even if that is an argument."""
-    if node.op == "get_attr" or dynamo_source(node).startswith("L['self']"):
-        return True
+def is_from_a_module(node: torch.fx.Node) -> bool:
+    """Whether Dynamo read a placeholder from any module, even one that is an argument."""
     source = getattr(node, "_dynamo_source", None)
     while isinstance(source, torch._guards.ChainedSource):
         if isinstance(source, torch._dynamo.source.NNModuleSource):

@@ -61,6 +61,7 @@ SENSITIVE = {
         lambda self, x: torch.complex(x @ self.fc.weight, x).abs().log(),
         lambda self, x: x / (self.fc(x) + 9),
         lambda self, x: sum_to_one((x[:, :8] - 20).exp() @ self.filters),
+        lambda self, x: sum_to_one((x[:, :8].exp() @ self.filters) * x[:, :3].exp()),
         lambda self, x: (F.conv1d(x[:, None], self.basis).square().mT @ self.filters).log(),
     ],
     Use.COORDINATES: [
@@ -103,6 +104,7 @@ HARMLESS = [
     lambda self, x: layer_norm(x[:, :8] @ self.filters),
     lambda self, x: sum_to_one(self.fc(x).abs()),
     lambda self, x: sum_to_one(self.fc(x).relu() + 1),
+    lambda self, x: sum_to_one((y := x.sigmoid()[None]) @ y.mT),
     lambda self, x: x / self.fc(x).norm(dim=-1, keepdim=True),
     lambda self, x: self.fc(x).norm(dim=-1).log(),
     lambda self, x: self.fc(x).softmax(-1).log(),

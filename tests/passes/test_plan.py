@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fxcast
 from tests.programs import (
     EVERY_TRACER,
     HALVES,
@@ -80,6 +81,11 @@ def large_fill_through_two_products(self, x):
     return self.fc(self.fc(self.fc(x).masked_fill(x > 0, 1e7)) + x)
 
 
+def large_fill_through_attention(self, x):
+    h = self.fc(x)[None]
+    return self.fc(F.scaled_dot_product_attention(h, h, h.masked_fill(x > 0, 1e7)))
+
+
 def tiny_clamp(self, x):
     return self.fc(self.fc(x).relu().clamp(min=1e-12).sign())
 
@@ -113,7 +119,7 @@ def mask_added_by_the_product(self, x):
     "forward",
     [
         *(large_fill, large_fill_into_a_product, large_fill_through_two_products),
-        *(tiny_clamp, tiny_scale, large_buffer),
+        *(large_fill_through_attention, tiny_clamp, tiny_scale, large_buffer),
         *(square_of_a_few_hundred, probability_near_one, mask_added_by_the_product),
     ],
 )
@@ -225,6 +231,13 @@ def test_a_large_attribute_is_seen_from_a_function_around_its_model():
     model.huge = rows(16) * 1e6
     assert error(compiled(lambda x: model(x))(x), model(x)) < 1e-3
     assert error(compiled(lambda given, x: given(x))(model, x), model(x)) < 1e-3
+
+
+def test_an_activation_that_a_module_has_kept_is_no_constant():
+    model = net(large_buffer)
+    model.features = rows()
+    compiled(lambda: model.features @ model.features.T)()
+    assert fxcast.report().half_flops_share == 1
 
 
 def test_type_as_takes_no_range_from_its_argument():
