@@ -49,7 +49,7 @@ from fxcast.policy import Policy, PolicyOrPath, auto, names, resolve
 from fxcast.reporting import coverage, unrolled
 from fxcast.reporting.records import GraphRecord, Row, attach_record, record_of
 from fxcast.runtime.frozen import FrozenWeight
-from fxcast.torch_internals import checkpoints, fx_graphs
+from fxcast.torch_internals import fx_graphs
 
 _log = logging.getLogger(__name__)
 
@@ -115,7 +115,6 @@ def transform(
         return result
     examples = [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs or ()
     result = rewrite(gm, examples, chosen, Target.MODULE, Scopes(gm))
-    checkpoints.replay_draws(result)
     attach_record(result, result.meta["fxcast_record"])
     coverage.warn_of_unmatched(result.meta["fxcast_record"].unmatched_rules, result)
     return result
