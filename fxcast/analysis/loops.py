@@ -98,6 +98,17 @@ def obstacle_to(loop: Loop) -> str:
     return ""
 
 
+def has_sparse_gradient(loop: Loop) -> bool:
+    """A scan adds each step's gradient to a dense total."""
+    graphs = (x.graph for x in loop.step.modules() if isinstance(x, GraphModule))
+    return any(
+        nodes.option(node, "sparse") is True or nodes.option(node, "sparse_grad") is True
+        for graph in graphs
+        for node in graph.nodes
+        if getattr(nodes.value(node), "requires_grad", False)
+    )
+
+
 def mark_as_spanning_steps(node: Node) -> None:
     node.meta[_SPANS_STEPS] = True
 

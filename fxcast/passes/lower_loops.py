@@ -17,9 +17,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from fxcast.analysis import autocast, half_regions, nodes
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.kernel_choice import matrix_product
-from fxcast.analysis.loops import Group, Loop, is_loop, obstacle_to
+from fxcast.analysis.loops import Group, Loop, has_sparse_gradient, is_loop, obstacle_to
 from fxcast.analysis.nodes import op_name, value
-from fxcast.errors import summary
+from fxcast.errors import summary, warn
 from fxcast.ops import scan
 from fxcast.ops.scan.joint import Body, Product, stand_in
 from fxcast.ops.scan.step import LAYER, Settings, Step
@@ -133,6 +133,14 @@ def _lower(loop: Loop, regions: Sequence[Region], settings: Settings) -> str:
     """Why the loop stays as it is, if it does."""
     if obstacle := obstacle_to(loop):
         return obstacle
+    if has_sparse_gradient(loop):
+        if settings.inductor is None:
+            return "a gradient in its step is sparse"
+        warn(
+            f"The loop at {nodes.source(loop.node)[0]} gives a dense gradient where eager code "
+            "gives a sparse one, because Inductor cannot add sparse gradients. For SparseAdam, "
+            'move the lookup out of the loop, or use compiler="aot_eager".'
+        )
     try:
         _fix_floats(loop.step)
         take_half_rows(loop)

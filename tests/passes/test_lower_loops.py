@@ -330,3 +330,28 @@ def test_the_disk_cache_tells_steps_apart_and_needs_no_step_of_an_earlier_proces
         return counters["aot_autograd"]["autograd_cache_hit"] - before
 
     assert [cache_hits(slope) for slope in (0.25, 0.5, 0.25)][-1] == 1
+
+
+def looks_up_its_own_output(self, h, x):
+    return (h := self.fc(self.table(h.argmax(-1)) + x)), h
+
+
+def gathers_sparsely(self, h, x):
+    return (h := self.fc(self.table.weight.gather(0, (h > 0).long(), sparse_grad=True) + x)), h
+
+
+@pytest.mark.parametrize("step", [looks_up_its_own_output, gathers_sparsely])
+def test_a_sparse_gradient_stays_sparse(step):
+    model, x = looping(step, table=nn.Embedding(16, 16, sparse=True)), steps()
+    runs = functionalized(model, blacklist=["linear"]), model
+    found, expected = (torch.autograd.grad(run(x)[0].sum(), model.table.weight)[0] for run in runs)
+    assert found.is_sparse
+    torch.testing.assert_close(found.to_dense(), expected.to_dense())
+
+
+@pytest.mark.slow
+def test_under_inductor_it_is_dense_with_a_warning():
+    model = looping(looks_up_its_own_output, table=nn.Embedding(16, 16, sparse=True))
+    with pytest.warns(UserWarning, match="dense gradient"):
+        inductor(model)(steps())[0].sum().backward()
+    assert not model.table.weight.grad.is_sparse
