@@ -7,6 +7,8 @@ from fxcast.formats import Flat, WeightFormat
 
 NOT_FLOAT32 = "not float32"
 """The reason of an op that keeps a dtype which the program gave it."""
+ROUNDED = "torch float32, rounded"
+"""The kernel that widens rounded operands, as fxcast's own ops do under `torch.func`."""
 
 
 class Rewrite(enum.Enum):

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxcast.analysis import nodes, recurrences
 from fxcast.analysis.autocast import Region
-from fxcast.analysis.decision import Kernel, Rewrite
+from fxcast.analysis.decision import ROUNDED, Kernel, Rewrite
 from fxcast.analysis.facts import Facts, Target
 from fxcast.analysis.nodes import op_name, value
 from fxcast.cells.call import Call
@@ -99,7 +99,7 @@ def _for_product(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
     if not is_ours and facts.target is not Target.MODULE:
         return Kernel()
     if product is None:
-        return Kernel("torch float32, rounded" if is_slow else "torch", rewrite=Rewrite.EMULATED)
+        return Kernel(ROUNDED if is_slow else "torch", rewrite=Rewrite.EMULATED)
     is_transposed = op_name(node) == "linear"
     shape = _shape(product[1], facts)[:: -1 if is_transposed else 1]
     layer = linear.label(*shape) if len(shape) == 2 else ""

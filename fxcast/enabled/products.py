@@ -17,11 +17,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxcast import pipeline
 from fxcast.analysis.autocast import Region
+from fxcast.analysis.decision import ROUNDED
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.policy import Policy, lists, names, rules
 from fxcast.reporting.records import GraphRecord, uncompiled_products
-from fxcast.torch_internals import fakes, memory, modes
+from fxcast.torch_internals import dispatcher, fakes, memory, modes
 
 Function = Callable[..., Any]
 
@@ -113,6 +114,13 @@ def as_uncompiled(record: GraphRecord, reason: str = "{}; not compiled") -> Grap
     return dataclasses.replace(record, rows=rows, is_graph=False)
 
 
+def _under_function_transform(record: GraphRecord) -> GraphRecord:
+    """There fxcast's ops run on their references, and no gradient is scaled."""
+    rows = [x._replace(kernel=ROUNDED, family="") if x.family else x for x in record.rows]
+    is_scaled = None if record.scales_gradients is None else False
+    return dataclasses.replace(record, rows=rows, scales_gradients=is_scaled)
+
+
 def _reference(module: nn.Module | None) -> Callable[[], nn.Module | None]:
     return type(None) if module is None else weakref.ref(module)
 
@@ -141,5 +149,9 @@ class Product:
                 )
             self._record = as_uncompiled(half.meta["fxcast_record"])
             self._run = half.forward
-        uncompiled_products[self.place] = self._record
+        uncompiled_products[self.place] = (
+            _under_function_transform(self._record)
+            if dispatcher.in_function_transform()
+            else self._record
+        )
         return self._run(*operands)

@@ -20,8 +20,8 @@ from fxcast.analysis import (
     recurrences,
     selectors,
 )
-from fxcast.analysis.decision import NOT_FLOAT32, Decision
-from fxcast.analysis.effects import Effects
+from fxcast.analysis.decision import NOT_FLOAT32, ROUNDED, Decision, Kernel
+from fxcast.analysis.effects import Effects, inside_function_transforms
 from fxcast.analysis.facts import Target
 from fxcast.analysis.kernel_choice import (
     choose_kernel,
@@ -297,9 +297,13 @@ def plan(graph: Graph, context: Context) -> None:
         context.plan[node] = planner.decide(node)
     _settle_followers(context.plan)
     _note_unlisted_layers(context)
+    transformed = set(inside_function_transforms(graph))
     for node in context.walk(x for x in context.plan if op_name(x) in lists.PRODUCTS):
         decision, device = context.plan[node], context.device_of(node)
-        context.plan[node] = decision._replace(kernel=choose_kernel(node, decision.half, context))
+        kernel = choose_kernel(node, decision.half, context)
+        if node in transformed and any(kernel.calls):
+            kernel = kernel._replace(name=ROUNDED, calls=Kernel().calls)
+        context.plan[node] = decision._replace(kernel=kernel)
         if context.policy.kernels and op_name(node) in lists.RECURRENT and has_no_kernels(device):
             context.notes.append(
                 f"fxcast has no kernels for {device.type}. LSTMs, GRUs and RNNs run on torch's "

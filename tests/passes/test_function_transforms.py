@@ -6,6 +6,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import fxcast
+from fxcast.analysis.decision import ROUNDED
 from tests.passes.loops import looping, steps
 from tests.programs import assert_same_program, compiled, functionalized, net, rows
 
@@ -62,3 +63,20 @@ def test_one_with_a_half_op_in_a_branch_gets_it():
 
     compiled(net(forward))(rows())
     assert any("not scaled inside torch.func" in note for note in fxcast.report().notes)
+
+
+def kernels_of_layers():
+    return [row.kernel for row in fxcast.report().rows if row.op == "linear"]
+
+
+def test_the_report_names_no_kernel_of_ours_inside_a_transform():
+    model = net(lambda self, x: torch.vmap(self.fc)(self.fc(x)[None]))
+    compiled(model)(rows())
+    outside, inside = kernels_of_layers()
+    assert inside == (ROUNDED if outside.startswith("fxcast") else outside)
+
+
+def test_nor_a_scale_where_an_enabled_model_is_mapped():
+    torch.vmap(fxcast.enable(net(lambda self, x: self.fc(x))))(rows()[None])
+    assert kernels_of_layers() in ([ROUNDED], ["torch"])
+    assert fxcast.report().gradients_scaled is False
