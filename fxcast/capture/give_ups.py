@@ -18,7 +18,10 @@ def _describe(code: CodeType, error: Exception) -> GiveUp:
     if "recompile limit" in cause.lower() or "RecompileLimit" in kind:
         limit = torch._dynamo.config.recompile_limit
         reason = f"it reached the recompile limit of {limit}"
-        way_out = "raise torch._dynamo.config.recompile_limit"
+        way_out = (
+            "remove the cause, which TORCH_LOGS=recompiles shows, or raise "
+            "torch._dynamo.config.recompile_limit"
+        )
     else:
         place = " in a loop" if "loop" in kind and "loop" not in cause else ""
         reason = f"it cannot resume from a graph break{place} ({cause})"
