@@ -65,10 +65,8 @@ def has_function_transform(graph: Graph) -> bool:
 
 
 def inside_function_transforms(graph: Graph) -> Iterator[Node]:
-    starts, ends = (
-        ("increment_nesting", "enter_dual_level"),
-        ("decrement_nesting", "exit_dual_level"),
-    )
+    starts = "increment_nesting", "enter_dual_level"
+    ends = "decrement_nesting", "exit_dual_level"
     return (node for node, depth in _depths(graph, starts, ends) if depth)
 
 

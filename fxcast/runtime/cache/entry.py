@@ -161,11 +161,10 @@ class Entry:
     def _move_probe(self, probe: sampling.Probe) -> None:
         # The old samples are compared last, so that another thread's write cannot slip between.
         sample = probe.sample()
-        sampled = list(self.copies.values())
-        if any(self.probe.bits != copy.sample for copy in sampled):
+        if any(self.probe.bits != copy.sample for copy in self.copies.values()):
             self.drop_copies(UNTRACKED)
         self.probe = probe
-        for copy in sampled:
+        for copy in self.copies.values():
             copy.sample = sample
 
     def note_step(self) -> None:
