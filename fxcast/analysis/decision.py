@@ -31,6 +31,10 @@ class Kernel(NamedTuple):
     buffer: Flat | None = None
     """The format of the weights that one cuDNN call reads."""
 
+    @property
+    def is_ours(self) -> bool:
+        return any(self.calls)
+
 
 class Decision(NamedTuple):
     half: bool

@@ -58,6 +58,10 @@ class Facts:
     current: Node | None = None
     """The node being worked on, for the error if a pass fails."""
 
+    def example_of(self, operand: Any) -> Any:
+        """The real tensor behind an argument, or else what it was traced as."""
+        return self.tensors.get(operand, nodes.value(operand))
+
     def device_of(self, node: Node) -> torch.device:
         """Where a node ran; in a trace with no values, where the module is."""
         devices = (tensor.device for tensor in self.tensors.values())

@@ -109,10 +109,10 @@ def _is_linear(node: Node, decision: Decision, facts: Facts) -> bool:
     product: Any = node.args if is_rewritten(node) else matrix_product(node)
     if product is None or not facts.policy.kernels:
         return False
-    weight = facts.tensors.get(product[1], value(product[1]))
+    weight = facts.example_of(product[1])
     is_matrix = getattr(weight, "ndim", 0) == 2 or op_name(node) in ("addmm", "mm")
     has_wide_sums = facts.device_of(node).type == "cuda" and not facts.is_distributed(node)
-    return is_matrix and (decision.kernel.name != "torch" or has_wide_sums or spans_steps(node))
+    return is_matrix and (decision.kernel.is_ours or has_wide_sums or spans_steps(node))
 
 
 def convolution_arguments(node: Node) -> dict[str, Any] | None:

@@ -84,8 +84,7 @@ def keeps_torchs_rnn(node: Node, facts: Facts) -> bool:
 
 def _shape(operand: Any, facts: Facts) -> list[int]:
     """Empty if it is not known."""
-    tensor = facts.tensors.get(operand, value(operand))
-    return [fakes.size_hint(size) for size in getattr(tensor, "shape", ())]
+    return [fakes.size_hint(size) for size in getattr(facts.example_of(operand), "shape", ())]
 
 
 def _ours(op: str, layer: str, device: torch.device, dtype: torch.dtype) -> Kernel:
@@ -151,7 +150,7 @@ def _for_recurrence(node: Node, dtype: torch.dtype, facts: Facts) -> Kernel:
 
 def _for_stored_half(node: Node, facts: Facts) -> Kernel:
     """For a product whose operands the program itself holds in half."""
-    given = [facts.tensors.get(x, value(x)) for x in node.all_input_nodes]
+    given = list(map(facts.example_of, node.all_input_nodes))
     tensors = [x for x in nodes.tensors_in(given) if x.is_floating_point()]
     dtype = tensors[0].dtype if tensors else torch.float32
     if (

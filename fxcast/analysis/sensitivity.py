@@ -191,10 +191,7 @@ class _Search:
 
     def _is_transition(self, node: Node) -> bool:
         """A product with a lone matrix that is no layer's, as in a Markov chain."""
-        ranks = (
-            getattr(self._facts.tensors.get(x, nodes.value(x)), "ndim", None)
-            for x in node.all_input_nodes
-        )
+        ranks = (getattr(self._facts.example_of(x), "ndim", None) for x in node.all_input_nodes)
         return op_name(node) in lists.MATMULS and 2 in ranks and not self.is_layer(node)
 
     def back_from(self, consumer: Node, starts: list[Node], use: Use) -> None:

@@ -17,7 +17,6 @@ from torch.fx import Graph, GraphModule, Node
 
 from fxcast import pipeline
 from fxcast.analysis.autocast import Region
-from fxcast.analysis.decision import ROUNDED
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.policy import Policy, lists, names, rules
@@ -115,8 +114,8 @@ def as_uncompiled(record: GraphRecord, reason: str = "{}; not compiled") -> Grap
 
 
 def _under_function_transform(record: GraphRecord) -> GraphRecord:
-    """There fxcast's ops run on their references, and no gradient is scaled."""
-    rows = [x._replace(kernel=ROUNDED, family="") if x.family else x for x in record.rows]
+    """No gradient is scaled there."""
+    rows = [row.under_function_transform() for row in record.rows]
     is_scaled = None if record.scales_gradients is None else False
     return dataclasses.replace(record, rows=rows, scales_gradients=is_scaled)
 
@@ -147,11 +146,8 @@ class Product:
                 half = pipeline.rewrite(
                     self.graph(), examples, policy, Target.MODULE, self.scopes(), self.call.region
                 )
-            self._record = as_uncompiled(half.meta["fxcast_record"])
+            record = as_uncompiled(half.meta["fxcast_record"])
+            self._records = {False: record, True: _under_function_transform(record)}
             self._run = half.forward
-        uncompiled_products[self.place] = (
-            _under_function_transform(self._record)
-            if dispatcher.in_function_transform()
-            else self._record
-        )
+        uncompiled_products[self.place] = self._records[dispatcher.in_function_transform()]
         return self._run(*operands)

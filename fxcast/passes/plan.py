@@ -20,8 +20,8 @@ from fxcast.analysis import (
     recurrences,
     selectors,
 )
-from fxcast.analysis.decision import NOT_FLOAT32, ROUNDED, Decision, Kernel
-from fxcast.analysis.effects import Effects, inside_function_transforms
+from fxcast.analysis.decision import NOT_FLOAT32, Decision
+from fxcast.analysis.effects import Effects
 from fxcast.analysis.facts import Target
 from fxcast.analysis.kernel_choice import (
     choose_kernel,
@@ -279,8 +279,8 @@ def _note_unlisted_layers(context: Context) -> None:
     for node, decision in context.plan.items():
         name = op_name(node)
         if decision.reason == "on no list" and ("::" in name or name.endswith("_mm")):
-            given = (context.tensors.get(x, value(x)) for x in node.all_input_nodes)
-            weights = filter(memory.is_parameter_or_view, nodes.tensors_in(list(given)))
+            given = list(map(context.example_of, node.all_input_nodes))
+            weights = filter(memory.is_parameter_or_view, nodes.tensors_in(given))
             if any(weight.dim() > 1 and weight.dtype == torch.float32 for weight in weights):
                 context.notes.append(
                     f"{name} reads a weight in float32, and its FLOPs are not counted: the op is "
@@ -297,13 +297,9 @@ def plan(graph: Graph, context: Context) -> None:
         context.plan[node] = planner.decide(node)
     _settle_followers(context.plan)
     _note_unlisted_layers(context)
-    transformed = set(inside_function_transforms(graph))
     for node in context.walk(x for x in context.plan if op_name(x) in lists.PRODUCTS):
         decision, device = context.plan[node], context.device_of(node)
-        kernel = choose_kernel(node, decision.half, context)
-        if node in transformed and any(kernel.calls):
-            kernel = kernel._replace(name=ROUNDED, calls=Kernel().calls)
-        context.plan[node] = decision._replace(kernel=kernel)
+        context.plan[node] = decision._replace(kernel=choose_kernel(node, decision.half, context))
         if context.policy.kernels and op_name(node) in lists.RECURRENT and has_no_kernels(device):
             context.notes.append(
                 f"fxcast has no kernels for {device.type}. LSTMs, GRUs and RNNs run on torch's "

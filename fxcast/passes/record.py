@@ -3,6 +3,7 @@
 from torch.fx import Node
 
 from fxcast.analysis import nodes
+from fxcast.analysis.effects import inside_function_transforms
 from fxcast.analysis.flops import count_flops
 from fxcast.analysis.nodes import op_name
 from fxcast.passes.context import Context
@@ -15,7 +16,7 @@ from fxcast.torch_internals import fakes
 
 def describe_plan(context: Context) -> dict[Node, Row]:
     """A row for each planned node, taken before the casts hide its operands."""
-    rows = {}
+    rows, transformed = {}, set(inside_function_transforms(context.module.graph))
     for node in context.walk(context.plan):
         decision = context.plan[node]
         if (dtype := context.dtype_of(node)) is not None:
@@ -34,6 +35,8 @@ def describe_plan(context: Context) -> dict[Node, Row]:
                 device=device,
                 layer=layer,
             )
+            if node in transformed:
+                rows[node] = rows[node].under_function_transform()
             modules = tuple(scope.name for scope in context.scopes_of(node))
             node.meta.update(
                 fxcast_row=rows[node], fxcast_modules=modules, fxcast_is_half=decision.half

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule
 
 from fxcast import ops
+from fxcast.analysis.decision import ROUNDED
 from fxcast.policy import Policy
 
 
@@ -32,6 +33,13 @@ class Row(NamedTuple):
     layer: str = ""
     steps: tuple[str, ...] = ()
     """The keys of a scan's passes. They tell one loop from another, which `layer` does not."""
+
+    def under_function_transform(self) -> "Row":
+        """Under `torch.func`, fxcast's ops run on their references."""
+        if not self.family:
+            return self
+        is_rounded = self.dtype in ("float16", "bfloat16")
+        return self._replace(kernel=ROUNDED if is_rounded else "torch", family="")
 
 
 @dataclasses.dataclass(eq=False)

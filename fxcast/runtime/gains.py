@@ -136,10 +136,10 @@ def recurrence(result: Tensor, input: Tensor, is_sequence: bool) -> list[Tensor]
     return gains
 
 
-@_gain_in_any_dtype
-def sru(result: Tensor, cell: Tensor) -> list[Tensor]:
+@traceable
+def sru(cell: Tensor) -> float | None:
     """With a half cell, the program itself is in half, and the result must stay so."""
-    return [_scalar(STRONG, result)] * (cell.dtype == torch.float32)
+    return STRONG if cell.dtype == torch.float32 else None
 
 
 @_gain

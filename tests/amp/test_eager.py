@@ -17,8 +17,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from fxcast import amp
 from fxcast.runtime import cache
-
-HALF, FLOAT = torch.float16, torch.float32
+from tests.amp.helpers import FLOAT, HALF
 
 
 def ones(*dtypes):

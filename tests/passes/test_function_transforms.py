@@ -76,6 +76,13 @@ def test_the_report_names_no_kernel_of_ours_inside_a_transform():
     assert inside == (ROUNDED if outside.startswith("fxcast") else outside)
 
 
+def test_nor_any_rounding_of_a_cell_that_stays_float32():
+    model = net(lambda self, x: by_dual_level(self.cell, (x,), (x.cos(),)), cell=nn.GRUCell(16, 16))
+    compiled(model, float_modules=["cell"])(rows())
+    (cell,) = (row for row in fxcast.report().rows if row.op == "gru_cell")
+    assert (cell.dtype, cell.kernel) == ("float32", "torch")
+
+
 def test_nor_a_scale_where_an_enabled_model_is_mapped():
     torch.vmap(fxcast.enable(net(lambda self, x: self.fc(x))))(rows()[None])
     assert kernels_of_layers() in ([ROUNDED], ["torch"])
