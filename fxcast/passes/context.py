@@ -40,6 +40,12 @@ class Context(Facts):
     """That of the graph around a subgraph."""
     loop: Loop | None = None
     """Whose step the graph is."""
+    has_unscaled: bool = False
+    """Whether some float16 gradient is beyond the scale's reach."""
+
+    def note_unscaled(self, note: str) -> None:
+        self.has_unscaled = True
+        self.notes.append(f"{note} Use bfloat16 or a GradScaler.")
 
     @property
     def rounds_gradients(self) -> bool:

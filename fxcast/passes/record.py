@@ -52,7 +52,7 @@ def _runs(context: Context) -> int:
 
 def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
     inserted = (casts.narrow, casts.narrow_mask, casts.widen, copies.pack_weight)
-    runs = _runs(context)
+    runs, scales_all = _runs(context), context.scales_gradients and not context.has_unscaled
     return GraphRecord(
         policy=context.policy,
         rows=[
@@ -67,5 +67,5 @@ def record(context: Context, rows: dict[Node, Row]) -> GraphRecord:
             if not isinstance(x, FrozenWeight)
         },
         notes=context.notes,
-        scales_gradients=context.scales_gradients if context.rounds_gradients else None,
+        scales_gradients=scales_all if context.rounds_gradients else None,
     )

@@ -212,16 +212,16 @@ def scale_gradients(graph: Graph, context: Context) -> None:
         return
     inside = (x for x in inside_function_transforms(graph) if x in context.plan)
     if any(context.plan[x].half or nodes.bodies(x) for x in inside):
-        context.notes.append(
+        context.note_unscaled(
             "Float16 gradients are not scaled inside torch.func or forward mode, and can "
-            "underflow there. Use bfloat16 or a GradScaler."
+            "underflow there."
         )
     scaler = _Scaler(graph, context)
     for node in context.walk(scaler.regions):
         scaler.visit(node)
         if scaler.regions[node].kind is Kind.FOREIGN:
             where = context.scopes_of(node)[0].name or "(model)"
-            context.notes.append(
+            context.note_unscaled(
                 f"A custom backward in {where} gets unscaled float16 gradients, which can "
-                "underflow. Use bfloat16 or a GradScaler."
+                "underflow."
             )

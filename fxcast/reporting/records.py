@@ -97,7 +97,7 @@ class GraphRecord:
         self.casts_inserted += body.casts_inserted
         self.notes += body.notes
         self.cached |= body.cached
-        if self.scales_gradients is None:
+        if self.scales_gradients is None or body.scales_gradients is False:
             self.scales_gradients = body.scales_gradients
 
 

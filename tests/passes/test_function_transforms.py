@@ -39,6 +39,7 @@ def test_a_weight_inside_a_transform_in_a_step_gets_its_gradient(transform):
     notes = assert_same_program(looping(step), (steps(),), functionalized).notes
     assert any("runs as one scan" in note for note in notes)
     assert any("not scaled inside torch.func" in note for note in notes)
+    assert fxcast.report().gradients_scaled is False
 
 
 def test_a_backward_inside_forward_is_not_compiled_as_the_users_code():
@@ -63,6 +64,7 @@ def test_one_with_a_half_op_in_a_branch_gets_it():
 
     compiled(net(forward))(rows())
     assert any("not scaled inside torch.func" in note for note in fxcast.report().notes)
+    assert fxcast.report().gradients_scaled is False
 
 
 def kernels_of_layers():

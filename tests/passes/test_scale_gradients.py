@@ -249,6 +249,7 @@ def test_a_half_kernel_gets_true_gradients_and_the_report_says_so():
     model = net(lambda self, x: self.fc(clip(self.fc(x).tanh()).tanh()))
     assert worst_error(model, [rows()], compiled, sizes=[1.0]) < 1e-2
     assert "unscaled float16" in fxcast.report().notes[0]
+    assert fxcast.report().gradients_scaled is False
 
 
 def test_a_detached_value_does_not_reach_into_an_earlier_graph():
