@@ -99,10 +99,12 @@ def compile_graph(
 
 
 def _fixed_keywords(keywords: dict[str, Any], compiled: Any) -> dict[str, Any]:
+    if isinstance(model := getattr(compiled, "__self__", compiled), torch.nn.Module):
+        records.restore_records(model)
     if not isinstance(keywords.get("options"), dict):
         return {}
     fixed: dict[str, Any] = {"options": as_of_now(keywords["options"])}
-    if isinstance(model := getattr(compiled, "__self__", compiled), torch.nn.Module):
+    if isinstance(model, torch.nn.Module):
         with contextlib.suppress(OSError, TypeError, ValueError):  # The first graph raises it.
             policy = parse(fixed["options"]).policy
             # After a graph break, Dynamo would reuse a block's graph from another model.

@@ -50,9 +50,9 @@ def unknown(what: str, value: object, choices: Iterable[str]) -> ValueError:
     listed = ", ".join(names if len(names) == len(nearest) else nearest)
     if len(names) > len(nearest):
         listed += f" and {len(names) - len(nearest)} more"
-    return ValueError(
-        f"unknown {what} {value!r}. Did you mean {nearest[0]!r}? Valid choices: {listed}."
-    )
+    is_typo = difflib.get_close_matches(str(value).lower(), nearest[:1])
+    guess = f" Did you mean {nearest[0]!r}?" if is_typo else ""
+    return ValueError(f"unknown {what} {value!r}.{guess} Valid choices: {listed}.")
 
 
 def summary(error: Exception) -> str:

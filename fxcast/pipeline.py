@@ -1,14 +1,16 @@
 """The passes, in order."""
 
 import contextlib
+import itertools
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from configparser import ConfigParser
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule
 
@@ -86,7 +88,7 @@ REWRITING: list[Pass] = [
 
 def transform(
     gm: GraphModule,
-    example_inputs: Sequence[Any] | None = None,
+    example_inputs: Sequence[Any] | Mapping[str, Any] | None = None,
     *,
     policy: PolicyOrPath | None = None,
     **fields: Any,
@@ -113,11 +115,28 @@ def transform(
         result = fx_graphs.copy_graph_module(gm)
         result.recompile()
         return result
-    examples = [example_inputs] if isinstance(example_inputs, Tensor) else example_inputs or ()
-    result = rewrite(gm, examples, chosen, Target.MODULE, Scopes(gm))
+    result = rewrite(gm, _examples_for(gm, example_inputs), chosen, Target.MODULE, Scopes(gm))
     attach_record(result, result.meta["fxcast_record"])
     coverage.warn_of_unmatched(result.meta["fxcast_record"].unmatched_rules, result)
     return result
+
+
+def _examples_for(gm: GraphModule, given: Any) -> Sequence[Any]:
+    if isinstance(given, Policy | str | os.PathLike | torch.dtype):
+        raise TypeError(
+            f"the second argument of transform is the example inputs, got {given!r:.60}. Give a "
+            "policy as policy=..., and a dtype as dtype=..."
+        )
+    if not isinstance(given, Mapping):
+        return [given] if isinstance(given, Tensor) else given or ()
+    inputs = [str(node.target) for node in gm.graph.find_nodes(op="placeholder")]
+    examples = {name: given[name] for name in itertools.takewhile(given.__contains__, inputs)}
+    if others := [key for key in given if key not in examples]:
+        warn(
+            f"transform ignores the example inputs {others}: the graph takes {inputs}, in that "
+            "order. Give a field of the policy as a keyword, and a whole batch as (batch,)."
+        )
+    return list(examples.values())
 
 
 def callers_autocast() -> Region | None:

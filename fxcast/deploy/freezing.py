@@ -91,7 +91,16 @@ def _policy(
         raise ValueError(
             "a module from transform keeps its policy. Leave out policy and its fields"
         )
+    if own and not record and _float_rules(chosen) - _float_rules(own.policy):
+        warn(
+            "This model is already frozen, and a new rule cannot give its weights their float32 "
+            "values back. To keep those, freeze the float32 model."
+        )
     return chosen
+
+
+def _float_rules(policy: Policy) -> set[object]:
+    return {*policy.float_modules, *policy.blacklist, *policy.pins}
 
 
 @contextlib.contextmanager

@@ -21,7 +21,8 @@ from fxcast.deploy import uses
 from fxcast.diagnose.snapshot import Snapshot
 from fxcast.diagnose.tracing import Call, Traced, tracing
 from fxcast.policy import Policy, names
-from fxcast.reporting.records import record_of
+from fxcast.reporting import coverage
+from fxcast.reporting.records import GraphRecord, record_of, unmatched_in_all
 from fxcast.runtime import cache, frozen
 from fxcast.torch_internals import memory, modes, nn_modules, python_dispatch
 
@@ -74,6 +75,7 @@ class _Survey:
         self.writes = _Writes(model)
         self.policy = dataclasses.replace(policy, weight_cache="auto")
         self.reads: Reads = collections.defaultdict(list)
+        self.records: list[GraphRecord] = []
         self._by_storage = collections.defaultdict(list)
         for weight in model.parameters():
             if cache.why_not_cached(weight) is None:
@@ -91,10 +93,12 @@ class _Survey:
     def run_graph(self, traced: Traced, inputs: Sequence[Any]) -> Any:
         with modes.without_dispatch_modes():
             if traced not in self._plans:
-                graph = traced.rewrite(inputs, self.policy).graph
+                module = traced.rewrite(inputs, self.policy)
+                self.records.append(module.meta["fxcast_record"])
+                placeholders = module.graph.find_nodes(op="placeholder")
                 self._plans[traced] = [
                     _reads_of(node, self.policy.dtype) if isinstance(input, Tensor) else []
-                    for node, input in zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
+                    for node, input in zip(placeholders, inputs, strict=True)
                 ]
             for input, reads in zip(inputs, self._plans[traced], strict=True):
                 self.note(input, reads)
@@ -142,7 +146,7 @@ def find_reads(model: nn.Module, call: Call, policy: Policy) -> Reads:
             python_dispatch.Listener(survey.hear),
             tracer.running(call, survey.run_graph, sees_all=True),
         ):
-            pass
+            coverage.warn_of_unmatched(unmatched_in_all(survey.records), model)
     transformed: list[Any] = list(filter(is_transformed, model.modules()))
     # Dynamo traces through such a module's casts, which then look like any other reader.
     for weight in (weight for module in transformed for weight in module.parameters()):

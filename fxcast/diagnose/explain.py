@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fxcast.analysis.facts import Target
-from fxcast.diagnose.tracing import Traced, as_call, options_in, policy_for, tracing
+from fxcast.diagnose.tracing import Traced, as_call, options_in, own_policy, policy_for, tracing
+from fxcast.enabled.entries import session_of
 from fxcast.enabled.products import as_uncompiled
 from fxcast.policy import Policy, PolicyOrPath
 from fxcast.reporting import GraphRecord, Report
@@ -33,7 +34,10 @@ def explain(
     # It imports Triton, which `import fxcast` does not.
     from torch.utils.flop_counter import FlopCounterMode
 
-    chosen, call = policy_for(model, policy), as_call(args, kwargs)
+    # Each enabled part is planned under its own policy, so theirs may differ.
+    is_enabled = policy is None and session_of(model)
+    chosen = own_policy(model) if is_enabled else policy_for(model, policy)
+    call = as_call(args, kwargs)
     default = options_in(model)[0]._replace(policy=chosen)
     records: dict[Traced, GraphRecord] = {}
     flops = collections.defaultdict[Traced, list[int]](list)

@@ -21,6 +21,7 @@ from fxcast.diagnose.strict_recurrence import round_activations
 from fxcast.diagnose.tracing import Runner, Traced, running_module_name
 from fxcast.policy import Policy, lists
 from fxcast.reporting import Row, coverage
+from fxcast.reporting.records import unmatched_in_all
 from fxcast.torch_internals import dispatcher, fx_graphs
 
 
@@ -85,8 +86,7 @@ class Probes:
 
     def warn_of_unmatched(self, model: object) -> None:
         """Of the rules and pins that have matched nothing in any graph so far."""
-        found = [x.meta["fxcast_record"].unmatched_rules for _, x in self._versions.values()]
-        unmatched = (rule for rules in found[:1] for rule in rules if all(rule in x for x in found))
+        unmatched = unmatched_in_all([x.meta["fxcast_record"] for _, x in self._versions.values()])
         coverage.warn_of_unmatched(unmatched, model if isinstance(model, nn.Module) else None)
 
     def runner(self, readings: Readings, half: bool) -> Runner:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from torch.nn.utils.rnn import PackedSequence
 
 from fxcast import pipeline
+from fxcast.analysis import frozen_models
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
@@ -51,28 +52,42 @@ def as_call(args: Any, kwargs: Mapping[str, Any] | None = None) -> Call:
     return Call(tuple(args) if is_many else () if args is None else (args,), dict(kwargs or {}))
 
 
-def _own_options(model: object) -> Options | None:
-    if session := session_of(model):
-        return session.options
-    compiler = backends.compiler_of(model)
-    return options.parse(backends.options_of(compiler)) if backends.is_ours(compiler) else None
-
-
 def options_in(model: object) -> list[Options]:
-    """With which the model, or else its parts, are compiled or enabled. Never empty."""
-    if own := _own_options(model):
-        return [own]
-    return list(filter(None, map(_own_options, parts_of(model)))) or [Options(Policy(), "eager")]
+    """With which the model and its parts are enabled or compiled. Never empty."""
+    parts = parts_of(model) or [model]
+    # Dynamo traces through a compiled part, but an enabled one compiles itself.
+    enabled = [session.options for session in map(session_of, parts) if session]
+    compiled = filter(None, (options.of_compiler(backends.compiler_of(x)) for x in parts))
+    if session_of(_unwrapped(model)):
+        return enabled
+    own = options.of_compiler(backends.compiler_of(model))
+    return [*([own] if own else compiled), *enabled] or [Options(Policy(), "eager")]
+
+
+def own_policy(model: object) -> Policy:
+    """That with which the model, or else its first part, is compiled, enabled or frozen."""
+    return _as_frozen(model, options_in(model)[0].policy)
 
 
 def policy_for(model: object, given: PolicyOrPath | None) -> Policy:
-    """The given policy; or that with which the model, or parts of it, are compiled or enabled."""
+    """One policy for the whole model: the given one, or its own."""
     if given is not None:
-        return resolve(given, {})
-    first, *others = dict.fromkeys(chosen.policy for chosen in options_in(model))
-    if others:
+        return _as_frozen(model, resolve(given, {}))
+    if len({chosen.policy for chosen in options_in(model)}) > 1:
         warn("Parts of this model have different policies, and the first is used. Pass policy.")
-    return first
+    return own_policy(model)
+
+
+def _as_frozen(model: object, policy: Policy) -> Policy:
+    if not isinstance(root := _unwrapped(model), nn.Module):
+        return policy
+    return frozen_models.policy_for(root, policy, root.parameters())
+
+
+def _unwrapped(model: Any) -> Any:
+    from fxcast.torch_internals.frames import unwrapped
+
+    return unwrapped(model)
 
 
 def settled_for(model: object, policy: Policy, calls: Sequence[Call]) -> Policy:
@@ -177,7 +192,7 @@ class Tracer:
 
         `runner` gets the uncompiled products of an enabled model, and with `sees_all`, of any.
         """
-        _check_arguments(self.model, call)
+        check_arguments(self.model, call)
         arguments = Snapshot()
         arguments.add(call, _ARGUMENT_DEPTH)
         self._current.runner = runner
@@ -204,7 +219,7 @@ def running_module_name() -> str:
     return next((name for name, module in named if module is called), "")
 
 
-def _check_arguments(model: Callable[..., Any], call: Call) -> None:
+def check_arguments(model: Callable[..., Any], call: Call) -> None:
     if isinstance(model, nn.Module) and nn_modules.has_hooks(model):
         return
     function = model.forward if isinstance(model, nn.Module) else model
@@ -223,12 +238,11 @@ def _check_arguments(model: Callable[..., Any], call: Call) -> None:
 
 @contextlib.contextmanager
 def tracing(model: Callable[..., Any], keeps_weights: bool = True) -> Iterator[Tracer]:
-    from fxcast.torch_internals.frames import unwrapped
     from fxcast.torch_internals.isolation import isolated
 
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a function, got {model!r:.60}")
-    tracer = Tracer(unwrapped(model) if isinstance(model, nn.Module) else model, keeps_weights)
+    tracer = Tracer(_unwrapped(model), keeps_weights)
     try:
         with isolated(tracer):
             yield tracer

@@ -9,10 +9,14 @@ from typing import Any, TypeVar
 from torch import nn
 
 from fxcast.analysis import frozen_models
+from fxcast.analysis.replanning import is_planned
 from fxcast.enabled import entries
 from fxcast.enabled.session import Session
+from fxcast.errors import warn
 from fxcast.policy import PolicyOrPath
-from fxcast.policy.options import parse
+from fxcast.policy.options import of_compiler, parse
+from fxcast.reporting.records import restore_records
+from fxcast.torch_internals import backends
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,23 +28,40 @@ def enable(model: Model, *, policy: PolicyOrPath | None = None, **options: Any) 
     `nn.Module.compile`, a copy or a pickle of the model is a plain one.
 
     Args:
-        policy: a `Policy`, or the path of a saved one.
+        policy: a `Policy`, or the path of a saved one. By default, that of a compiled model.
         options: those of the backend, such as `dtype` or `compiler`.
     """
     root = _root(model)
+    if policy is None and (own := of_compiler(backends.compiler_of(model))):
+        policy = own.policy
     given = parse({"policy": policy, **options})
     chosen = frozen_models.policy_for(root, given.policy, root.parameters())
     session = Session(root, given._replace(policy=chosen))
-    disable(root)
+    _remove_entries(root)
+    restore_records(root)
+    if is_planned(root):
+        warn(
+            "A module from transform or export has its casts already, and enable leaves it as it "
+            "is. Enable the original, or give this one to torch.compile."
+        )
     entries.install(session)
     return model
 
 
 def disable(model: Model) -> Model:
     """Undo `enable`, for `model` and every module in it."""
-    for module in _root(model).modules():
-        entries.remove(module)
+    if (session := entries.session_of(root := _root(model))) and session.model is not root:
+        warn(
+            "This module is a part of an enabled model, and still runs in half when that calls it. "
+            f"To keep it float32, enable that model with float_modules={session.modules[root]!r}."
+        )
+    _remove_entries(root)
     return model
+
+
+def _remove_entries(root: nn.Module) -> None:
+    for module in root.modules():
+        entries.remove(module)
 
 
 def _root(model: nn.Module) -> nn.Module:

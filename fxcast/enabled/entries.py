@@ -4,12 +4,14 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from fxcast.analysis.methods import body_of
+from fxcast.analysis.replanning import is_planned
+from fxcast.analysis.shadows import Shadow, shadow_of
 from fxcast.enabled import fast_paths, mixed_dtypes
 from fxcast.enabled.session import Session, inlines
 from fxcast.errors import is_library_file, warn
@@ -17,28 +19,10 @@ from fxcast.torch_internals import nn_modules, regions
 
 Function = Callable[..., Any]
 
-_MARK = "fxcast_shadow"
-
-
-class _Shadow(NamedTuple):
-    """Kept on a function that shadows an attribute. `functools.wraps` copies it to others."""
-
-    function: Function
-    session: Session
-    name: str
-    replaced: Any
-    """The instance's own attribute, if it had one."""
-
-
-def _shadow_of(attribute: Any) -> _Shadow | None:
-    function = attribute.__func__ if isinstance(attribute, types.MethodType) else attribute
-    shadow = vars(function).get(_MARK) if inspect.isfunction(function) else None
-    return shadow if shadow and shadow.function is function else None
-
 
 def _restore(attributes: dict[str, Any]) -> None:
     for name, attribute in list(attributes.items()):
-        if (shadow := _shadow_of(attribute)) is None:
+        if (shadow := shadow_of(attribute)) is None:
             continue
         if shadow.replaced is not None:
             attributes[name] = shadow.replaced
@@ -55,7 +39,8 @@ def _is_method_of(module: nn.Module, attribute: object) -> bool:
 
 def _method_names(module: nn.Module) -> list[str]:
     """`forward`, and the methods that the user's classes add to those of `nn.Module`."""
-    if isinstance(module, torch.jit.ScriptModule):
+    # Through a shadow, Dynamo would not see which of a planned graph's ops must stay float32.
+    if isinstance(module, torch.jit.ScriptModule) or is_planned(module):
         return []
     members = {name: x for cls in reversed(type(module).__mro__) for name, x in vars(cls).items()}
     added = [
@@ -143,7 +128,7 @@ def install(session: Session) -> None:
             own = _as_function(attributes[name], module) if name in attributes else None
             shadows[name] = _entry(session, name, own or getattr(type(module), name), own)
         for name, function in shadows.items():
-            vars(function)[_MARK] = _Shadow(function, session, name, attributes.get(name))
+            Shadow(function, session, name, attributes.get(name)).attach()
             # Bound, so that a class's own `__deepcopy__` binds it to the copy.
             attributes[name] = types.MethodType(function, module)
 
@@ -151,7 +136,7 @@ def install(session: Session) -> None:
 def session_of(model: object) -> Session | None:
     """Of a module, or of one of its methods."""
     module = model.__self__ if isinstance(model, types.MethodType) else model
-    shadow = _shadow_of(getattr(module, "__dict__", {}).get("__reduce_ex__"))
+    shadow = shadow_of(getattr(module, "__dict__", {}).get("__reduce_ex__"))
     return shadow.session if shadow and module in shadow.session.modules else None
 
 

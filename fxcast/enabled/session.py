@@ -18,8 +18,9 @@ from fxcast.analysis.selectors import rules_of
 from fxcast.enabled import leftovers, mixed_dtypes
 from fxcast.enabled.products import Call, Product
 from fxcast.enabled.state import Running, current
-from fxcast.policy import rules
-from fxcast.policy.options import Options
+from fxcast.errors import warn
+from fxcast.policy import Policy, rules
+from fxcast.policy.options import Options, of_compiler
 from fxcast.reporting.records import GiveUp, give_ups
 from fxcast.torch_internals import (
     backends,
@@ -98,6 +99,7 @@ class Session:
         self.entry_codes: set[int] = set()
         """The `id` of each code object that is compiled for an entry."""
         self._backend = backend.fxcast
+        self._outer_compiler: object = None
         self._compiled: dict[tuple[nn.Module, Function], Function | None] = {}
         patches.install(*_PATCHES, leftovers.PATCH, mixed_dtypes.PATCH)
         backend.hear_of_resets()
@@ -111,6 +113,14 @@ class Session:
         frame = regions.with_own_frame(function, f"{name}_{next(_tokens)}")
         self.entry_codes.add(id(frame.__code__))
         return torch.compile(frame, backend=backend, options=self.options._asdict())
+
+    def _meet_compiler(self, callback: object) -> None:
+        self._outer_compiler, given = callback, of_compiler(callback)
+        if given and given.policy not in (Policy(), self.options.policy):
+            warn(
+                "An enabled model compiles itself, so the policy given to torch.compile does not "
+                "reach it. Give that to fxcast.enable, or call fxcast.disable(model) first."
+            )
 
     @regions.untraced
     def enter(
@@ -127,6 +137,8 @@ class Session:
             return function(module, *args, **kwargs)
         if (outer := current.running) is None:
             depth, may_compile = modes.autocast_depth(), True
+            if callback and callback is not self._outer_compiler:
+                self._meet_compiler(callback)
         else:
             is_disabled = outer.expects_dynamo and callback is None
             depth = outer.autocast_depth

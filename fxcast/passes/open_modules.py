@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fxcast.analysis import nodes
+from fxcast.analysis.shadows import has_own_forward
 from fxcast.cells.call import STEPS, Call, split_parameters
 from fxcast.ops import recurrent
 from fxcast.passes.builder import Splicer, splicing
@@ -214,7 +215,7 @@ def _class_of(module: nn.Module) -> type:
 
 def _forward_of(module: nn.Module, args: Any, kwargs: Any) -> Callable[..., Any] | None:
     cls = _class_of(module)
-    if nn_modules.has_hooks(module, ignoring=WeightNorm) or "forward" in vars(module):
+    if nn_modules.has_hooks(module, ignoring=WeightNorm) or has_own_forward(module):
         return None
     is_activation = names.of_module(cls) in lists.FOLLOW - lists.STRUCTURAL
     forward = cls.forward if is_activation else _FORWARDS.get(cls)  # type: ignore[attr-defined]

@@ -18,6 +18,7 @@ from fxcast.analysis import (
     operands,
     ranges,
     recurrences,
+    replanning,
     selectors,
 )
 from fxcast.analysis.decision import NOT_FLOAT32, Decision
@@ -72,6 +73,8 @@ class _Planner:
             return Decision(False, "part of another model")
         if reason := self.float_rule(node) or frozen_models.why_float(node, context):
             return Decision(False, reason)
+        if replanning.was_left_in_float32(node, context):
+            return Decision(False, "planned earlier")
         if policy.half_modules:
             rule = context.scopes.matching(context.scopes_of(node), policy.half_modules, every=True)
             if rule and name in _FORCEABLE:

@@ -9,7 +9,9 @@ import torch
 
 from fxcast.errors import unknown, warn
 from fxcast.policy import FIELDS, Policy, resolve, typed
-from fxcast.torch_internals import inductor
+from fxcast.torch_internals import backends, inductor
+
+_OF_TORCH_COMPILE = ("backend", "disable", "dynamic", "fullgraph", "options")
 
 
 class Options(NamedTuple):
@@ -47,8 +49,17 @@ def _check_types(options: Options) -> None:
         warn(f'"verbose" takes True or False. Any text but "" is true, also {options.verbose!r}.')
 
 
+def of_compiler(compiler: Any) -> Options | None:
+    """Those that `torch.compile` has given one of Dynamo's compilers, if it is fxcast's."""
+    return parse(backends.options_of(compiler)) if backends.is_ours(compiler) else None
+
+
 def parse(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
     """`mode` is `torch.compile`'s own argument. A field of `Policy` overrides that of "policy"."""
+    if not isinstance(given or {}, Mapping):
+        raise TypeError(
+            f'options must be a dict, got {given!r:.60}. Give a policy as options={{"policy": ...}}'
+        )
     own = {"mode": mode, **(given or {})}
     fields = {name: own.pop(name) for name in FIELDS if name in own}
     for name in own:
@@ -57,6 +68,12 @@ def parse(given: Mapping[str, Any] | None, mode: str | None = None) -> Options:
                 raise ValueError(
                     f"unknown option {name!r}. It is one of Inductor's, so give it as "
                     f'options={{"inductor": {{"{name}": ...}}}}'
+                )
+            if name in _OF_TORCH_COMPILE:
+                raise ValueError(
+                    f"unknown option {name!r}. It is an argument of torch.compile, which goes "
+                    "beside options, and which enable does not take. fxcast's options, each a "
+                    f"keyword of enable, are {', '.join((*Options._fields, *FIELDS))}."
                 )
             raise unknown("option", name, (*Options._fields, *FIELDS))
     options = Options(resolve(own.pop("policy", None), fields), **own)

@@ -81,7 +81,8 @@ def _op(op: object) -> str:
             f"{name} is not a torch op. Give a module class to half_modules or float_modules, and "
             "mark a function with fxcast.amp.half_function or float_function"
         )
-    raise unknown("op", name if isinstance(op, str) else op, names.known())
+    error = unknown("op", name if isinstance(op, str) else op, names.known())
+    raise ValueError(f"{error} A module's name goes in half_modules or float_modules.")
 
 
 def _op_of_class(cls: type) -> str:

@@ -1,12 +1,15 @@
 """What the passes did to each graph."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import nn
 from torch.fx import GraphModule
 
 from fxcast import ops
 from fxcast.analysis.decision import ROUNDED
+from fxcast.analysis.replanning import mark_as_planned
 from fxcast.policy import Policy
 
 
@@ -101,6 +104,12 @@ class GraphRecord:
             self.scales_gradients = body.scales_gradients
 
 
+def unmatched_in_all(records: Sequence[GraphRecord]) -> list[str]:
+    """The rules and pins that match nothing in any of the graphs of one policy."""
+    last = records[-1].unmatched_rules if records else []
+    return [rule for rule in last if all(rule in x.unmatched_rules for x in records)]
+
+
 compiled_graphs: list[GraphRecord] = []
 uncompiled_products: dict[object, GraphRecord] = {}
 """Of enabled models: the latest from each module and line."""
@@ -115,6 +124,14 @@ def forget() -> None:
 def attach_record(module: GraphModule, record: GraphRecord) -> None:
     # `deepcopy` keeps only `meta`, and pickling keeps everything else.
     module.meta["fxcast_record"] = vars(module)["fxcast_record"] = record
+    mark_as_planned(module)
+
+
+def restore_records(model: nn.Module) -> None:
+    """Of the modules from `transform` in a model, whose nodes lose their marks in a pickle."""
+    for module in model.modules():
+        if isinstance(module, GraphModule):
+            record_of(module)
 
 
 def record_of(module: GraphModule) -> GraphRecord | None:

@@ -20,6 +20,7 @@ from fxcast.reporting.records import (
     give_ups,
     record_of,
     uncompiled_products,
+    unmatched_in_all,
 )
 from fxcast.reporting.tables import fit_columns, fit_lines, terminal_width
 from fxcast.runtime import cache
@@ -29,7 +30,7 @@ _NO_GRAPH = (
     "causes are: a method other than forward was called, such as generate; the original model was "
     "called, and not what torch.compile returned; model.compile() was used on a torch.nn class; or "
     "Dynamo gave up, or is off (TORCHDYNAMO_DISABLE, torch.compiler.disable). "
-    "fxcast.enable(model) covers each of these."
+    "fxcast.enable(model) covers each of these. For a module from transform, call report(module)."
 )
 _MOST_UNFOLDED = 6
 _GRADIENTS = {
@@ -142,10 +143,9 @@ class Report:
             )
         for record in records:
             yield from record.notes
-        for policy, last in {record.policy: record for record in records}.items():
-            for rule in last.unmatched_rules:
-                if all(rule in x.unmatched_rules for x in records if x.policy == policy):
-                    yield f"The rule {rule} matches nothing."
+        for policy in dict.fromkeys(record.policy for record in records):
+            for rule in unmatched_in_all([x for x in records if x.policy == policy]):
+                yield f"The rule {rule} matches nothing."
         failed: dict[tuple[str, fallback.Failure], dict[str, None]] = {}
         for (calls, _), failure in fallback.failures.copy().items():
             if any(_may_make(row, calls) for row in self.rows):

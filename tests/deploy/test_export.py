@@ -264,6 +264,8 @@ def test_a_branch_on_data_is_an_error_from_both_tracers():
         (nn.ReLU(), {"kernel": False}, ValueError, "Did you mean 'kernels'"),
         (nn.ReLU(), {"dynamic_shapes": ({3: LENGTH},)}, ValueError, "dimension 3 of input"),
         (nn.ReLU(), {"dynamic_shapes": (None, None)}, ValueError, "2 entries"),
+        (nn.ReLU(), {"dynamic_shapes": True}, TypeError, "an entry for each argument"),
+        (nn.ReLU(), {"kwargs": {"labels": X}}, TypeError, "leave out what the model does not take"),
     ],
 )
 def test_bad_arguments_are_named(model, options, kind, message):

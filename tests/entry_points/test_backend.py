@@ -88,6 +88,10 @@ def test_mode_and_options_reach_inductor(keywords, monkeypatch):
         ({"policy": "policy.json"}, "Policy.load"),
         ({"max_autotune": True}, 'one of Inductor.*"inductor": {"max_autotune"'),
         ({"inductor": True}, "takes a dict"),
+        ({"dynamic": True}, "argument of torch.compile"),
+        ({"speed": 3}, r"'speed'\. Valid choices"),
+        ({"blacklist": "head"}, "float_modules"),
+        (fxcast.Policy(), "options must be a dict"),
     ],
 )
 def test_bad_option_names_the_way_out(options, message):

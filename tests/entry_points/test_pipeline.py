@@ -131,6 +131,19 @@ def test_bad_arguments_name_the_way_out():
         traced(Model(), dtpye="half")
 
 
+@pytest.mark.parametrize("policy", ["policy.json", fxcast.Policy(), torch.bfloat16])
+def test_a_policy_in_the_place_of_the_examples_is_an_error(policy):
+    with pytest.raises(TypeError, match="as policy="):
+        fxcast.transform(torch.fx.symbolic_trace(Model()), policy)
+
+
+def test_examples_may_be_given_by_name():
+    gm = torch.fx.symbolic_trace(net(lambda self, x: self.fc(x)))
+    with pytest.warns(FxcastWarning, match=r"ignores the example inputs \['dtype'\]"):
+        result = fxcast.transform(gm, {"dtype": "bf16", "x": rows(4)})
+    assert [row.flops for row in fxcast.report(result).rows] == [2 * 4 * 16 * 16]
+
+
 def test_lazy_module_stays_in_float32():
     model = net(lambda self, x: self.fc(self.lazy(x)), lazy=nn.LazyLinear(16))
     result, x = traced(model), rows()

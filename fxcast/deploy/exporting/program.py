@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fxcast.analysis import effects, nodes
+from fxcast.analysis import effects, nodes, replanning
 from fxcast.deploy.exporting.lowering import graph_modules
 from fxcast.deploy.exporting.request import GuardError, Request
 from fxcast.deploy.exporting.tracing import Argument, Result, Traced
@@ -159,4 +159,5 @@ def build(
     request.check(program, traced.notes)
     _tidy(program)
     _mark(program)
+    replanning.mark_as_planned(program.graph_module)
     return program

@@ -11,7 +11,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from fxcast.deploy.exporting.sizes import Free, free_sizes, is_fixed, refusals, traced_arguments
-from fxcast.diagnose.tracing import Call
+from fxcast.diagnose.tracing import Call, check_arguments
 from fxcast.errors import warn
 from fxcast.torch_internals import exporting
 
@@ -43,8 +43,14 @@ class Request:
         model = unwrapped(model)
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             raise ValueError("the model has a lazy module that is not initialized. Call it first")
+        check_arguments(model, call)
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # Such as a `ShapesCollection`.
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *call)
+        if not isinstance(dynamic_shapes or (), dict | tuple | list):
+            raise TypeError(
+                f"dynamic_shapes has an entry for each argument, got {dynamic_shapes!r}. For a "
+                "free first size of one argument, give ({0: torch.export.Dim.DYNAMIC},)"
+            )
         leaves, structure = exporting.flatten(tuple(call))
         with torch.inference_mode(False):
             leaves = [x.detach().contiguous().clone() if torch.is_tensor(x) else x for x in leaves]

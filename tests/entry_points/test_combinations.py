@@ -1,0 +1,121 @@
+"""One way in after another: a float rule is kept, or its loss is announced."""
+
+import io
+import math
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import fxcast
+from fxcast import amp
+from fxcast.errors import FxcastWarning
+from tests.enabled.helpers import enabled
+from tests.programs import compiled, error, rows, traced
+
+pytestmark = pytest.mark.filterwarnings("error::fxcast.errors.FxcastWarning")
+SAFE = {"float_modules": "head"}
+
+
+class Overflowing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.fc, self.head = nn.Linear(16, 16), nn.Linear(16, 16)
+        for layer in self.children():
+            layer.weight.data *= 1000
+
+    def forward(self, x):
+        return self.head(self.fc(x).relu())
+
+
+def assert_only_the_head_is_float32(model):
+    x = rows()
+    with torch.no_grad():
+        assert 1e-5 < error(model(x), Overflowing()(x)) < 2e-3
+
+
+def reloaded(program):
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    return torch.export.load(file)
+
+
+def program(**fields):
+    return fxcast.export(Overflowing(), rows(), **SAFE, **fields)
+
+
+PLANNED = {
+    "transform": lambda: traced(Overflowing(), **SAFE),
+    "pickle": lambda: pickle.loads(pickle.dumps(traced(Overflowing(), **SAFE))),
+    "archive": lambda: reloaded(program(kernels=False)).module(),
+}
+AGAIN = {
+    "compiled": compiled,
+    "in a compiled model": lambda module: compiled(nn.Sequential(module)),
+    "in an enabled model": lambda module: enabled(nn.Sequential(module)),
+    "transformed": fxcast.transform,
+}
+
+
+def test_the_head_overflows_without_its_rule():
+    assert compiled(Overflowing())(rows()).isinf().any()
+
+
+@pytest.mark.parametrize("again", AGAIN)
+@pytest.mark.parametrize("planned", PLANNED)
+def test_a_second_plan_keeps_what_the_first_left_in_float32(planned, again):
+    assert_only_the_head_is_float32(AGAIN[again](PLANNED[planned]()))
+
+
+def test_enable_says_that_it_leaves_a_planned_module_alone():
+    with pytest.warns(FxcastWarning, match="has its casts already"):
+        model = enabled(PLANNED["transform"]())
+    assert_only_the_head_is_float32(model)
+
+
+@pytest.mark.parametrize(
+    "enable", [enabled, lambda model: amp.initialize(model, patch_torch_functions=False)]
+)
+def test_a_compiled_model_brings_its_policy_to_enable(enable):
+    assert_only_the_head_is_float32(enable(compiled(Overflowing(), **SAFE)))
+
+
+def test_the_layers_of_an_enabled_model_follow_the_policy_of_transform():
+    assert_only_the_head_is_float32(traced(enabled(Overflowing()), **SAFE))
+
+
+def test_a_policy_that_cannot_reach_an_enabled_model_warns_and_is_not_the_one_compared():
+    model = compiled(enabled(Overflowing()), **SAFE)
+    with pytest.warns(FxcastWarning, match="does not reach it"):
+        assert model(rows()).isinf().any()
+    assert fxcast.compare(model, rows()).error == math.inf
+
+
+@pytest.mark.parametrize("take", [fxcast.compare, fxcast.freeze, fxcast.export])
+def test_the_policy_of_an_enabled_part_is_not_dropped_in_silence(take):
+    model = enabled(Overflowing())
+    enabled(model.head, float_modules="*")
+    assert_only_the_head_is_float32(model)
+    assert fxcast.explain(model, rows()).half_flops_share == 0.5
+    with pytest.warns(FxcastWarning, match="different policies"):
+        take(model, rows())
+
+
+def test_disabling_a_part_names_the_rule_that_would_keep_it_float32():
+    with pytest.warns(FxcastWarning, match="float_modules='head'"):
+        fxcast.disable(enabled(Overflowing()).head)
+
+
+def test_freeze_warns_of_a_rule_that_saves_no_weight():
+    with pytest.warns(FxcastWarning, match="'haed' matches nothing"):
+        model = fxcast.freeze(Overflowing(), rows(), float_modules="haed")
+    with pytest.warns(FxcastWarning, match="already frozen"):
+        fxcast.freeze(model, rows(), **SAFE)
+
+
+def test_a_frozen_model_is_diagnosed_under_the_policy_that_it_runs_with():
+    policy = fxcast.Policy("bfloat16", **SAFE)
+    model = fxcast.freeze(Overflowing(), rows(), policy=policy)
+    assert fxcast.calibrate(model, [rows()]) == policy
