@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -26,7 +27,9 @@ LAYER = "the step of a loop"
 def _split(module: GraphModule, varying: list[Node]) -> tuple[GraphModule, GraphModule]:
     """What is computed once from the constants, and the rest. Views and sizes cost nothing."""
     effects = list(filter(graphs.has_effect, module.graph.nodes))
-    repeated = graphs.descendants(module, [*varying, *effects])
+    # A generated kernel can scatter only into what it knows to be zeros.
+    zeros = module.graph.find_nodes(op="call_function", target=torch.ops.aten.zeros.default)
+    repeated = graphs.descendants(module, [*varying, *effects, *zeros])
     outputs, constants = graphs.results(module), graphs.placeholders(module)[len(varying) :]
     steady = [
         node

@@ -285,6 +285,16 @@ def test_gather_takes_nothing_from_the_places_that_it_passes_over():
     assert_matches_float64(step, [torch.ones(2, 4)], [x, torch.zeros(3, 2, 1, dtype=int)], [])
 
 
+def test_a_scatter_into_new_zeros_gets_a_kernel():
+    """Torch 2.11 writes the derivative of `max` so."""
+
+    def step(h, x, places):
+        return (h + torch.zeros(2, 4).to(h.dtype).scatter(1, places, x * h[:, :1]),)
+
+    rows = [torch.randn(3, 2, 1), torch.randint(4, (3, 2, 1))]
+    assert_matches_float64(step, [torch.ones(2, 4)], rows, [])
+
+
 def test_viterbi_gives_eagers_places():
     def step(scores, emissions, transitions):
         best, places = (scores[:, :, None] + transitions).max(1)
