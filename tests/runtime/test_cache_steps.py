@@ -173,7 +173,9 @@ def test_a_weight_is_cast_once_a_step_however_its_gradient_is_gathered(train):
     assert (cache.statistics().misses, held) == (3, 0)
 
 
-def test_a_step_by_hand_is_seen_while_an_old_graph_keeps_the_copy():
+@pytest.mark.parametrize("is_on_host", [True, False])
+def test_a_step_by_hand_is_seen_while_an_old_graph_keeps_the_copy(is_on_host, monkeypatch):
+    monkeypatch.setattr(sampling, "is_on_host", lambda weight: is_on_host)
     model, tokens = one_hot_layer()
     function, weight = transformed(model), model[0].weight
     for x in tokens[1:9, None]:

@@ -139,8 +139,9 @@ class Entry:
             self.copies[key].hold(tensor)
         else:
             self.copies[key].held = None
-        if self.on_host and not self.has_optimizer and not self._unhook:
-            if self.copies[key].held is not None and self.is_in_training() and weight.requires_grad:
+        if weight.requires_grad and not self.has_optimizer and not self._unhook:
+            is_held = self.copies[key].held is not None
+            if (is_held and self.is_in_training()) if self.on_host else use.is_recording:
                 handle = weight.register_hook(unserializable_hook(self._on_gradient))
                 self._unhook = weakref.finalize(self, handle.remove)
 
@@ -150,8 +151,14 @@ class Entry:
             self._unhook = None
 
     def follow_gradient(self, weight: Tensor, grad: Tensor) -> None:
-        """A step by hand along a sparse gradient could leave any fixed sample as it was."""
-        if not self.storages():
+        """A step by hand may follow.
+
+        On a device no sample would show it, and a graph that is kept can keep the copy alive. On
+        the host, one along a sparse gradient could leave any fixed sample as it was.
+        """
+        if not self.on_host:
+            self.drop_copies("it has a gradient, and no optimizer")
+        elif not self.storages():
             self._remove_hook()
         elif grad.layout != torch.strided:
             self.drop_copies("its gradient has a sparse layout")
