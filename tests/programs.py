@@ -88,7 +88,8 @@ def _observe(model, args, wrap, gradients):
     seen |= model.state_dict()
     if gradients and (ends := [x for x in outputs if x.requires_grad]):
         weights = torch.Generator().manual_seed(2)
-        sum((x * torch.randn(x.shape, generator=weights)).sum() for x in ends).backward()
+        terms = [x * torch.randn(x.shape, generator=weights).to(x.device) for x in ends]
+        sum(term.sum() for term in terms).backward()
         leaves = [*model.named_parameters(), *enumerate(x for x in inputs if x.is_leaf)]
         seen |= {f"gradient of {key}": x.grad for key, x in leaves if x.grad is not None}
     return seen, [storages.index(storage) for storage in storages], wrapped

@@ -7,9 +7,21 @@ import torch
 from torch import nn
 
 import fxcast
+from fxcast.kernels.cpu import native
+from fxcast.ops import fallback
 from tests.deploy.frozen import assert_equal, compiled, frozen_names
 
 
+@pytest.fixture
+def cpu_may_lack_kernels():
+    """`.ci/gpu` builds none."""
+    yield
+    failed = {calls.device for calls, _ in fallback.failures}
+    assert failed <= (set() if native.is_loaded() else {"cpu"})
+
+
+@pytest.mark.falls_back
+@pytest.mark.usefixtures("cpu_may_lack_kernels")
 @pytest.mark.parametrize("moves", [False, True], ids=["frozen there", "moved there"])
 @torch.no_grad()
 def test_a_frozen_lstm_has_one_copy_and_the_same_results(device, moves):
