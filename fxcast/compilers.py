@@ -100,6 +100,8 @@ def _inductor(
         if (getattr(node.target, "__module__", None) or "").startswith("fxcast.")
     }
     inductor.mark_cacheable(compiler, functions, key)
+    # Or the tuple that it returns would be an input of a CUDA graph, which takes only tensors.
+    inductor.keep_sizes_out_of_cuda_graphs(compiler, "fxcast::order_rows")
     patches.install(_DIRECT_CALLS, wrappers.NO_PROFILER_MARK)
     try:
         return wrappers.without_idle_wrappers(compiler(module, example_inputs))

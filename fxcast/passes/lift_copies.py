@@ -104,21 +104,21 @@ def lift_copies(
     layouts, examples = list[cache.Layout](), list[Tensor]()
     frozen_copies: dict[int, tuple[int, Key | None]] = {}
     """By its place among the copies: a frozen weight's position, and any other format for it."""
-    for format, weights in _lift(module):
+    for (format, weights), placeholders in _lift(module).items():
         own = [inputs.index(name) for name in weights]
         stored = [x for index in own if isinstance(x := example_inputs[index], FrozenWeight)]
         if len(stored) == len(own) > 1:
             frozen.gather(stored, format)
         elif not stored:
             layouts.append((format, range(len(positions), len(positions) + len(own))))
-        for position in own:
+        for position, placeholder in zip(own, placeholders, strict=True):
             weight = example_inputs[position]
             example = copies.pack_weight(weight, dtype, format)
             if isinstance(weight, FrozenWeight):
-                frozen_copies[len(examples)] = (
-                    position,
-                    None if example is weight.rounded else format,
-                )
+                is_stored = example is weight.rounded
+                frozen_copies[len(examples)] = position, None if is_stored else format
+                if is_stored:
+                    fx_graphs.mark_static(placeholder)
             else:
                 positions.append(position)
             examples.append(example.detach() if len(own) == 1 else _misaligned(example))

@@ -77,6 +77,11 @@ def mark_sourceless(placeholder: torch.fx.Node) -> None:
     placeholder._dynamo_source = None  # type: ignore[attr-defined]
 
 
+def mark_static(placeholder: torch.fx.Node) -> None:
+    """As a parameter, an input stays at one address, so a CUDA graph need not copy it."""
+    placeholder.meta["tensor_dict"] = {"_dynamo_static_input_type": "unguarded"}
+
+
 def forget_arguments(module: torch.fx.GraphModule) -> None:
     """Drop Dynamo's weak references to the inputs, as it does in its own copy of the graph."""
     for node in module.graph.find_nodes(op="placeholder"):

@@ -45,6 +45,14 @@ def mark_cacheable(inductor: Any, functions: Iterable[str], key: str) -> None:
     inductor.config[_CACHEABLE] = marked | dict.fromkeys(("fxcast", *sorted(functions)), key)
 
 
+def keep_sizes_out_of_cuda_graphs(inductor: Any, op: str) -> None:
+    """No CUDA graph of an Inductor backend will hold a kernel whose sizes `op` has found."""
+    from torch._inductor import config
+
+    option = "cudagraph_unsafe_unbacked_ops"
+    inductor.config[option] = sorted({*inductor.config.get(option, getattr(config, option)), op})
+
+
 def compiles_for_fxcast() -> bool:
     return "fxcast" in getattr(torch._inductor.config, _CACHEABLE)
 

@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fxcast.cells.layer import Gradients, Layer
 from fxcast.kernels.cuda import hardware
+from fxcast.torch_internals import dispatcher
 
 
 class Saved(NamedTuple):
@@ -51,6 +53,10 @@ def bind_product(left: Tensor, right: Tensor, out: Tensor | None) -> Callable[[]
 
 def product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """A matrix product that is summed and returned in float32."""
+    # Inductor may write such a product as a sum itself, and then forgets `out_dtype`.
+    if out is None and dispatcher.is_recording_ops() and _multiplies_in_half(left):
+        if any(guard_or_false(size == 1) for size in (*left.shape, right.shape[1])):
+            return (left.float().unsqueeze(2) * right.float()).sum(1)
     return bind_product(left, right, out)()
 
 

@@ -43,7 +43,7 @@ def _on(device: torch.device, operand: Tensor) -> Tensor:
     if operand.device == device:
         return operand
     distinct = operand[tuple(slice(None if stride else 1) for stride in operand.stride())]
-    if distinct.numel() == 1:  # As an argument of a launch, which a CUDA graph can hold.
+    if distinct.numel() == 1:  # As an argument of a launch, which waits for no copy.
         moved = operand.new_empty((), device=device).fill_(distinct.reshape(()))
     else:
         moved = distinct.contiguous().to(device, non_blocking=True)

@@ -71,6 +71,8 @@ def backward(
     # To keep a tape fit for another backward, cuDNN must copy all that it has saved.
     retain, storage = dispatcher.backward_retains_graph(), token.untyped_storage()
     recorded, tape = (_tapes.get(storage) if retain else _tapes.pop(storage, None)) or (None, None)
+    if inductor.in_inductor_cuda_graph(stack.input.device):
+        tape = None  # Its forward ran outside the graph, whose replays would not find this tape.
 
     def run(route: Route) -> Gradients:
         if tape is not None and route is recorded:

@@ -68,6 +68,12 @@ scan = library.primitive(f"scan({_PARAMETERS}) -> Tensor[]", _run, _fake, _check
 random_scan = library.primitive(
     f"random_scan({_PARAMETERS}, Tensor token) -> Tensor[]", _run, _fake, _check, draws=True
 )
+scan_from_host = library.primitive(
+    f"scan_from_host({_PARAMETERS}, Tensor token) -> Tensor[]",
+    *(_run, _fake, _check),
+    reads_host_data=True,
+    draws=True,
+)
 
 
 def call(
@@ -82,7 +88,10 @@ def call(
     # Outside the op, a compiler can fuse these copies with what makes the rows.
     rows = list(map(Layout.conform_rows, step.layouts[len(states) :], rows))
     args = key, length, list(states), rows, tensors, list(constants[len(tensors) :])
-    if not step.draws:
+    devices = [x.device for x in (*states, *rows, *tensors)]
+    reads_host = len({device.type for device in devices}) > 1
+    if not (step.draws or reads_host):
         return scan(*args)
     # AOTAutograd merges equal calls of any op that is not torch's, but never two of `empty`.
-    return random_scan(*args, torch.empty(0, device=[*states, *rows, *tensors][0].device))
+    token = torch.empty(0, device=devices[0])
+    return (scan_from_host if reads_host else random_scan)(*args, token)

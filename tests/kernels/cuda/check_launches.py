@@ -1,5 +1,6 @@
 """Launches for fake CUDA tensors, against those of the same program under autocast."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 
 import fxcast
 from fxcast.ops.routes.cuda import force_route
-from tests.kernels.cuda.launches import Launches, generate_without_running
+from tests.kernels.cuda.launches import Launches
 from tests.passes.loops import looping
 from tests.programs import net
 
@@ -22,11 +23,6 @@ pytestmark = [
 @pytest.fixture
 def launches(monkeypatch):
     return Launches(monkeypatch)
-
-
-@pytest.fixture
-def graphs(monkeypatch):
-    yield from generate_without_running(monkeypatch)
 
 
 def random(*shape, dtype=torch.float32):
@@ -235,3 +231,14 @@ def test_a_step_of_a_scan_launches_its_products_and_one_kernel(launches, build, 
         more = long - short
         del more["native_dropout"]  # Without Inductor the masks are drawn as eager mode draws them.
         assert sorted(more.elements()) == each_step
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(512, 1), (1, 32)])
+def test_no_unscaled_gradient_of_a_thin_product_is_float16(graphs, rows, outputs):
+    with torch.device("cuda"):
+        model = nn.Sequential(nn.Linear(16, 48), nn.LayerNorm(48), nn.Linear(48, outputs))
+    options = {"inductor": {"coordinate_descent_tuning": True}}
+    torch.compile(model, backend="fxcast", options=options)(random(rows, 16)).sum().backward()
+    # Inductor quotes each kernel's nodes. A product with a scale, or its inverse, reads an `exp2`.
+    dtypes = re.findall(r'%mul_\d+ : Tensor "(\w+)\[.*exp2', graphs[1].source)
+    assert set(dtypes) == {"f32"}

@@ -5,6 +5,14 @@ import torch
 
 from tests.passes.loops import elman, is_one_scan, steps
 from tests.passes.test_lower_loops import assert_close, gradients
+from tests.programs import net
+
+
+def decaying(self, x, decay):
+    h, outputs = torch.zeros_like(x[0]), []
+    for row in x:
+        outputs.append(h := (decay * h + row).tanh())
+    return torch.stack(outputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -39,4 +47,12 @@ def test_a_compiled_step_takes_rows_that_are_not_aligned(device):
             for output in (call(*given), forward_algorithm(*given))
         )
         torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+    assert is_one_scan()
+
+
+def test_cuda_graphs_see_each_new_value_of_a_cpu_scalar(device):
+    model, input = net(decaying), steps(20).to(device)
+    call = torch.compile(model, backend="fxcast", mode="reduce-overhead")
+    for decay in torch.linspace(0.1, 0.9, 5):
+        torch.testing.assert_close(call(input, decay.clone()), model(input, decay))
     assert is_one_scan()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from tests.kernels.cuda.launches import generate_without_running
 from tests.kernels.cuda.stand_ins import use_cuda_code_on_the_cpu
 
 
@@ -30,3 +31,8 @@ def fake_cuda(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     with FakeTensorMode(allow_non_fake_inputs=True):
         yield
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    yield from generate_without_running(monkeypatch)

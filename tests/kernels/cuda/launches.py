@@ -118,7 +118,7 @@ def generate_without_running(monkeypatch):
     """Have Inductor write its code for an H100 and stop. Yields the list that gets each graph."""
     import triton
     from torch._dynamo.device_interface import CudaInterface
-    from torch._inductor import config, graph, scheduler
+    from torch._inductor import config, graph, output_code, scheduler
 
     from tests.kernels.cuda.compiler import Driver
 
@@ -140,6 +140,8 @@ def generate_without_running(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (9, 0))
         monkeypatch.setattr(scheduler, "has_triton", lambda: True)
     monkeypatch.setattr(graph.GraphLowering, "compile_to_module", generate)
+    for name in ("cudagraph_post_compile", "cudagraph_partition_post_compile"):
+        monkeypatch.setattr(output_code, name, lambda *args, **kwargs: None)
     # Folding constants would compute on the device.
     with config.patch(joint_graph_constant_folding=False, force_disable_caches=True):
         yield graphs

@@ -171,6 +171,14 @@ class TestCudnnRoute:
         assert not self.recorded
         self.check_gradients(loss)
 
+    def test_a_captured_backward_reads_no_graph_from_outside(self, monkeypatch):
+        loss = self.loss()
+        monkeypatch.setattr(
+            "fxcast.torch_internals.inductor.in_inductor_cuda_graph", lambda device: True
+        )
+        self.check_gradients(loss)
+        assert [graph() for graph in self.recorded] == [None, None]
+
     @pytest.mark.parametrize(
         "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
     )

@@ -87,4 +87,5 @@ def test_models_trace_and_launch_little_with_fake_cuda_tensors(tmp_path, triton,
         setup = (
             f"import ctypes; c = ctypes.CDLL({library!r}); import torch; c.install_idle_device()"
         )
-    run_checks("check_traced.py", HERE / "check_launches.py", "-k", matching, setup=setup)
+    others = HERE / "check_launches.py", HERE / "check_cuda_graphs.py"
+    run_checks("check_traced.py", *others, "-k", matching, setup=setup)
