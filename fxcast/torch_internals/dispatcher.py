@@ -99,6 +99,8 @@ def allowing_vmap() -> contextlib.AbstractContextManager[object]:
 
 def heeding_lazy_signs() -> contextlib.AbstractContextManager[object]:
     """Under a dispatch mode, an op's kernel would likewise read `z.conj()` as `z`."""
+    if not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.Conjugate):
+        return contextlib.nullcontext()  # The guards would add a tenth to a short scan.
     return _switching_on(DispatchKey.Conjugate, DispatchKey.Negative)
 
 
