@@ -23,7 +23,7 @@ def mark_as_planned(module: GraphModule) -> None:
                 mark_as_planned(nodes.attribute(body))
 
 
-def is_planned(module: nn.Module) -> bool:
+def is_planned(module: nn.Module | None) -> bool:
     graph = module.graph.nodes if isinstance(module, GraphModule) else ()
     return any(map(_is_marked, graph))
 

@@ -74,7 +74,8 @@ def _policy(
 ) -> Policy:
     record = record_of(root) if readers.is_transformed(root) else None  # type: ignore[arg-type]
     own = record or frozen_models.mark_of(root)
-    chosen = resolve(own.policy if own and given is None else policy_for(model, given), fields)
+    inherited = (own.policy if own else policy_for(model, None)) if given is None else given
+    chosen = resolve(inherited, fields)
     dtypes = {x.rounded.dtype for x in root.parameters() if isinstance(x, FrozenWeight)}
     if record and record.policy.dtype != auto.AUTO:
         dtypes.add(record.policy.dtype)
@@ -93,8 +94,8 @@ def _policy(
         )
     if own and not record and _float_rules(chosen) - _float_rules(own.policy):
         warn(
-            "This model is already frozen, and a new rule cannot give its weights their float32 "
-            "values back. To keep those, freeze the float32 model."
+            "This model is already frozen, and a new rule saves only the weights that are still "
+            "float32. To keep the values of others, freeze the float32 model."
         )
     return chosen
 

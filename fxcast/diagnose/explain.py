@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fxcast.analysis.facts import Target
+from fxcast.diagnose.closures import parts_of
 from fxcast.diagnose.tracing import Traced, as_call, options_in, own_policy, policy_for, tracing
 from fxcast.enabled.entries import session_of
 from fxcast.enabled.products import as_uncompiled
@@ -35,8 +36,8 @@ def explain(
     from torch.utils.flop_counter import FlopCounterMode
 
     # Each enabled part is planned under its own policy, so theirs may differ.
-    is_enabled = policy is None and session_of(model)
-    chosen = own_policy(model) if is_enabled else policy_for(model, policy)
+    has_enabled = policy is None and any(map(session_of, parts_of(model)))
+    chosen = own_policy(model) if has_enabled else policy_for(model, policy)
     call = as_call(args, kwargs)
     default = options_in(model)[0]._replace(policy=chosen)
     records: dict[Traced, GraphRecord] = {}

@@ -27,7 +27,7 @@ from fxcast.errors import warn
 from fxcast.passes.mark_rules import mark_module
 from fxcast.policy import Policy, PolicyOrPath, auto, options, resolve
 from fxcast.policy.options import Options
-from fxcast.reporting.records import GiveUp
+from fxcast.reporting.records import GiveUp, record_of
 from fxcast.torch_internals import backends, checkpoints, fx_graphs, nn_modules
 
 # Enough for a cache that holds caches that hold layers.
@@ -81,7 +81,8 @@ def policy_for(model: object, given: PolicyOrPath | None) -> Policy:
 def _as_frozen(model: object, policy: Policy) -> Policy:
     if not isinstance(root := _unwrapped(model), nn.Module):
         return policy
-    return frozen_models.policy_for(root, policy, root.parameters())
+    # The weights of a frozen part decide only for the graphs that read them.
+    return frozen_models.policy_for(root, policy, ())
 
 
 def _unwrapped(model: Any) -> Any:
@@ -242,6 +243,9 @@ def tracing(model: Callable[..., Any], keeps_weights: bool = True) -> Iterator[T
 
     if not callable(model) or isinstance(model, type):
         raise TypeError(f"model must be a module or a function, got {model!r:.60}")
+    for part in parts_of(model):
+        if isinstance(part, GraphModule):
+            record_of(part)
     tracer = Tracer(_unwrapped(model), keeps_weights)
     try:
         with isolated(tracer):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fxcast.analysis.replanning import is_planned
 from fxcast.enabled import autocast_queries, mixed_dtypes
 from fxcast.enabled.products import Call, Product, describe
 from fxcast.enabled.state import Running, Watcher, current
@@ -77,10 +78,12 @@ def _intercept(function: Function, types: Any, args: Any, kwargs: dict[str, Any]
         args, kwargs = mixed_dtypes.reconcile(name, args, kwargs)
     if not _may_be_half(function, name):
         return function(*args, **kwargs)
+    module, file, line = _caller()
+    if is_planned(module):
+        return function(*args, **kwargs)
     region = current.region()
     operands: list[Any] = []
     arguments = describe((args, tuple(kwargs.items())), operands)
-    module, file, line = _caller()
     rule, registered = rules.ambient.rule, rules.registry.signature
     product = _product(
         Call(function, arguments, file, line, rule, registered, region), module, running

@@ -19,7 +19,7 @@ from fxcast.enabled import leftovers, mixed_dtypes
 from fxcast.enabled.products import Call, Product
 from fxcast.enabled.state import Running, current
 from fxcast.errors import warn
-from fxcast.policy import Policy, rules
+from fxcast.policy import FIELDS, Policy, auto, rules
 from fxcast.policy.options import Options, of_compiler
 from fxcast.reporting.records import GiveUp, give_ups
 from fxcast.torch_internals import (
@@ -99,7 +99,7 @@ class Session:
         self.entry_codes: set[int] = set()
         """The `id` of each code object that is compiled for an entry."""
         self._backend = backend.fxcast
-        self._outer_compiler: object = None
+        self._outer_compilers = weakref.WeakSet[object]()
         self._compiled: dict[tuple[nn.Module, Function], Function | None] = {}
         patches.install(*_PATCHES, leftovers.PATCH, mixed_dtypes.PATCH)
         backend.hear_of_resets()
@@ -115,11 +115,19 @@ class Session:
         return torch.compile(frame, backend=backend, options=self.options._asdict())
 
     def _meet_compiler(self, callback: object) -> None:
-        self._outer_compiler, given = callback, of_compiler(callback)
-        if given and given.policy not in (Policy(), self.options.policy):
+        self._outer_compilers.add(callback)
+        if (given := of_compiler(callback)) is None:
+            return
+        harmless = Policy(), Policy(auto.AUTO), self.options.policy
+        if lost := [
+            field
+            for field in FIELDS
+            if all(getattr(given.policy, field) != getattr(x, field) for x in harmless)
+        ]:
             warn(
-                "An enabled model compiles itself, so the policy given to torch.compile does not "
-                "reach it. Give that to fxcast.enable, or call fxcast.disable(model) first."
+                "An enabled model compiles itself, so what torch.compile was given as "
+                f"{' and '.join(lost)} does not reach it. If it should, give that to "
+                "fxcast.enable, or call fxcast.disable(model) first."
             )
 
     @regions.untraced
@@ -137,7 +145,7 @@ class Session:
             return function(module, *args, **kwargs)
         if (outer := current.running) is None:
             depth, may_compile = modes.autocast_depth(), True
-            if callback and callback is not self._outer_compiler:
+            if callback and callback not in self._outer_compilers:
                 self._meet_compiler(callback)
         else:
             is_disabled = outer.expects_dynamo and callback is None

@@ -49,7 +49,7 @@ def _gain(region: HalfRegion, context: Context) -> Any:
         is_mild = _STRONG_FOLLOWERS.isdisjoint(map(op_name, region.members))
         return gains.MILD if is_mild else gains.STRONG
     if name == "sru":
-        return builder.call(node, gains.sru, nodes.argument(node, 4, "cell"))
+        return measure(gains.sru, nodes.argument(node, 4, "cell"))
     if name in lists.RECURRENT:
         is_opened = context.plan[node].kernel.rewrite is Rewrite.OPENED_STEP
         return measure(

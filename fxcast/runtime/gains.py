@@ -24,7 +24,8 @@ STRONG = 2.0**12
 
 _RECURRENCE_GROWTH = 8
 
-Gain = Callable[..., Tensor | None]
+Gain = Callable[..., Tensor | float | None]
+"""Takes an op's result and its operands. Stored modules call these by position."""
 
 
 def _gain(candidates: Callable[..., Sequence[Tensor]], may_be_wide: bool = False) -> Gain:
@@ -137,7 +138,7 @@ def recurrence(result: Tensor, input: Tensor, is_sequence: bool) -> list[Tensor]
 
 
 @traceable
-def sru(cell: Tensor) -> float | None:
+def sru(result: Any, cell: Tensor) -> float | None:
     """With a half cell, the program itself is in half, and the result must stay so."""
     return STRONG if cell.dtype == torch.float32 else None
 

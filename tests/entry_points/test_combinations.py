@@ -30,6 +30,13 @@ class Overflowing(nn.Module):
         return self.head(self.fc(x).relu())
 
 
+class Generating(nn.Sequential):
+    def generate(self, x):
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 def assert_only_the_head_is_float32(model):
     x = rows()
     with torch.no_grad():
@@ -56,6 +63,8 @@ AGAIN = {
     "in a compiled model": lambda module: compiled(nn.Sequential(module)),
     "in an enabled model": lambda module: enabled(nn.Sequential(module)),
     "transformed": fxcast.transform,
+    "in an exported model": lambda module: fxcast.export(nn.Sequential(module), rows()).module(),
+    "in uncompiled code": lambda module: enabled(Generating(module)).generate,
 }
 
 
@@ -93,6 +102,13 @@ def test_a_policy_that_cannot_reach_an_enabled_model_warns_and_is_not_the_one_co
     assert fxcast.compare(model, rows()).error == math.inf
 
 
+def test_a_policy_that_an_enabled_model_has_too_does_not_warn():
+    inheriting = enabled(compiled(Overflowing(), **SAFE), weight_cache="off")
+    assert_only_the_head_is_float32(inheriting)
+    richer = enabled(Overflowing(), weight_cache="off", **SAFE)
+    assert_only_the_head_is_float32(compiled(richer, weight_cache="off"))
+
+
 @pytest.mark.parametrize("take", [fxcast.compare, fxcast.freeze, fxcast.export])
 def test_the_policy_of_an_enabled_part_is_not_dropped_in_silence(take):
     model = enabled(Overflowing())
@@ -119,3 +135,16 @@ def test_a_frozen_model_is_diagnosed_under_the_policy_that_it_runs_with():
     policy = fxcast.Policy("bfloat16", **SAFE)
     model = fxcast.freeze(Overflowing(), rows(), policy=policy)
     assert fxcast.calibrate(model, [rows()]) == policy
+
+
+def test_a_frozen_part_that_does_not_run_gives_no_dtype():
+    model = Overflowing()
+    model.teacher = fxcast.freeze(nn.Linear(16, 16), rows(), dtype="bfloat16")
+    assert compiled(model)(rows()).isinf().any()
+    assert fxcast.compare(model, rows()).error == math.inf
+
+
+def test_a_frozen_model_refuses_a_policy_with_another_dtype():
+    model = fxcast.freeze(Overflowing(), rows(), dtype="bfloat16")
+    with pytest.raises(ValueError, match="already frozen in bfloat16"):
+        fxcast.freeze(model, rows(), policy=fxcast.Policy("float16"))

@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from fxcast.deploy.exporting.sizes import Free, free_sizes, is_fixed, refusals, traced_arguments
 from fxcast.diagnose.tracing import Call, check_arguments
 from fxcast.errors import warn
+from fxcast.reporting.records import restore_records
 from fxcast.torch_internals import exporting
 
 _SHORT = 8
@@ -44,6 +45,7 @@ class Request:
         if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
             raise ValueError("the model has a lazy module that is not initialized. Call it first")
         check_arguments(model, call)
+        restore_records(model)
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # Such as a `ShapesCollection`.
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, *call)
         if not isinstance(dynamic_shapes or (), dict | tuple | list):

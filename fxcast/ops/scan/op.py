@@ -1,5 +1,6 @@
 """The schema of the scan, its checks, and its fake."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,16 +65,15 @@ def _fake(*args: Any) -> list[Tensor]:
     return step_of(given.key).allocate(*given[1:])
 
 
-scan = library.primitive(f"scan({_PARAMETERS}) -> Tensor[]", _run, _fake, _check)
-random_scan = library.primitive(
-    f"random_scan({_PARAMETERS}, Tensor token) -> Tensor[]", _run, _fake, _check, draws=True
-)
-scan_from_host = library.primitive(
-    f"scan_from_host({_PARAMETERS}, Tensor token) -> Tensor[]",
-    *(_run, _fake, _check),
-    reads_host_data=True,
-    draws=True,
-)
+def _define(draws: bool, reads_host: bool) -> library.Op:
+    name = f"{'random_' * draws}scan{'_from_host' * reads_host}"
+    schema = f"{name}({_PARAMETERS}{', Tensor token' * draws}) -> Tensor[]"
+    return library.primitive(schema, _run, _fake, _check, reads_host_data=reads_host, draws=draws)
+
+
+VARIANTS = {key: _define(*key) for key in itertools.product((False, True), repeat=2)}
+"""By whether the step draws and reads the host. Compilers learn that only from an op's tags."""
+scan, random_scan = VARIANTS[False, False], VARIANTS[True, False]
 
 
 def call(
@@ -89,9 +89,6 @@ def call(
     rows = list(map(Layout.conform_rows, step.layouts[len(states) :], rows))
     args = key, length, list(states), rows, tensors, list(constants[len(tensors) :])
     devices = [x.device for x in (*states, *rows, *tensors)]
-    reads_host = len({device.type for device in devices}) > 1
-    if not (step.draws or reads_host):
-        return scan(*args)
+    op = VARIANTS[step.draws, len({device.type for device in devices}) > 1]
     # AOTAutograd merges equal calls of any op that is not torch's, but never two of `empty`.
-    token = torch.empty(0, device=devices[0])
-    return (scan_from_host if reads_host else random_scan)(*args, token)
+    return op(*args, torch.empty(0, device=devices[0])) if step.draws else op(*args)

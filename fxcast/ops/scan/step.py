@@ -29,7 +29,7 @@ def _split(module: GraphModule, varying: list[Node]) -> tuple[GraphModule, Graph
     effects = list(filter(graphs.has_effect, module.graph.nodes))
     # A generated kernel can scatter only into what it knows to be zeros.
     zeros = module.graph.find_nodes(op="call_function", target=torch.ops.aten.zeros.default)
-    repeated = graphs.descendants(module, [*varying, *effects, *zeros])
+    repeated = {*graphs.descendants(module, [*varying, *effects]), *zeros}
     outputs, constants = graphs.results(module), graphs.placeholders(module)[len(varying) :]
     steady = [
         node

@@ -295,6 +295,17 @@ def test_a_scatter_into_new_zeros_gets_a_kernel():
     assert_matches_float64(step, [torch.ones(2, 4)], rows, [])
 
 
+def test_a_constant_that_is_built_from_zeros_is_built_once():
+    def step(h, x, values):
+        matrix = torch.zeros(4, 4).to(h.dtype).index_put((torch.arange(4),) * 2, values)
+        return ((h @ matrix + x).tanh(),)
+
+    operands = [torch.ones(2, 4)], [torch.randn(3, 2, 4)], [torch.randn(4)]
+    assert_matches_float64(step, *operands, key=(key := register(step, *operands)))
+    found = scan.step_of(key)
+    assert "index_put" in found.prologue.code and "index_put" not in found.body.code
+
+
 def test_viterbi_gives_eagers_places():
     def step(scores, emissions, transitions):
         best, places = (scores[:, :, None] + transitions).max(1)
