@@ -13,10 +13,11 @@ from torch.fx import Proxy
 from torch.nn.utils.rnn import PackedSequence
 
 from fxcast.analysis import nodes
+from fxcast.cells.call import CELL_OF, Call
 from fxcast.enabled.state import current
 from fxcast.policy import lists, names
 from fxcast.runtime.casts import HALF_DTYPES, in_autocast
-from fxcast.torch_internals import fx_graphs, memory, nn_modules
+from fxcast.torch_internals import aten, fx_graphs, memory, nn_modules
 
 _NORMS = lists.ops("group_norm layer_norm")
 _WIDENED = lists.ops("bilinear cdist cross dot grid_sample kl_div prelu tensordot vdot") | {
@@ -59,9 +60,19 @@ def reconcile(name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     return _map((args, kwargs), lambda x: x.to(dtype) if _is_changed(x, dtype) else x)
 
 
+def _is_planned(target: Any, name: str, args: Any) -> bool:
+    """fxcast's own ops mix dtypes on purpose, unless they only stand in for torch's."""
+    if not (aten.operator_name(target) or "").startswith("fxcast::"):
+        return False
+    if name not in CELL_OF:
+        return True
+    call = Call.of(name, args)
+    return call.rounded[0].node is not call.weights[0].node
+
+
 def _reconcile_traced(target: Any, args: Any, kwargs: Any, cast: fx_graphs.Cast) -> Any:
     name = names.canonical(names.spelling(target)) if current.running else ""
-    if name not in RECONCILED or "out" in kwargs:
+    if name not in RECONCILED or "out" in kwargs or _is_planned(target, name, args):
         return args, kwargs
 
     def traced(item: Any) -> Any:

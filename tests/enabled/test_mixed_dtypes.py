@@ -37,6 +37,16 @@ def test_a_half_backbone_runs_under_a_float32_head(head, dtype, skip):
     assert found.dtype == dtype and error(found, wanted) < 3e-2
 
 
+def test_a_half_input_reaches_torchs_functional_gru():
+    def forward(self, x):
+        weights, state = list(self.gru.parameters()), x.new_zeros(1, 1, 16)
+        return torch.gru(x[:, None], state, weights, True, 1, 0.0, False, False, False)[0]
+
+    model, x = net(forward, gru=nn.GRU(16, 16)), rows().bfloat16()
+    expected, output = model(x.float()), enabled(model)(x)
+    assert output.dtype == torch.float32 and 1e-5 < error(output, expected) < 2e-3
+
+
 def test_float64_beside_float32_is_still_refused():
     with pytest.raises(RuntimeError, match="dtype"):
         enabled(nn.Linear(16, 16))(rows().double())

@@ -78,6 +78,17 @@ def test_a_second_plan_keeps_what_the_first_left_in_float32(planned, again):
     assert_only_the_head_is_float32(AGAIN[again](PLANNED[planned]()))
 
 
+def test_an_enabled_model_leaves_the_operands_of_our_own_ops_alone():
+    half = torch.export.export(PLANNED["transform"](), (rows(),)).module()
+    assert "fxcast.linear" in half.code
+    assert_only_the_head_is_float32(enabled(nn.Sequential(half)))
+
+
+def test_an_enabled_model_does_not_round_the_state_of_an_exported_cell():
+    half = fxcast.export(nn.GRUCell(16, 16), x := rows()).module()
+    assert torch.equal(enabled(nn.Sequential(half))(x), half(x))
+
+
 def test_enable_says_that_it_leaves_a_planned_module_alone():
     with pytest.warns(FxcastWarning, match="has its casts already"):
         model = enabled(PLANNED["transform"]())
