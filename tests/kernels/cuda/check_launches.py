@@ -242,3 +242,14 @@ def test_no_unscaled_gradient_of_a_thin_product_is_float16(graphs, rows, outputs
     # Inductor quotes each kernel's nodes. A product with a scale, or its inverse, reads an `exp2`.
     dtypes = re.findall(r'%mul_\d+ : Tensor "(\w+)\[.*exp2', graphs[1].source)
     assert set(dtypes) == {"f32"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_gradient_of_the_logits_is_never_stored_in_float32(graphs, dynamic):
+    with torch.device("cuda"):
+        model = net(lambda self, x, y: F.cross_entropy(self.head(x), y), head=nn.Linear(16, 4096))
+    given = random(512, 16).requires_grad_(), random(512, dtype=torch.int64)
+    torch.compile(model, backend="fxcast", dynamic=dynamic)(*given).backward()
+    logits = r"empty_strided_cuda\(\((?:512|s\d+), 4096\), .*torch\.(\w+)"
+    assert "float16" in re.findall(logits, graphs[0].source)
+    assert "float32" not in re.findall(logits, graphs[1].source)

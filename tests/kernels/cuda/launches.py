@@ -118,15 +118,17 @@ def generate_without_running(monkeypatch):
     """Have Inductor write its code for an H100 and stop. Yields the list that gets each graph."""
     import triton
     from torch._dynamo.device_interface import CudaInterface
-    from torch._inductor import config, graph, output_code, scheduler
+    from torch._inductor import config, graph, ir, output_code, scheduler
 
     from tests.kernels.cuda.compiler import Driver
 
     def generate(lowering):
         source = lowering.codegen()[0].value
         found = _CALL.findall(source[source.index("def call(") :])
-        assumed = {name for name in lowering.graph_inputs if name not in lowering.unaligned_buffers}
-        aligned = [lowering.graph_inputs[name].get_dtype() for name in assumed]
+        tensors = {name: x for name, x in lowering.graph_inputs.items() if isinstance(x, ir.IRNode)}
+        aligned = [
+            tensors[name].get_dtype() for name in tensors.keys() - lowering.unaligned_buffers
+        ]
         launches = list(map("".join, found))
         graphs.append(SimpleNamespace(launches=launches, aligned=aligned, source=source))
         lowering.cache_key, lowering.cache_path, lowering.cache_linemap = "", None, []
