@@ -48,7 +48,21 @@ def _pointwise(op: str, call: Call, *operands: Any, **options: Any) -> Value:
     return call.apply(op, *operands)
 
 
+def _in_common_dtype(op: str, call: Call, x: Any, y: Any) -> Value:
+    """Torch rounds both operands to it first, which an op that jumps makes plain to see."""
+    dtype = torch.result_type(_stand_in(x), _stand_in(y))
+    if dtype in (torch.float16, torch.bfloat16):
+        x, y = (values.rounded(call.inputs.scalar(operand), dtype) for operand in (x, y))
+    return call.apply(op, x, y)
+
+
+def _stand_in(x: Any) -> Any:
+    return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Value) else x
+
+
 RULES.update({name: functools.partial(_pointwise, name) for name in pointwise.OPS})
+for _op in ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "fmod"):
+    RULES[_op] = functools.partial(_in_common_dtype, _op)
 
 
 def sum_of_two(op: str, call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
@@ -81,6 +95,12 @@ def _power(call: Call, x: Any, exponent: Any) -> Value:
 def _clamp(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
     x = x if min is None else call.apply("maximum", x, min)
     return x if max is None else call.apply("minimum", x, max)
+
+
+@rule("threshold_backward")
+def _threshold_backward(call: Call, grad: Value, x: Value, threshold: Any) -> Value:
+    """Torch's decomposition would round the threshold, which that of forward does not."""
+    return call.apply("where", call.apply("le", x, threshold), 0, grad)
 
 
 @rule("sign")

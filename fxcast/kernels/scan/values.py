@@ -150,6 +150,11 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
     return retyped(value, dtype, value.is_exact)
 
 
+def rounded(value: Value, dtype: torch.dtype) -> Value:
+    """To half. An integer of any size may go by way of float32, as it does in torch."""
+    return value if dtype == value.dtype else convert(convert(value, torch.float32), dtype)
+
+
 def expand(value: Value, shape: Shape) -> Value:
     return value if shape == value.shape else value.derive(Kind.MAP, shape)
 

@@ -168,6 +168,35 @@ def test_large_integers_are_compared_exactly(mode):
         assert_matches_float64(step, *operands, key=key)
 
 
+def assert_matches_eager(step, *operands):
+    key, found = register(step, *operands), []
+    for run in (functools.partial(scan.call, key), functools.partial(loop, step)):
+        torch.manual_seed(1)
+        found.append([*bodies.with_gradients(run, *operands), torch.rand(1)])
+    assert not obstacles(key)
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_what_is_compared_with_half_is_rounded_to_it(dtype):
+    def step(h, x, limit, counts):
+        x = h * x
+        with_numbers = x == 0.1, x > 0.1, x < 0.1, x >= 70_001, x[:, :2].fmod(0.1)
+        return h, *with_numbers, limit != x, x[0, 0] == limit, x == counts
+
+    rows = [torch.tensor([0.1, 2049, 70_001]).repeat(2, 2, 1).to(dtype)]
+    constants = [torch.tensor(0.1), torch.tensor([0, 2049, 70_001])]
+    assert_matches_eager(step, [torch.ones(2, 3, dtype=dtype)], rows, constants)
+
+
+def test_a_half_value_on_a_bound_gets_eagers_gradient():
+    def step(h, x):
+        return h, (h * x).clamp(max=0.1), F.threshold(h * x, 0.1, 0)
+
+    rows = [torch.full((2, 2, 3), 0.1, dtype=torch.bfloat16, requires_grad=True)]
+    assert_matches_eager(step, [torch.ones(2, 3, dtype=torch.bfloat16)], rows, [])
+
+
 def test_a_fill_with_an_integer_of_the_step_prints_nothing(capfd, recwarn):
     def step(h, x, number):
         filled = torch.zeros(2, 3, dtype=torch.int64).t().copy_(number)
@@ -321,13 +350,7 @@ def noisy(h, x):
 
 
 def test_draws_are_those_of_eager_mode():
-    operands = randn((4, 40)), randn((5, 4, 40)), []
-    key, found = register(noisy, *operands), []
-    for run in (functools.partial(scan.call, key), functools.partial(loop, noisy)):
-        torch.manual_seed(1)
-        found.append([*bodies.with_gradients(run, *operands), torch.rand(1)])
-    assert not obstacles(key)
-    torch.testing.assert_close(*found)
+    assert_matches_eager(noisy, randn((4, 40)), randn((5, 4, 40)), [])
 
 
 def test_draws_for_all_steps_at_once_are_independent_and_have_the_right_rate():
