@@ -238,9 +238,10 @@ def _dims(x: Value, dims: Any) -> list[int]:
 
 
 def _reduce(
-    op: str, call: Call, x: Value, dim: Any = None, keepdim: Any = False, **_: Any
+    op: str, call: Call, x: Value, dim: Any = None, keepdim: Any = False, **options: Any
 ) -> Value:
-    return values.reduce(op, x, _dims(x, dim))
+    terms = values.convert(x, options.get("dtype") or x.dtype)
+    return values.reduce(op, terms, _dims(x, dim))
 
 
 RULES.update({op: functools.partial(_reduce, op) for op in pointwise.REDUCTIONS})
@@ -266,6 +267,7 @@ def _average(call: Call, x: Value, dim: Any, correction: float = 0) -> Value:
 
 @rule("mean")
 def _mean(call: Call, x: Value, dim: Any = None, keepdim: bool = False, **_: Any) -> Value:
+    """On a CPU torch rounds only the result to a `dtype`, unlike the terms of a sum."""
     return _average(call, x, dim)
 
 

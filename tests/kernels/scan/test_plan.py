@@ -197,6 +197,25 @@ def test_a_half_value_on_a_bound_gets_eagers_gradient():
     assert_matches_eager(step, [torch.ones(2, 3, dtype=torch.bfloat16)], rows, [])
 
 
+def test_an_op_with_a_dtype_casts_where_torch_does():
+    def step(h, x):
+        ops = torch.sum, torch.nansum, torch.mean, torch.softmax, torch.log_softmax
+        in_half = (op(h * x, 1, dtype=torch.float16) for op in ops)
+        return h, *in_half, (h * x.round()).sum(1, dtype=torch.bool)
+
+    rows = [torch.tensor([[3000.75, -3000], [3000.25, 3000], [30, -30]]).repeat(2, 1, 1)]
+    assert_matches_eager(step, [torch.ones(3, 2)], rows, [])
+
+
+def test_a_sum_in_integers_truncates_each_term():
+    def step(h, x):
+        return (h + (h * x).sum(1, keepdim=True, dtype=torch.int64),)
+
+    operands = [torch.ones(2, 3)], [torch.full((2, 2, 3), 0.75)], []
+    found = scan.call(register(step, *operands), 2, *operands)
+    torch.testing.assert_close(list(found), list(loop(step, 2, *operands)))
+
+
 def test_a_fill_with_an_integer_of_the_step_prints_nothing(capfd, recwarn):
     def step(h, x, number):
         filled = torch.zeros(2, 3, dtype=torch.int64).t().copy_(number)
