@@ -32,10 +32,16 @@ class Draw(NamedTuple):
     fill: Callable[[Tensor], Tensor]
     like: Traced
 
+    def _empty(self, steps: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        shape, _, order = self.like
+        return torch.empty_permuted((steps, *shape), stacked(order), dtype=dtype, device=device)
+
     def make(self, device: torch.device, steps: int) -> Tensor:
-        shape, dtype, order = self.like
-        rows = torch.empty_permuted((steps, *shape), stacked(order), dtype=dtype, device=device)
-        return self.fill(rows)
+        return self.fill(self._empty(steps, self.like.dtype, device))
+
+    def join(self, steps: Sequence[Tensor]) -> Tensor:
+        """In the traced order of dimensions, in which a kernel reads them."""
+        return torch.cat([*steps], out=self._empty(len(steps), steps[0].dtype, steps[0].device))
 
 
 Source = int | Callable[[Tensor], Tensor]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fxcast.kernels.scan import cuts, values
 from fxcast.kernels.scan.axes import Axis, row_shape
+from fxcast.kernels.scan.inputs import Draw
 from fxcast.kernels.scan.lowering import Lowering
 from fxcast.kernels.scan.operands import Operand
 from fxcast.kernels.scan.program import Kernel, Program, Role, Unsupported
@@ -74,7 +75,8 @@ class Plan:
         if order is None:
             return [draw.make(device, length) for draw in self._draws]
         steps = {step: [draw.make(device, 1) for draw in self._draws] for step in order}
-        return list(map(torch.cat, zip(*map(steps.__getitem__, range(length)), strict=True)))
+        by_draw = zip(*map(steps.__getitem__, range(length)), strict=True)
+        return list(map(Draw.join, self._draws, by_draw))
 
     def run(
         self,

@@ -372,6 +372,15 @@ def test_draws_are_those_of_eager_mode():
     assert_matches_eager(noisy, randn((4, 40)), randn((5, 4, 40)), [])
 
 
+def test_draws_like_a_permuted_operand_are_those_of_eager_mode():
+    def step(h, x):
+        mask = torch.native_dropout(x, 0.5, True)[1]
+        return (h + F.dropout(x, 0.5) + torch.rand_like(x) + torch.randn_like(x) * mask,)
+
+    rows = torch.randn(5, 4, 3, 2).transpose(1, 3)
+    assert_matches_eager(step, randn((2, 3, 4)), [rows.requires_grad_()], [])
+
+
 def test_draws_for_all_steps_at_once_are_independent_and_have_the_right_rate():
     def step(h, x):
         return h, F.dropout(h, 0.25), torch.bernoulli(h * x)
