@@ -84,6 +84,25 @@ def test_batch_norm_in_eval_lets_a_product_leave_the_step(norm):
     assert products_in_step(model, steps(dtype=torch.float64), tolerance=1e-10) == 1
 
 
+@pytest.mark.parametrize(
+    "like",
+    [
+        lambda fixed, x: fixed.type_as(x),
+        lambda fixed, x: fixed.to(x),
+        lambda fixed, x: fixed.view_as(x) + fixed.reshape_as(x) + fixed[0].expand_as(x),
+        lambda fixed, x: torch.ones_like(x) + x.new_ones(3, 16),
+    ],
+    ids=["type_as", "to", "shapes", "new tensors"],
+)
+def test_a_constant_that_is_made_like_a_row_or_a_state_is_not_taken_for_rows(like):
+    def step(self, h, x):
+        h = h / 2 + self.fc(like(self.grid, x)) * x
+        return h, self.fc(like(self.grid, h))
+
+    model = looping(step, grid=torch.randn(3, 16)).double()
+    products_in_step(model, steps(dtype=torch.float64), tolerance=1e-12)
+
+
 def test_a_scalar_row_does_not_promote_the_others():
     def step(self, h, x):
         h = h + self.fc(x * x[0, 0].double())

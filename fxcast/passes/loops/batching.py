@@ -144,7 +144,9 @@ def rule_for(node: Node, varying: Collection[Node]) -> Rule | None:
     if not isinstance(result := value(node), Tensor):
         return None
     if name in _POINTWISE:
-        fits = all(value(x).dim() <= result.dim() for x in given)
+        # What only lends its dtype would not give the result a dimension for the steps.
+        spans_steps = any(x in given for x in nodes.value_operands(node))
+        fits = spans_steps and all(value(x).dim() <= result.dim() for x in given)
         return _aligned if fits and _promotes_alike(node, given) else None
     data = node.args[name == "addmm"] if len(node.args) > (name == "addmm") else None
     if given != [data] or nodes.nodes_in((node.args, node.kwargs)).count(given[0]) > 1:
