@@ -19,6 +19,7 @@ from fxcast.capture.loops.lists import Block, Earlier, Outputs, Part
 from fxcast.capture.loops.numbers import Affine, Running
 from fxcast.capture.loops.results import Results
 from fxcast.capture.loops.snapshot import Changes, Growth, Slot, Snapshot
+from fxcast.ops.scan.layouts import order_of
 from fxcast.reporting.unrolled import Reason
 
 Final = Callable[[], Variable]
@@ -131,6 +132,10 @@ class Carried:
             raise self._body.misfit(Reason.STATE, Remedy.FIRST_APART)
         self._check_plain(before)
         self._check_plain(after)
+        if order_of(fake(before)) != order_of(fake(after)):
+            # That order decides what is a view and what a copy, and where random numbers go.
+            detail = "the order of its dimensions in memory"
+            raise Misfit(self._body.site, Reason.STATE, Remedy.FIRST_APART, detail)
 
     def _enter_list(self, variable: Variable, growth: Growth) -> None:
         if _is_being_iterated(variable):

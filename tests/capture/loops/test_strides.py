@@ -1,0 +1,67 @@
+"""Views, copies and random numbers depend on the order of a tensor's dimensions in memory."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.capture.loops.helpers import Cell, Lowered, check
+
+
+def _lowered(function):
+    return check(function, Cell(), (6,), has_gradients=False, backend=Lowered())
+
+
+def _by_columns(matrix):
+    return matrix.t().contiguous().t()
+
+
+def _clears_a_view_or_a_copy(h):
+    h = h * 1
+    h.flatten()[0] = 0
+    return h
+
+
+def _branches(h):
+    return h if h.is_contiguous() else -h
+
+
+def _drops(h):
+    return F.dropout(h, 0.5)
+
+
+@pytest.mark.parametrize("use", [_clears_a_view_or_a_copy, _branches, _drops])
+def test_a_state_has_its_first_strides_at_the_first_step_alone(use):
+    def run(cell, x):
+        h, outputs = _by_columns(x[0]), []
+        for step in x:
+            outputs.append(h := step + use(h))
+        return torch.stack(outputs)
+
+    assert _lowered(run).loops == 1
+
+
+def test_a_state_whose_strides_alternate_is_unrolled():
+    def run(cell, x):
+        h = x[0, :, :3].clone()
+        for step in x:
+            h = (_branches(h) + step[:, :3]).t()
+        return h
+
+    (note,) = _lowered(run).notes
+    assert "order of its dimensions" in note
+
+
+@pytest.mark.parametrize(
+    "first",
+    [lambda h: h[0].expand(3, 4), lambda h: h.repeat(1, 2)[:, ::2], lambda h: h[:1, :3].t()],
+    ids=["expanded", "sliced", "column"],
+)
+def test_gaps_and_sizes_of_one_take_no_step_apart(first):
+    def run(cell, x):
+        h = first(x[0])
+        for step in x:
+            h = (step[:, : h.shape[1]] + h).tanh()
+        return h
+
+    assert _lowered(run).loops == 1
+    assert not torch._dynamo.utils.get_compilation_metrics()[-1].restart_reasons
