@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import fxcast
 from tests.capture.loops.helpers import Cell, Lowered, check, into
@@ -143,6 +144,68 @@ def backward_that_makes_something_of_zeros(cell, x):
 def test_work_that_gets_no_gradient_in_eager_code_spoils_none(function, expected, dynamic):
     lowered = check(function, Cell(), (17, 6)[: 1 + dynamic], dynamic=dynamic, backend=Lowered())
     assert (len(lowered.graphs), lowered.notes) == (1, []) and lowered.loops
+
+
+def root_through_a_view(zero, h):
+    zero[:, :2].sqrt_()
+    return zero
+
+
+def product_with_a_logarithm_in_place(zero, h):
+    zero.log_()
+    return h * zero
+
+
+def quotient_in_place(zero, h):
+    h = h.sin()
+    h /= zero
+    return h
+
+
+SINGULAR_AT_ZERO = {
+    "in place": lambda zero, h: zero.sqrt_(),
+    "through a view": root_through_a_view,
+    "after a write": lambda zero, h: zero.mul_(2).sqrt(),
+    "product with what was written": product_with_a_logarithm_in_place,
+    "quotient in place": quotient_in_place,
+    "remainders": lambda zero, h: h.remainder(zero) + h.fmod(zero) + h % zero,
+    "special": lambda zero, h: torch.polygamma(1, zero) + torch.special.ndtri(zero / 8),
+    "products": lambda zero, h: torch.addcmul(h, h, zero.log()) + h.lerp(h.sin(), 1 / zero),
+    "norms": lambda zero, h: (
+        F.layer_norm(zero, (4,), eps=0)
+        + torch.rms_norm(zero, (4,), None, 0.0)
+        + F.normalize(zero, eps=0)
+        + F.cosine_similarity(zero, h, eps=0)[:, None]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SINGULAR_AT_ZERO)
+def test_an_op_that_is_singular_in_the_unused_last_state_spoils_no_gradient(name):
+    singular = SINGULAR_AT_ZERO[name]
+
+    def function(cell, x):
+        h, outputs = x[0], []
+        for t in range(len(x)):
+            outputs.append(h)
+            h = singular(cell(x[t], h).sigmoid() * (t != len(x) - 1), h).clamp(-2, 2)
+        return torch.stack(outputs)
+
+    assert check(function, Cell(), (6,), backend=Lowered()).loops
+
+
+@pytest.mark.parametrize(
+    "write", [lambda h, x: h.div_(x.exp()), lambda h, x: h.mul_(x.exp())], ids=["div", "mul"]
+)
+def test_a_state_that_is_written_in_place_keeps_its_gradient(write):
+    def function(cell, x):
+        h, outputs = x[0] * 1, []
+        for step in x:
+            outputs.append(h * 1)
+            h = write(h, step)
+        return torch.stack(outputs)
+
+    assert check(function, Cell(), (6,), backend=Lowered()).loops
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ turns those into NaN, and a custom backward into anything. So the operands of su
 """
 
 import functools
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -20,29 +21,43 @@ from fxcast.passes import builder
 from fxcast.passes.loops import edits, purity
 from fxcast.policy import lists
 
-_SINGULAR = lists.ops("""
-    acos acosh addcdiv asin atan2 atanh autograd_function_apply cosh cross_entropy digamma div entr
-    erfinv exp exp2 expm1 float_power hypot kl_div lgamma linalg_norm linalg_vector_norm log log10
-    log1p log2 log_softmax logaddexp logaddexp2 logcumsumexp logit logsumexp norm pow reciprocal
-    rsqrt sinh softmax sqrt std xlog1py xlogy
+_QUOTIENTS = lists.ops("div fmod imod mod remainder")
+_SINGULAR = _QUOTIENTS | lists.ops("""
+    acos acosh addcdiv arccosh arctanh asin atan2 atanh autograd_function_apply cosh cross_entropy
+    digamma entr erfinv exp exp2 expm1 float_power gammaln hypot kl_div lgamma linalg_norm
+    linalg_vector_norm log log10 log1p log2 log_softmax logaddexp logaddexp2 logcumsumexp logit
+    logsumexp ndtri norm polygamma pow psi reciprocal rsqrt sinh softmax sqrt std std_mean xlog1py
+    xlogy
 """)
+_SINGULAR_WITHOUT_EPS = lists.ops("""
+    cosine_similarity group_norm instance_norm layer_norm normalize rms_norm
+""")
+_MULTIPLICATIONS = lists.ops("addcmul lerp mul")
+
+
+def _has_no_eps(norm: Node) -> bool:
+    """A built-in function may get it by position, where only its type tells it from a `dim`."""
+    return nodes.option(norm, "eps") == 0 or any(type(x) is float and x == 0 for x in norm.args)
 
 
 def _is_singular(node: Node) -> bool:
     name, number = op_name(node), nodes.argument(node, 1, "other")
-    if isinstance(number, int | float) and (name == "div" or (name == "pow" and number >= 1)):
+    if isinstance(number, int | float) and (name in _QUOTIENTS or (name == "pow" and number >= 1)):
         return False
+    if name in _SINGULAR_WITHOUT_EPS:
+        return _has_no_eps(node)
     inner = (x for body in nodes.bodies(node) for x in nodes.attribute(body).graph.nodes)
     return name in _SINGULAR or any(map(_is_singular, inner))
 
 
-def _spoiling_zeros(loop: Loop) -> list[Node]:
+def _spoiling_zeros(loop: Loop, effects: Effects) -> list[Node]:
     """The singular ops, and the multiplications by what they may have made infinite."""
-    found, tainted, steady = [], set[Node](), purity.steady_nodes(loop)
+    found, tainted, steady = [], set[Hashable](), purity.steady_nodes(loop)
     for node in (x for x in loop.graph.nodes if x not in steady):
-        if (is_singular := _is_singular(node)) or not tainted.isdisjoint(node.all_input_nodes):
-            tainted.add(node)
-            found += [node] * (is_singular or op_name(node) == "mul")
+        is_singular = _is_singular(node)
+        if is_singular or not tainted.isdisjoint(map(effects.group, node.all_input_nodes)):
+            tainted.update(map(effects.group, [node, *effects.written_by(node)]))
+            found += [node] * (is_singular or op_name(node) in _MULTIPLICATIONS)
     return found
 
 
@@ -59,21 +74,26 @@ def _add_flag(loop: Loop, span: Span | None, device: torch.device) -> Node:
     return flag
 
 
+def _gate(node: Node, operand: Node, flag: Node, is_overwritten: bool) -> None:
+    splicer = builder.Splicer(node)
+    with node.graph.inserting_before(node):
+        is_live, tensor = splicer.proxies((flag, operand))
+        gated = splicer.call(torch.where, is_live, tensor, tensor.detach())
+        # The operand's other readers must still see what the node writes.
+        node.replace_input_with(operand, (tensor.copy_(gated) if is_overwritten else gated).node)
+
+
 def gate_idle_steps(loop: Loop) -> None:
-    if not torch.is_grad_enabled() or not (spoiling := _spoiling_zeros(loop)):
+    if not torch.is_grad_enabled():
         return
-    spans, effects = live_steps(loop), Effects(loop.graph, {})
-    flag_for = functools.cache(functools.partial(_add_flag, loop))
+    effects = Effects(loop.graph, {})
+    if not (spoiling := _spoiling_zeros(loop, effects)):
+        return
+    spans, flag_for = live_steps(loop), functools.cache(functools.partial(_add_flag, loop))
     for node in (x for x in spoiling if spans.get(x, EVERY_STEP) != EVERY_STEP):
         for operand in node.all_input_nodes:
-            traced = value(operand)
-            if (
-                isinstance(traced, Tensor)
-                and traced.requires_grad
-                and not effects.is_written(operand)
-            ):
-                splicer, flag = builder.Splicer(node), flag_for(spans[node], traced.device)
-                with loop.graph.inserting_before(node):
-                    is_live, tensor = splicer.proxies((flag, operand))
-                    gated = splicer.call(torch.where, is_live, tensor, tensor.detach())
-                node.replace_input_with(operand, gated.node)
+            traced, is_overwritten = value(operand), operand in effects.written_by(node)
+            # A subgraph may write, or give back, any of its operands.
+            is_unknown = nodes.bodies(node) and effects.is_written(operand)
+            if isinstance(traced, Tensor) and traced.requires_grad and not is_unknown:
+                _gate(node, operand, flag_for(spans[node], traced.device), is_overwritten)
