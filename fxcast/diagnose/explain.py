@@ -12,6 +12,7 @@ from fxcast.enabled.entries import session_of
 from fxcast.enabled.products import as_uncompiled
 from fxcast.policy import Policy, PolicyOrPath
 from fxcast.reporting import GraphRecord, Report
+from fxcast.torch_internals import python_dispatch
 
 
 def explain(
@@ -47,7 +48,7 @@ def explain(
         if graph not in records:
             own = graph.enabled_with or default
             records[graph] = _plan(graph, inputs, chosen if policy else own.policy, Target.of(own))
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(display=False) as counter, python_dispatch.HidingBodies():
             outputs = graph.original(*inputs)
         flops[graph].append(counter.get_total_flops())
         return outputs

@@ -1,5 +1,6 @@
 """A tensor with no memory of its own, and what its `__torch_dispatch__` must know of an op."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -7,6 +8,8 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from fxcast.torch_internals import aten, modes
 
 Op = torch._ops.OpOverload
 Self = TypeVar("Self", bound="Wrapper")
@@ -47,6 +50,17 @@ class Listener(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.hear(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
+
+
+class HidingBodies(TorchDispatchMode):
+    """Keeps higher-order ops from the FLOP counter below it, which fails on all but `cond`."""
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_hidden = aten.is_higher_order(op) and op is not torch.ops.higher_order.cond
+        with modes.without_dispatch_modes() if is_hidden else contextlib.nullcontext():
+            return op(*args, **(kwargs or {}))
 
 
 def become(tensor: Tensor, other: Tensor) -> None:

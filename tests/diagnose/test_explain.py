@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import fxcast
 from tests.diagnose.models import Broken, check_nothing_changes
@@ -134,3 +135,24 @@ def test_bad_input_names_the_way_out():
         fxcast.explain(Broken(), (x, x))
     with pytest.raises(ValueError, match="Call it once"):
         fxcast.explain(nn.LazyLinear(8), x)
+
+
+@torch.compiler.nested_compile_region
+def region(x, weight):
+    return x @ weight
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        region,
+        lambda x, weight: flex_attention(*[(x @ weight)[None, None]] * 3),
+        lambda x, weight: torch.while_loop(
+            lambda step, x: step < 3, lambda step, x: (step + 1, x @ weight), (torch.tensor(0), x)
+        ),
+    ],
+    ids=["region", "flex_attention", "while_loop"],
+)
+def test_it_runs_the_ops_that_torchs_counter_refuses(function):
+    found = fxcast.explain(function, (torch.randn(4, 16), torch.randn(16, 16)))
+    assert found.half_flops_share == 1
