@@ -13,7 +13,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from fxcast.analysis import nodes, operands, recurrences
+from fxcast.analysis import flex_attention, nodes, operands, recurrences
 from fxcast.analysis.decision import Decision
 from fxcast.analysis.facts import Facts, Target
 from fxcast.analysis.kernel_choice import matrix_product
@@ -85,6 +85,8 @@ def differentiable_keys(node: Node) -> Iterator[int | str]:
     if is_rewritten(node):
         yield from (key for key in range(len(node.args)) if key != 3)
         return
+    if flex_attention.is_one(node):
+        yield flex_attention.CAPTURED
     has_parameters = op_name(node) == "batch_norm" or op_name(node) in lists.RECURRENT
     for key, role in operands.roles(node).items():
         if role is not Role.ROUNDED and (role is not Role.TRACED or has_parameters):

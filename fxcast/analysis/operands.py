@@ -34,6 +34,8 @@ def _role(node: Node, name: str, key: int | str) -> Role:
         if key in (input, state) and recurrences.has_half_state(node):
             return Role.HALF
         return Role.EITHER if key == input else Role.ROUNDED if key == rounded else Role.TRACED
+    if name == "flex_attention":
+        return Role.HALF if key in (0, 1, 2) else Role.TRACED
     if key in _MASKS.get(name, ()):
         return Role.MASK
     if name in lists.STRUCTURAL:

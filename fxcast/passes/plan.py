@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from fxcast.analysis import (
     autocast,
+    flex_attention,
     frozen_models,
     loops,
     nodes,
@@ -118,6 +119,8 @@ class _Planner:
             return "explicit dtype"
         if name not in lists.STRUCTURAL and ranges.has_unfit_constant(node, self.policy.dtype):
             return "constant outside half's range"
+        if flex_attention.is_one(node):
+            return flex_attention.obstacle(node, self.policy.dtype)
         return ""
 
     def product(self, node: Node) -> Decision:

@@ -66,7 +66,8 @@ def _gain(region: HalfRegion, context: Context) -> Any:
     if name in lists.CONVOLUTIONS:
         return measure(gains.convolution, *named("input", "weight", "bias"))
     if name in lists.ATTENTION:
-        return measure(gains.attention, *named("query", "key", "value", "attn_mask"))
+        masks = operands.with_role(node, Role.MASK)
+        return measure(gains.attention, *named("query", "key", "value"), *masks)
     return measure(gains.broadcast if name in lists.FOLLOW else gains.unknown, given)
 
 

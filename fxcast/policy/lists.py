@@ -18,11 +18,11 @@ CONVOLUTIONS = ops("""
     conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution
     cudnn_convolution cudnn_convolution_transpose
 """)
-ATTENTION = ops("scaled_dot_product_attention _scaled_dot_product_flash_attention")
+ATTENTION = ops("flex_attention scaled_dot_product_attention _scaled_dot_product_flash_attention")
 RECURRENT = frozenset({*CELL_OF, "sru"})
 PRODUCTS = MATMULS | CONVOLUTIONS | ATTENTION | RECURRENT
-WITH_PRODUCTS = PRODUCTS | ops("multi_head_attention_forward")
-"""Also the op that the passes open into products."""
+WITH_PRODUCTS = (PRODUCTS | ops("multi_head_attention_forward")) - {"flex_attention"}
+"""Also the op that the passes open into products, and not the one that only a graph can hold."""
 
 WHITELIST = PRODUCTS | ops("prelu")
 """Run in half."""

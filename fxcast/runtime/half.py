@@ -96,6 +96,8 @@ def rounded_like(result: Any, operand: Any) -> Any:
     """Round what an op computed from `emulated(operand)`."""
     if isinstance(operand, tuple | list):
         return rounded_like(result, operand[0])
+    if isinstance(result, tuple):  # Attention's statistics are float32 in any case.
+        return rounded_like(result[0], operand), *result[1:]
     return result.to(operand.dtype) if _is_slow(operand) else result
 
 
