@@ -27,6 +27,7 @@ from fxcast.passes.check_operands import check_operands
 from fxcast.passes.choose_formats import choose_formats
 from fxcast.passes.context import Context
 from fxcast.passes.defer_weight_gradients import defer_weight_gradients
+from fxcast.passes.fold_rows import fold_rows
 from fxcast.passes.hoist_casts import hoist_casts
 from fxcast.passes.hoist_weights import hoist_weights
 from fxcast.passes.infer_values import infer_values
@@ -67,6 +68,7 @@ PLANNING: list[Pass] = [
     split_loops,
     infer_values,
     out_of_place,
+    fold_rows,
     own_bodies,
     plan,
     defer_weight_gradients,

@@ -12,6 +12,7 @@ import fxcast
 from fxcast.ops.routes.cuda import force_route
 from tests.kernels.cuda.launches import Launches
 from tests.passes.loops import looping
+from tests.passes.test_flex_attention import attending
 from tests.programs import net
 
 pytestmark = [
@@ -253,3 +254,20 @@ def test_the_gradient_of_the_logits_is_never_stored_in_float32(graphs, dynamic):
     logits = r"empty_strided_cuda\(\((?:512|s\d+), 4096\), .*torch\.(\w+)"
     assert "float16" in re.findall(logits, graphs[0].source)
     assert "float32" not in re.findall(logits, graphs[1].source)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@torch.no_grad()
+def test_a_transposed_input_takes_one_product(graphs, dynamic):
+    with torch.device("cuda"):
+        model = net(lambda self, x: self.fc(x.transpose(0, 1)))
+    output = torch.compile(model, backend="fxcast", dynamic=dynamic)(random(2, 40, 16))
+    assert output.is_contiguous() and "bmm" not in graphs[0].source
+    assert graphs[0].launches == ["triton", "addmm", "triton"]
+
+
+def test_flex_attention_gets_half_operands_both_ways(graphs):
+    with torch.device("cuda"):
+        model = attending()
+    torch.compile(model, backend="fxcast", fullgraph=True)(random(2, 256, 8)).sum().backward()
+    assert [re.findall(r"'arg_V': '\*(\w+)'", x.source) for x in graphs] == [["fp16"]] * 2
