@@ -15,6 +15,7 @@ from fxcast.capture.loops.dynamo import Size, Variable, emit, symbolic
 from fxcast.capture.loops.lists import Block, Outputs
 from fxcast.capture.loops.numbers import Number
 from fxcast.capture.loops.sequences import Items, Iterator, Lazy
+from fxcast.ops.scan.layouts import order_of
 from fxcast.torch_internals.fakes import size_hint
 
 _ZERO, _ONE = dynamo.constant(0), dynamo.constant(1)
@@ -240,7 +241,9 @@ def _sum(call: Call, iterable: Variable) -> Any:
         or not lists.example_of(parts[0]).is_floating_point()
     ):
         return None
-    return emit("sum", lists.stack(parts, 0), 0, dtype=lists.example_of(parts[0]).dtype)
+    first = lists.example_of(parts[0])
+    total = emit("sum", lists.stack(parts, 0), 0, dtype=first.dtype)
+    return dynamo.in_order(emit("contiguous", total), order_of(first))
 
 
 def _binary(name: str) -> Callable[..., Any]:

@@ -303,6 +303,7 @@ class Carried:
         def parts() -> tuple[Part, ...]:
             rows = emit("flip", stacked(), 0) if growth.front else stacked()
             rows = rows if is_single else emit("flatten", rows, 0, 1)
+            rows = lists.with_rows_like(added[-1], rows)
             attempts.current().watch(fake(rows), self._body.site)
             if growth.front:
                 return (Block(rows), *held.before)

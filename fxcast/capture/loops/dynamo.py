@@ -127,6 +127,23 @@ def layout_of(tensor: Tensor) -> tuple[Size, ...]:
     return (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if is_strided else ()
 
 
+def copy_in_order(tensor: Variable, order: Sequence[int]) -> Variable:
+    """A dense copy, whose dimensions lie in memory in that order from the outermost."""
+    if is_usual(order):
+        return emit("clone", tensor, memory_format=torch.contiguous_format)
+    copy = emit("clone", emit("permute", tensor, order), memory_format=torch.contiguous_format)
+    return emit("permute", copy, tuple(map(order.index, range(len(order)))))
+
+
+def in_order(tensor: Variable, order: Sequence[int]) -> Variable:
+    """For a contiguous tensor that nothing else reaches."""
+    return tensor if is_usual(order) else copy_in_order(tensor, order)
+
+
+def is_usual(order: Sequence[int]) -> bool:
+    return list(order) == sorted(order)
+
+
 def is_expressible(size: Size) -> bool:
     """Whether `of_size` can rebuild it from the graph's inputs, and guards can be put on it."""
     return isinstance(size, int) or (

@@ -12,6 +12,8 @@ from fxcast.capture.loops import attempts, dynamo, numbers
 from fxcast.capture.loops.attempts import Misfit, Site
 from fxcast.capture.loops.dynamo import Symbolic, Variable, emit, symbolic
 from fxcast.capture.loops.escaping import EscapingList
+from fxcast.kernels.scan.inputs import stacked
+from fxcast.ops.scan.layouts import order_of
 from fxcast.reporting import unrolled
 from fxcast.reporting.unrolled import Reason
 
@@ -167,7 +169,8 @@ class Outputs(Symbolic):
             raise self.misfit()
         for item in (part for part in self.parts if type(part) is not Block):
             self._watched(item)
-        return self._watched(emit(torch.cat, _pieces(self.parts, 0), 0))
+        rows = emit(torch.cat, _pieces(self.parts, 0), 0)
+        return self._watched(with_rows_like(self.parts[-1], rows))
 
 
 class Method(variables.VariableTracker):
@@ -243,10 +246,22 @@ def are_alike(parts: Sequence[Part]) -> bool:
     )
 
 
-def _joined(pieces: list[Variable], dim: int) -> Variable:
-    if len(pieces) == 1:
-        return emit("clone", pieces[0], memory_format=torch.contiguous_format)
-    return emit("contiguous", emit(torch.cat, pieces, dim))
+def with_rows_like(part: Part, rows: Variable) -> Variable:
+    """Stacked rows are contiguous, where eager code's items may have their own order in memory."""
+    return dynamo.in_order(rows, stacked(order_of(example_of(part))))
+
+
+def _joined(
+    join: Callable[..., torch.Tensor], parts: Sequence[Part], pieces: list[Variable], dim: int
+) -> Variable:
+    """Laid out as `join` would, which keeps channels last if every item has them so."""
+    joined = pieces[0] if len(pieces) == 1 else emit(torch.cat, pieces, dim)
+    examples = list(map(example_of, parts))
+    with dynamo.faking():
+        order = order_of(join(examples * 2, dim))  # A size of 1 would hide its place.
+    if len(pieces) > 1 and dynamo.is_usual(order):
+        return emit("contiguous", joined)
+    return dynamo.copy_in_order(joined, order)
 
 
 def _steps_at(block: Block, dim: int) -> Variable:
@@ -258,7 +273,7 @@ def _pieces(parts: Sequence[Part], dim: int) -> list[Variable]:
 
 
 def stack(parts: Sequence[Part], dim: int) -> Variable:
-    return _joined(_pieces(parts, dim), dim)
+    return _joined(torch.stack, parts, _pieces(parts, dim), dim)
 
 
 def cat(parts: Sequence[Part], dim: int) -> Variable:
@@ -267,4 +282,4 @@ def cat(parts: Sequence[Part], dim: int) -> Variable:
             return emit("squeeze", _steps_at(block, dim), dim + 1)
         return emit("flatten", _steps_at(block, dim), dim, dim + 1)
 
-    return _joined([merged(part) if type(part) is Block else part for part in parts], dim)
+    return _joined(torch.cat, parts, [merged(x) if type(x) is Block else x for x in parts], dim)

@@ -20,6 +20,7 @@ from fxcast.capture.loops.attempts import Remedy
 from fxcast.capture.loops.body import Body, Row, blank
 from fxcast.capture.loops.dynamo import Variable, emit, fake
 from fxcast.capture.loops.writes import Writes
+from fxcast.ops.scan.layouts import order_of
 from fxcast.reporting.unrolled import Reason
 from fxcast.runtime.loops import loop
 from fxcast.torch_internals.memory import storage_id
@@ -72,9 +73,10 @@ class Results:
     def last_value(self, variable: Variable) -> Callable[[], Variable]:
         self._kept.append(fake(variable))
         if id(fake(variable)) not in self._last:
-            stacked = self.output(variable)
-            last = functools.cache(lambda: emit("clone", emit("select", stacked(), 0, -1)))
-            self._last[id(fake(variable))] = last
+            stacked, order = self.output(variable), order_of(fake(variable))
+            self._last[id(fake(variable))] = functools.cache(
+                lambda: dynamo.copy_in_order(emit("select", stacked(), 0, -1), order)
+            )
         return self._last[id(fake(variable))]
 
     def final_of(self, variable: Variable) -> Variable | None:

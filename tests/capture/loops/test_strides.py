@@ -65,3 +65,44 @@ def test_gaps_and_sizes_of_one_take_no_step_apart(first):
 
     assert _lowered(run).loops == 1
     assert not torch._dynamo.utils.get_compilation_metrics()[-1].restart_reasons
+
+
+def _strides(tensors):
+    return tensors, [tensor.stride() for tensor in tensors]
+
+
+def test_what_is_taken_from_the_steps_has_eager_codes_strides():
+    def run(cell, x):
+        h, outputs = _by_columns(x[0]), []
+        for step in x:
+            gate = h.sigmoid()
+            outputs.append(h := gate + step)
+        return _strides([outputs[3], outputs[1:][1], sum(outputs), gate])
+
+    assert _lowered(run).loops == 1
+
+
+def test_a_later_loop_reads_items_with_eager_codes_strides():
+    def run(cell, x):
+        h = total = _by_columns(x[0])
+        outputs = [h]
+        for step in x:
+            outputs.append(h := h + step)
+        for output in outputs:
+            total = total + _drops(output)
+        return total
+
+    assert _lowered(run).loops == 2
+
+
+def test_images_with_channels_last_are_joined_as_in_eager_code():
+    def run(cell, x):
+        images = x[:, :, :, None, None].repeat(1, 1, 1, 2, 2)
+        h, outputs = images[0].contiguous(memory_format=torch.channels_last), []
+        for image in images:
+            outputs.append(h := h + image)
+        stacks = torch.stack(outputs), torch.stack(outputs, 1), torch.stack(outputs, -1)
+        mixed = torch.cat([images[0], *outputs])
+        return _strides([torch.cat(outputs), torch.cat(outputs, 1), mixed, *stacks])
+
+    assert _lowered(run).loops == 1
