@@ -44,6 +44,7 @@ _MOST_COORDINATES, _FEWEST_FREQUENCIES = 3, 16
 
 _FOLLOWS = Decision(True, "follows its input")
 _FORCEABLE = lists.LISTED - lists.VIEWS
+_RARE_PRODUCTS = lists.ops("bilinear inner tensordot")
 _TUPLES = frozenset({"chunk", "split", "split_with_sizes", "tensor_split", "unbind"})
 
 
@@ -280,17 +281,20 @@ def _settle_followers(plan: dict[Node, Decision]) -> None:
     settle()
 
 
-def _note_unlisted_layers(context: Context) -> None:
+def _note_unlisted_layers(context: Context, planner: _Planner) -> None:
     """Such as the grouped product of a mixture of experts."""
     for node, decision in context.plan.items():
         name = op_name(node)
-        if decision.reason == "on no list" and ("::" in name or name.endswith("_mm")):
+        is_unknown = decision.reason == "on no list" and ("::" in name or name.endswith("_mm"))
+        if is_unknown or (
+            name in _RARE_PRODUCTS and not (decision.half or planner.user_rule(node))
+        ):
             given = list(map(context.example_of, node.all_input_nodes))
             weights = filter(memory.is_parameter_or_view, nodes.tensors_in(given))
             if any(weight.dim() > 1 and weight.dtype == torch.float32 for weight in weights):
                 context.notes.append(
                     f"{name} reads a weight in float32, and its FLOPs are not counted: the op is "
-                    "on no list. If it can take half, add it to the whitelist."
+                    "not on the whitelist. If it can take half, add it."
                 )
 
 
@@ -302,7 +306,7 @@ def plan(graph: Graph, context: Context) -> None:
     for node in context.walk(filter(nodes.is_call, graph.nodes)):
         context.plan[node] = planner.decide(node)
     _settle_followers(context.plan)
-    _note_unlisted_layers(context)
+    _note_unlisted_layers(context, planner)
     for node in context.walk(x for x in context.plan if op_name(x) in lists.PRODUCTS):
         decision, device = context.plan[node], context.device_of(node)
         context.plan[node] = decision._replace(kernel=choose_kernel(node, decision.half, context))

@@ -9,7 +9,7 @@ from torch import nn
 
 import fxcast
 from fxcast.errors import FxcastWarning
-from tests.programs import compiled, net, rows
+from tests.programs import compiled, error, net, rows
 
 
 class Projection(nn.Module):
@@ -172,3 +172,19 @@ def test_a_deep_model_leads_with_exceptions_folds_blocks_and_breaks_no_word(monk
     words = {word for line in table for word in re.findall(r"\w+", line.split("  ")[0])}
     assert words == {"decoder_layers", "7", "up_projection", "down_projection"}
     assert "scaled_dot_product_attention" in text
+
+
+@pytest.mark.parametrize(
+    ("op", "forward"),
+    [
+        ("inner", lambda self, x: torch.inner(x, self.fc.weight)),
+        ("tensordot", lambda self, x: torch.tensordot(x, self.fc.weight, 1)),
+    ],
+)
+def test_a_rare_product_is_named_and_the_advice_works(op, forward):
+    model, x = net(forward), rows()
+    compiled(model)(x)
+    assert f"{op} reads a weight in float32" in " ".join(fxcast.report().notes)
+    torch.compiler.reset()
+    assert 1e-5 < error(compiled(model, whitelist=op)(x), model(x)) < 2e-3
+    assert "reads a weight" not in " ".join(fxcast.report().notes)
