@@ -11,6 +11,7 @@ from fxcast.torch_internals import patches
 
 _RELIES_ON = (
     "exc:RestartAnalysis",
+    "output_graph:OutputGraph.add_graph_finalizer",
     "output_graph:OutputGraph.install_subgraph",
     "output_graph:SubgraphTracer.create_graph_input",
     "output_graph:SubgraphTracer.maybe_lift_tracked_freevar_to_input",

@@ -15,6 +15,7 @@ from fxcast.capture.loops import attempts, dynamo, lists, numbers, snapshot, tre
 from fxcast.capture.loops.attempts import Misfit, Remedy
 from fxcast.capture.loops.body import Body, Unsettled
 from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, fake, symbolic
+from fxcast.capture.loops.items import StackedItems
 from fxcast.capture.loops.lists import Block, Earlier, Outputs, Part
 from fxcast.capture.loops.numbers import Affine, Running
 from fxcast.capture.loops.results import Results
@@ -305,14 +306,27 @@ class Carried:
             rows = rows if is_single else emit("flatten", rows, 0, 1)
             rows = lists.with_rows_like(added[-1], rows)
             attempts.current().watch(fake(rows), self._body.site)
+            items = self._items_of(rows, growth)
             if growth.front:
-                return (Block(rows), *held.before)
+                return (Block(rows, at=items.at), *held.before)
             last = None if type(added[-1]) is Block else self._results.final_of(added[-1])
-            if is_single and self._results.is_unshared(added[0]):
+            if is_single and not items.is_shared:
                 attempts.current().unshared.add(rows)
-            return (*held.before, Block(rows, last))
+            return (*held.before, Block(rows, last, items.at))
 
         return parts
+
+    def _items_of(self, rows: Variable, growth: Growth) -> StackedItems:
+        added, results = growth.front or growth.back, self._results
+        per_step = lists.length_of(added)
+        last_step = 0 if growth.front else fake(rows).shape[0] - per_step
+        finals = [
+            (last_step + lists.length_of(added[:place]), final)
+            for place, part in enumerate(added)
+            if type(part) is not Block and (final := results.final_of(part)) is not None
+        ]
+        is_shared = any(type(x) is Block or not results.is_unshared(x) for x in added)
+        return StackedItems(self._body.site, rows, per_step, bool(growth.front), is_shared, finals)
 
 
 def _is_list(variable: Variable) -> bool:

@@ -10,7 +10,7 @@ from torch._dynamo import variables
 
 from fxcast.capture.loops import attempts, dynamo, numbers
 from fxcast.capture.loops.attempts import Misfit, Site
-from fxcast.capture.loops.dynamo import Symbolic, Variable, emit, symbolic
+from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, symbolic
 from fxcast.capture.loops.escaping import EscapingList
 from fxcast.kernels.scan.inputs import stacked
 from fxcast.ops.scan.layouts import order_of
@@ -27,6 +27,8 @@ class Block(NamedTuple):
     rows: Variable
     last: Variable | None = None
     """The last item, where a variable has that very tensor."""
+    at: Callable[[Size], Variable] | None = None
+    """The item at a position from the start. None for a block that is only joined."""
 
 
 class Earlier(NamedTuple):
@@ -44,6 +46,13 @@ def _lent(block: Block) -> Variable:
     """Its rows, for a use that may give them other names."""
     attempts.current().unshared.discard(block.rows)
     return block.rows
+
+
+def _item_of(part: Part, position: Size) -> Variable:
+    if type(part) is not Block:
+        return part
+    _lent(part)
+    return part.at(dynamo.simplified(position))  # type: ignore[misc]
 
 
 class Outputs(Symbolic):
@@ -69,7 +78,7 @@ class Outputs(Symbolic):
             unshared.remove(rows)
         if blocks and output.compile_subgraph_reason.graph_break:
             unrolled.attach(blocks[0].as_proxy().node, unrolled.ListAtBreak(self.site.source))
-        return EscapingList([tuple(x) if type(x) is Block else x for x in self.parts])
+        return EscapingList([(x.rows, x.last) if type(x) is Block else x for x in self.parts])
 
     def reconstruct(self, codegen: Any) -> None:
         codegen(self.realize())
@@ -110,7 +119,10 @@ class Outputs(Symbolic):
         if type(end := parts.pop(index)) is Block and length_of([end]) > 1:
             self._check_gradients()
             rows = emit(operator.getitem, _lent(end), slice(-1) if index else slice(1, None))
-            parts = [*parts, Block(rows)] if index else [Block(rows, end.last), *parts]
+            if index:
+                parts.append(Block(rows, at=end.at))
+            else:
+                parts.insert(0, Block(rows, end.last, lambda i: _item_of(end, i + 1)))
         self._become(parts)
         return item
 
@@ -118,7 +130,8 @@ class Outputs(Symbolic):
         return Outputs(self.site, self.parts)
 
     def _flipped(self, block: Block) -> Block:
-        return Block(self._watched(emit("flip", _lent(block), 0)))
+        rows, end = self._watched(emit("flip", _lent(block), 0)), length_of([block]) - 1
+        return Block(rows, at=lambda position: _item_of(block, end - position))
 
     def _watched(self, copy: Variable) -> Variable:
         attempts.current().watch(dynamo.fake(copy), self.site)
@@ -155,8 +168,17 @@ class Outputs(Symbolic):
             length = length_of([part])
             if -length <= index < length:
                 self._check_gradients()
-                return emit(operator.getitem, _lent(part), index) if type(part) is Block else part
+                return _item_of(part, index + length if index < 0 else index)
             index = int(index + length if index < 0 else index - length)
+        raise self.misfit()
+
+    def at(self, position: Size) -> Variable:
+        """Any item of a whole list, counted from the start."""
+        self._check_whole()
+        for part in self.parts:
+            if position < (length := length_of([part])):
+                return _item_of(part, position)
+            position -= length
         raise self.misfit()
 
     def rows(self) -> Variable:

@@ -90,8 +90,9 @@ def rows(tensor: Variable, dim: int, width: int = 0) -> Items:
 
 
 def collected(outputs: Outputs) -> Items:
-    stacked = outputs.rows()
-    return rows(stacked, 0)._replace(stacked=lambda: stacked)
+    stacked, as_now = outputs.rows(), outputs.copy()
+    length, row_at, _ = rows(stacked, 0)
+    return Items(length, lambda i: row_at(i) if symbolic(i) else as_now.at(i), lambda: stacked)
 
 
 def zipped(parts: Sequence[Items]) -> Items:

@@ -187,7 +187,7 @@ def asks_whether_two_outputs_are_one(cell, x):
     h, outputs = x[0], []
     for step in x:
         outputs.append(h := cell(step, h))
-    return h * (outputs[0] is outputs[0])
+    return h + (outputs[0] is outputs[1])
 
 
 @into(MISFITS, reason=Reason.TENSOR)
