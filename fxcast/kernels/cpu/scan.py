@@ -7,12 +7,13 @@ import logging
 from pathlib import Path
 
 from fxcast.kernels.cpu import native, scan_source
+from fxcast.kernels.scan.cuts import Grain
 from fxcast.kernels.scan.program import Kernel, Program, Unsupported
 from fxcast.torch_internals import inductor
 
 _log = logging.getLogger(__name__)
 
-ROW_SIZE = 1024
+GRAIN = Grain(part_size=1024)
 """A few values of this many elements stay in L1."""
 
 _HEADERS = Path(__file__).with_name("csrc")

@@ -15,13 +15,14 @@ from torch import Tensor
 from fxcast import formats
 from fxcast.kernels.cuda import layer
 from fxcast.kernels.cuda.scan_source import Source, strides_of
+from fxcast.kernels.scan.cuts import Grain
 from fxcast.kernels.scan.program import Buffer, Kernel, Product, Program, Unsupported
 from fxcast.torch_internals import inductor
 
 _log = logging.getLogger(__name__)
 
-ROW_SIZE = 256
-"""One element for each thread of eight warps."""
+GRAIN = Grain(part_size=256, alignment=1, least_part_size=32, takes_large_pieces=False)
+"""One element for each thread of eight warps, and at least for each of one warp."""
 
 # Backward computes values again and compares them with forward's, so both must round alike.
 _OPTIONS = {"enable_fp_fusion": False, "num_stages": 1}

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from fxcast import formats
 from fxcast.kernels.scan import pointwise
+from fxcast.kernels.scan.cuts import Grain
 from fxcast.kernels.scan.program import Access, Apply, Buffer, Expression, Kernel, Nest, Program
 
-ROW_SIZE = 64
+GRAIN = Grain(part_size=64)
 
 Memory = dict[Buffer, Tensor]
 """Each is `[rows, parts, size]`."""

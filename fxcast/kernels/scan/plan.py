@@ -29,12 +29,9 @@ def _totals(order: list[Value], step: Translation, rows: Axis) -> set[Value]:
 
 
 class Plan:
-    def __init__(self, step: Translation, row_size: int) -> None:
-        """Where it can be, a row is cut into parts of `row_size` elements."""
+    def __init__(self, step: Translation, grain: cuts.Grain) -> None:
         order = values.in_order([*step.states, *step.updates, *step.outputs])
-        axes = cuts.choose(
-            dict(zip(step.states, step.updates, strict=True)), step.outputs, row_size
-        )
+        axes = cuts.choose(dict(zip(step.states, step.updates, strict=True)), step.outputs, grain)
         totals, used = _totals(order, step, axes[0]), set(order)
         inputs = [x for x in step.inputs.sources if x in used and x not in step.states]
         for value in (*step.states, *inputs):

@@ -126,7 +126,7 @@ class Generated:
             functools.partial(self._sizes.evaluate, sizes)
         )
         step = Translation(self._graph, self._states, evaluate, self._keeps_draws)
-        return Plan(step, self._generator.ROW_SIZE)
+        return Plan(step, self._generator.GRAIN)
 
     def _build(self, sizes: tuple[int, ...]) -> tuple[Plan, Kernel] | None:
         try:

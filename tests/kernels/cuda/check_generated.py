@@ -7,9 +7,9 @@ import torch.nn.functional as F
 import fxcast
 from benchmarks import loops
 from fxcast.errors import FxcastWarning
-from fxcast.kernels.cuda import scan_source, scan_tiles
+from fxcast.kernels.cuda import scan, scan_source, scan_tiles
 from tests.kernels.scan.accuracy import assert_ops_match_torch
-from tests.kernels.scan.bodies import assert_matches_float64, random_case
+from tests.kernels.scan.bodies import assert_matches_float64, obstacles, random_case, register
 from tests.passes.loops import looping, steps
 from tests.programs import assert_same_program
 
@@ -51,6 +51,36 @@ def test_a_step_with_no_product_matches_float64(device, monkeypatch, lanes, widt
     length, batch = (6, 2) if lanes > 4 else (2, 1)
     rows = randn(device, (length, batch, 3), (length, batch, width))
     assert_matches_float64(shuffled, randn(device, (batch, 3, width)), rows, [])
+
+
+@pytest.mark.parametrize(("size", "parts"), [(500, 2), (257, 1)], ids=["unaligned", "prime"])
+def test_a_row_is_cut_into_parts_of_any_size_that_fills_a_warp(device, monkeypatch, size, parts):
+    grids, run = set(), scan._Kernel.__call__
+
+    def record(kernel, operands, *rest):
+        grids.add(operands[0].shape[1:3])
+        run(kernel, operands, *rest)
+
+    monkeypatch.setattr(scan._Kernel, "__call__", record)
+    states, rows = randn(device, (2, size)), randn(device, (2, 2, size))
+    assert_matches_float64(lambda h, x: ((h + x).tanh(),), states, rows, [])
+    assert grids == {(2, parts)}
+
+
+@pytest.mark.parametrize(
+    ("step", "size", "is_fused"),
+    [
+        (lambda h, x: (h + x,), 100_000, True),
+        (lambda h, x: (h + x,), 100_003, False),
+        (lambda h, x: (h.roll(1, 1) + x,), 100_000, False),
+        (lambda h, x: ((h[:, None] * x[..., None]).amax(2).flip(1),), 300, False),
+    ],
+    ids=["parts", "prime", "neighbours", "large value"],
+)
+def test_a_step_that_leaves_a_block_too_much_gets_no_kernel(device, step, size, is_fused):
+    h = torch.zeros(2, size, device=device)
+    obstacle = "its rows are large, and cannot be cut into parts that are small"
+    assert obstacles(register(step, [h], [h[None]], [])) == ([] if is_fused else [obstacle])
 
 
 def test_a_step_with_products_matches_float64(device):
