@@ -6,7 +6,7 @@ import functools
 from torch.fx import GraphModule
 
 from fxcast.analysis import nodes
-from fxcast.capture.loops import dynamo
+from fxcast.capture.loops import attempts, dynamo
 from fxcast.capture.loops.attempts import Misfit, Remedy, Site
 from fxcast.capture.loops.dynamo import Size, Variable, emit, fake
 from fxcast.reporting.unrolled import Reason
@@ -32,7 +32,9 @@ class StackedItems:
         for known, item in self.taken:
             if known == position:
                 return item
-        item = emit("select", self.rows, 0, position)
+        # Views would share one version, so a write to one item would spoil another for backward.
+        item = emit("clone", emit("select", self.rows, 0, position))
+        attempts.current().watch(fake(item), self.site)
         self.taken.append((position, item))
         if self.is_shared:
             output.add_graph_finalizer(functools.partial(self._check_unreturned, position, item))

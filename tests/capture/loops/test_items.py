@@ -65,3 +65,19 @@ def test_the_last_state_is_still_an_item_wherever_that_stands():
         return items
 
     assert _lowered(run).loops == 1
+
+
+def test_a_write_to_one_item_leaves_the_gradient_of_another():
+    def run(cell, x):
+        h, outputs = x[0], []
+        for step in x:
+            outputs.append(h := (h + step).sin())
+        one, same, other = outputs[1], outputs[-5], outputs[1:][1]
+        del outputs
+        torch._dynamo.graph_break()
+        square = other**2
+        torch._dynamo.graph_break()
+        one.mul_(2)
+        return square, same
+
+    assert check(run, Cell(), (6,), backend=Lowered()).loops == 1
