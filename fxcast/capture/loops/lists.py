@@ -279,7 +279,7 @@ def _joined(
     """Laid out as `join` would, which keeps channels last if every item has them so."""
     joined = pieces[0] if len(pieces) == 1 else emit(torch.cat, pieces, dim)
     examples = list(map(example_of, parts))
-    with dynamo.faking():
+    with dynamo.faking(), torch._C._DisableAutocast():
         order = order_of(join(examples * 2, dim))  # A size of 1 would hide its place.
     if len(pieces) > 1 and dynamo.is_usual(order):
         return emit("contiguous", joined)
