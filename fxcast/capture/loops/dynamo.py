@@ -18,6 +18,7 @@ from torch._dynamo.variables.misc import NullVariable
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_map
 from torch.utils._sympy import functions
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from fxcast.torch_internals import fakes
 
@@ -34,6 +35,7 @@ _ASKED_IN_PASSING = (
     NullVariable,
 )
 """Dynamo tests for these wherever it moves a value, as into a call or out of a closure."""
+_LARGEST_SIZE = 2**31
 _OPERATORS: dict[type, Callable[..., Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
@@ -120,6 +122,18 @@ def are_equal(ones: Sequence[Size], others: Sequence[Size]) -> bool:
         one is other or statically_known_true(one == other)
         for one, other in zip(ones, others, strict=True)
     )
+
+
+def is_below(size: Size, limit: int) -> bool:
+    """With no guard if only absurd sizes reach it, since an export would refuse that guard."""
+    if isinstance(size, torch.SymInt):
+        # An int that may be negative, such as a seed, is no size.
+        expression, known = size.node.expr, size.node.shape_env.var_to_range
+        sizes = [symbol for symbol in expression.free_symbols if known[symbol].lower >= 0]
+        ranges = dict.fromkeys(sizes, ValueRanges(1, _LARGEST_SIZE))
+        if bound_sympy(expression, ranges).upper < limit:
+            return True
+    return bool(size < limit)
 
 
 def layout_of(tensor: Tensor) -> tuple[Size, ...]:

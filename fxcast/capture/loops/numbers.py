@@ -52,6 +52,11 @@ class Number(Symbolic):
             return self.body.misfit(Reason.NUMBER)
         return self.body.misfit(Reason.BRANCH if self.kind is bool else Reason.NUMBER)
 
+    def _check_fit(self, *integers: Any) -> None:
+        """A tensor's would wrap around."""
+        if not all(dynamo.is_below(_magnitude(x), 2**63) for x in integers):
+            raise Misfit(self.body.site, Reason.NUMBER, detail="it may not fit in 64 bits")
+
     def as_tensor(self, dtype: torch.dtype, device: torch.device) -> Variable:
         if self.body not in attempts.current().bodies:
             raise self.misfit()
@@ -86,6 +91,7 @@ class Affine(Number):
         return dynamo.simplified(self.first + self.slope * (self.body.length - 1))  # type: ignore[operator]
 
     def values(self, device: torch.device) -> Variable:
+        self._check_fit(self)
         values = emit(torch.arange, self.body.length, device=device)
         if self.slope != 1:
             values = emit(operator.mul, values, self.slope)
@@ -101,6 +107,8 @@ class _Computed(Number):
     def values(self, device: torch.device) -> Variable:
         has_floats = float in (self.kind, *map(_kind_of, self.operands))
         dtype = torch.float64 if has_floats else torch.int64
+        if not has_floats:
+            self._check_fit(self, *self.operands)
         operands = (
             emit("to", x.values(device), dtype) if symbolic(x) else x for x in self.operands
         )
@@ -218,6 +226,22 @@ def as_variable(number: Any) -> Variable:
 
 def _affine(body: Body, first: Size, slope: int) -> Any:
     return Affine(body, first, slope) if slope else dynamo.simplified(first)
+
+
+def _magnitude(integer: Any) -> Size:
+    """A bound on its absolute value at every step."""
+    if not symbolic(integer):
+        return abs(integer)
+    if symbolic(integer, Affine):
+        return abs(integer.first) + abs(integer.slope) * integer.body.length
+    if integer.kind is bool:
+        return 1
+    left, right = map(_magnitude, integer.operands)
+    if integer.function in (operator.add, operator.sub):
+        return left + right
+    if integer.function in (operator.mul, operator.pow):
+        return integer.function(left, right)
+    return right if integer.function is operator.mod else torch.sym_max(left, right)
 
 
 def _is_never_zero(number: Any) -> bool:
