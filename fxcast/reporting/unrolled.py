@@ -25,6 +25,10 @@ class Reason(enum.Enum):
         "a value that one step leaves for the next changes its shape or type",
         "Give the state one shape and dtype, and mask what has ended",
     )
+    ORDER = (
+        "each step changes the order of a state's dimensions in memory",
+        "End the step with contiguous()",
+    )
     SIDE_EFFECT = (
         "each step changes Python state other than tensors, local counters and lists of outputs",
         "Keep that state in a tensor, or change it outside the loop",

@@ -135,8 +135,7 @@ class Carried:
         self._check_plain(after)
         if order_of(fake(before)) != order_of(fake(after)):
             # That order decides what is a view and what a copy, and where random numbers go.
-            detail = "the order of its dimensions in memory"
-            raise Misfit(self._body.site, Reason.STATE, Remedy.FIRST_APART, detail)
+            raise self._body.misfit(Reason.ORDER, Remedy.FIRST_APART)
 
     def _enter_list(self, variable: Variable, growth: Growth) -> None:
         if _is_being_iterated(variable):

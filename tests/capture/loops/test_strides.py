@@ -48,7 +48,7 @@ def test_a_state_whose_strides_alternate_is_unrolled():
         return h
 
     (note,) = _lowered(run).notes
-    assert "order of its dimensions" in note
+    assert "order of a state's dimensions" in note and "contiguous()" in note
 
 
 @pytest.mark.parametrize(
