@@ -98,6 +98,11 @@ def _key_of(user: Node, rows: Node) -> Any:
     return key[0] if isinstance(key, tuple) and len(key) == 1 else key
 
 
+def _keeps_rows(permute: Node) -> bool:
+    order = nodes.argument(permute, 1, "dims")
+    return (order[0] if isinstance(order, tuple | list) else order) == 0
+
+
 def _steps_read(
     rows: Node, first: Any, stride: int, reached: Mapping[Node, Span]
 ) -> Iterator[tuple[Any, Any]]:
@@ -111,6 +116,8 @@ def _steps_read(
             yield from _steps_read(user, first + stride * start, stride, reached)
         elif start is not None:
             yield (first + stride * start,) * 2
+        elif name == "clone" or (name == "permute" and _keeps_rows(user)):
+            yield from _steps_read(user, first, stride, reached)
         elif name == "flip" and user.args[1:] == (0,):
             yield from _steps_read(user, first + stride * (count - 1), -stride, reached)
         elif name == "cat" and user.args[1:] == (0,):

@@ -73,6 +73,10 @@ class Reason(enum.Enum):
         "one of its results shares memory with a tensor that is written or hooked later",
         "Clone the result",
     )
+    ITEM = (
+        "an item from the middle of its list outlives the graph, and is a view or has another name",
+        "Clone the item",
+    )
     OWN_TENSOR = (
         "a state, or a tensor that a step has made, is indexed by the step's number and written",
         "Use torch.where with a mask of the step's place, or write into one tensor from outside",

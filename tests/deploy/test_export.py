@@ -224,6 +224,30 @@ def test_a_dim_without_a_name_takes_a_loop_of_one_step():
     assert len(records.compiled_graphs) == before + 1
 
 
+@pytest.mark.parametrize("first", [0, 2])
+def test_items_from_both_ends_of_a_list_put_no_guard_on_its_length(first):
+    def forward(self, x):
+        h, outputs = x[0], []
+        for step in x:
+            outputs.append(h := self.fc(h).tanh() + step)
+        return outputs[first] + outputs[-1]
+
+    model, shapes = Net(forward, fc=nn.Linear(16, 16)), ({0: Dim("length", min=3)},)
+    program = fxcast.export(model, X, dynamic_shapes=shapes)
+    assert_matches(program.module(), model, [(3, 3), (9, 3)])
+
+
+def test_the_square_of_a_steps_number_puts_no_guard_on_the_length():
+    def forward(self, x):
+        h = x[0]
+        for t in range(len(x)):
+            h = self.fc(h).tanh() + x[t] * (3 * t * t % 7)
+        return h
+
+    model = Net(forward, fc=nn.Linear(16, 16))
+    assert_matches(exported(model).module(), model)
+
+
 def test_the_example_may_have_a_batch_of_one():
     model = MODELS["gru"]()
     assert_matches(fxcast.export(model, X[:, :1], dynamic_shapes=FREE).module(), model)

@@ -121,6 +121,15 @@ def popped_output_of_a_hypotenuse(cell, x):
     return torch.stack(outputs)
 
 
+@into(LOOPS)
+def dropped_output_that_lies_by_columns(cell, x):
+    h, outputs = x[0].t().contiguous().t(), []
+    for t in range(len(x)):
+        h = (h + x[t]).sin()
+        outputs.append((h.square() * (t != 0)).sqrt())
+    return torch.stack(outputs[1:])
+
+
 class _Penalized(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

@@ -42,6 +42,7 @@ class Site(NamedTuple):
 
 class Remedy(enum.Enum):
     FIRST_APART = enum.auto()
+    SECOND_APART = enum.auto()
     LAST_APART = enum.auto()
     UNROLL = enum.auto()
 
@@ -71,6 +72,15 @@ def _users_line(site: Site) -> str:
 class Plan:
     remedies: set[Remedy] = dataclasses.field(default_factory=set)
     note: Unrolled | None = None
+
+    @property
+    def steps_before(self) -> int:
+        """Those that are traced apart, before the scan."""
+        return len(self.remedies & {Remedy.FIRST_APART, Remedy.SECOND_APART})
+
+    @property
+    def steps_after(self) -> int:
+        return int(Remedy.LAST_APART in self.remedies)
 
 
 @dataclasses.dataclass
@@ -136,8 +146,11 @@ class Attempt:
     def __init__(self) -> None:
         self.bodies: list[Any] = []
         """The steps that are being traced, outermost first."""
-        self.first_steps: dict[tuple[int, int], Site] = {}
-        """The `while` loops in a first step that is traced apart, by frame and closing test."""
+        self.first_steps: dict[tuple[int, int], tuple[Site, int]] = {}
+        """Each `while` loop in a step before its scan, and how many those are so far.
+
+        By frame and closing test.
+        """
         self.tests_of_sizes: collections.Counter[tuple[int, int]] = collections.Counter()
         """How often each frame has branched on a symbolic size, by position."""
         self.unshared: set[Variable] = set()

@@ -243,7 +243,7 @@ def _sum(call: Call, iterable: Variable) -> Any:
         return None
     first = lists.example_of(parts[0])
     total = emit("sum", lists.stack(parts, 0), 0, dtype=first.dtype)
-    return dynamo.in_order(emit("contiguous", total), order_of(first))
+    return dynamo.reordered(emit("contiguous", total), order_of(first))
 
 
 def _binary(name: str) -> Callable[..., Any]:

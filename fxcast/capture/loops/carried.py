@@ -135,7 +135,10 @@ class Carried:
         self._check_plain(after)
         if order_of(fake(before)) != order_of(fake(after)):
             # That order decides what is a view and what a copy, and where random numbers go.
-            raise self._body.misfit(Reason.ORDER, Remedy.FIRST_APART)
+            # One state may hand its order to another, as an LSTM's `c` does to its `h`.
+            is_later = attempts.plan_for(self._body.site).steps_before
+            remedy = Remedy.SECOND_APART if is_later else Remedy.FIRST_APART
+            raise self._body.misfit(Reason.ORDER, remedy)
 
     def _enter_list(self, variable: Variable, growth: Growth) -> None:
         if _is_being_iterated(variable):

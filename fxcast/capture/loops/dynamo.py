@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_map
 from torch.utils._sympy import functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
+from fxcast.ops.scan.layouts import inverse
 from fxcast.torch_internals import fakes
 
 Variable = Any
@@ -35,7 +36,7 @@ _ASKED_IN_PASSING = (
     NullVariable,
 )
 """Dynamo tests for these wherever it moves a value, as into a call or out of a closure."""
-_LARGEST_SIZE = 2**31
+_LARGEST_SIZE = 2**28
 _OPERATORS: dict[type, Callable[..., Any]] = {
     sympy.Add: operator.add,
     sympy.Mul: operator.mul,
@@ -141,21 +142,17 @@ def layout_of(tensor: Tensor) -> tuple[Size, ...]:
     return (*tensor.shape, *tensor.stride(), tensor.storage_offset()) if is_strided else ()
 
 
-def copy_in_order(tensor: Variable, order: Sequence[int]) -> Variable:
+def copy_in_order(tensor: Variable, order: tuple[int, ...]) -> Variable:
     """A dense copy, whose dimensions lie in memory in that order from the outermost."""
-    if is_usual(order):
+    if (places := inverse(order)) is None:
         return emit("clone", tensor, memory_format=torch.contiguous_format)
     copy = emit("clone", emit("permute", tensor, order), memory_format=torch.contiguous_format)
-    return emit("permute", copy, tuple(map(order.index, range(len(order)))))
+    return emit("permute", copy, places)
 
 
-def in_order(tensor: Variable, order: Sequence[int]) -> Variable:
+def reordered(tensor: Variable, order: tuple[int, ...]) -> Variable:
     """For a contiguous tensor that nothing else reaches."""
-    return tensor if is_usual(order) else copy_in_order(tensor, order)
-
-
-def is_usual(order: Sequence[int]) -> bool:
-    return list(order) == sorted(order)
+    return copy_in_order(tensor, order) if inverse(order) else tensor
 
 
 def is_expressible(size: Size) -> bool:

@@ -44,6 +44,12 @@ def moves(index: Variable) -> bool:
     return symbolic(index, Number) or symbolic(index, Window)
 
 
+def is_dynamic(index: Variable) -> bool:
+    """As the number of a last step that is traced apart. Indexing by it would fix the length."""
+    is_symbol = type(index.unwrap()) is variables.SymNodeVariable
+    return is_symbol and isinstance(dynamo.size_in(index), torch.SymInt)
+
+
 def parts_of(key: Variable) -> list[Variable]:
     return key.items if type(key) is variables.TupleVariable else [key]
 
@@ -181,16 +187,22 @@ def _is_everything(index: Variable) -> bool:
     return _is_ellipsis(index) or (is_slice and all(map(dynamo.is_none, index.items)))
 
 
+def _dim_at(position: int, key: list[Variable], rank: int) -> int | None:
+    from_end = any(map(_is_ellipsis, key[:position]))
+    taken: Any = list(map(_dims_taken, key[position:] if from_end else key[:position]))
+    if None in taken or sum(taken) + (not from_end) > rank:
+        return None
+    return rank - sum(taken) if from_end else sum(taken)
+
+
 def resolve(tensor: Variable, key: Variable) -> tuple[Variable, Variable | None]:
     """A row and a key with no step's number, which select the same. None selects all the row."""
     key = list(parts_of(key))
     while moving := [position for position, index in enumerate(key) if moves(index)]:
         position = min(moving, key=lambda position: key[position].body.depth)
-        index, from_end = key[position], any(map(_is_ellipsis, key[:position]))
-        taken: Any = list(map(_dims_taken, key[position:] if from_end else key[:position]))
-        if None in taken or sum(taken) + (not from_end) > tensor.ndim:
+        index = key[position]
+        if (dim := _dim_at(position, key, tensor.ndim)) is None:
             raise index.misfit()
-        dim = tensor.ndim - sum(taken) if from_end else sum(taken)
         if not symbolic(index, Window):
             tensor, rest = row_of(tensor, dim, index), []
         elif index.width == 1 and min(index.start.first, index.start.last) >= 0:
@@ -199,4 +211,7 @@ def resolve(tensor: Variable, key: Variable) -> tuple[Variable, Variable | None]
             tensor = row_of(tensor, dim, index.start, index.width)
             rest = [variables.SliceVariable([dynamo.constant(None)] * 3)]
         key[position : position + 1] = rest
+    for position in reversed(range(len(key))):
+        if is_dynamic(key[position]) and (dim := _dim_at(position, key, tensor.ndim)) is not None:
+            tensor = emit("select", tensor, dim, key.pop(position))
     return tensor, None if all(map(_is_everything, key)) else variables.TupleVariable(key)

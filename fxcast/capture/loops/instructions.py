@@ -187,9 +187,11 @@ def _delete_local(tx: Any, instruction: Any) -> bool:
 
 
 def _resolve_key(tx: Any, container: Variable, key: Variable) -> bool:
-    if not (moving := list(filter(indexing.moves, indexing.parts_of(key)))):
-        return False
-    if not dynamo.is_tensor(container):
+    parts = indexing.parts_of(key)
+    if not (moving := list(filter(indexing.moves, parts))):
+        if not (any(map(indexing.is_dynamic, parts)) and dynamo.is_plain_tensor(container)):
+            return False
+    elif not dynamo.is_tensor(container):
         body = moving[0].body
         is_module = not symbolic(container) and issubclass(container.python_type(), nn.Module)
         raise body.misfit(Reason.NUMBER if body.is_over_time and not is_module else None)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+from torch.compiler import is_exporting
 from torch.fx import GraphModule
 
 from fxcast.analysis import nodes
@@ -30,7 +31,8 @@ class StackedItems:
         if self.rows.as_proxy().tracer is not output.current_tracer:
             return emit("select", self.rows, 0, position)  # Only one subgraph will see it.
         for known, item in self.taken:
-            if known == position:
+            # An export would refuse the guard, and both tensors are watched for writes.
+            if dynamo.are_equal([known], [position]) or (not is_exporting() and known == position):
                 return item
         # Views would share one version, so a write to one item would spoil another for backward.
         item = emit("clone", emit("select", self.rows, 0, position))
@@ -44,7 +46,7 @@ class StackedItems:
         """Once the graph has ended, nothing can watch for a write to it or to what it shares."""
         results = list(map(nodes.value, module.graph.output_node().all_input_nodes))
         if storage_id(fake(item)) in map(storage_id, nodes.tensors_in(results)):
-            raise Misfit(self.site, Reason.ALIAS, self._remedy_for(position))
+            raise Misfit(self.site, Reason.ITEM, self._remedy_for(position))
 
     def _remedy_for(self, position: Size) -> Remedy:
         front, back = (Remedy.FIRST_APART, Remedy.LAST_APART)[:: -1 if self.is_backward else 1]

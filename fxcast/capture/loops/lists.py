@@ -13,7 +13,7 @@ from fxcast.capture.loops.attempts import Misfit, Site
 from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, symbolic
 from fxcast.capture.loops.escaping import EscapingList
 from fxcast.kernels.scan.inputs import stacked
-from fxcast.ops.scan.layouts import order_of
+from fxcast.ops.scan.layouts import inverse, order_of
 from fxcast.reporting import unrolled
 from fxcast.reporting.unrolled import Reason
 
@@ -270,7 +270,7 @@ def are_alike(parts: Sequence[Part]) -> bool:
 
 def with_rows_like(part: Part, rows: Variable) -> Variable:
     """Stacked rows are contiguous, where eager code's items may have their own order in memory."""
-    return dynamo.in_order(rows, stacked(order_of(example_of(part))))
+    return dynamo.reordered(rows, stacked(order_of(example_of(part))))
 
 
 def _joined(
@@ -281,7 +281,7 @@ def _joined(
     examples = list(map(example_of, parts))
     with dynamo.faking(), torch._C._DisableAutocast():
         order = order_of(join(examples * 2, dim))  # A size of 1 would hide its place.
-    if len(pieces) > 1 and dynamo.is_usual(order):
+    if len(pieces) > 1 and not inverse(order):
         return emit("contiguous", joined)
     return dynamo.copy_in_order(joined, order)
 

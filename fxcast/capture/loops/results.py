@@ -120,7 +120,7 @@ class Results:
         kept = collections.Counter(map(storage_id, _distinct(self._kept)))
         escapes = {storage for storage, count in kept.items() if count > 1 or storage in inputs}
         self._keeps_an_earlier_value = bool(escapes)
-        if escapes and Remedy.LAST_APART not in attempts.plan_for(self._body.site).remedies:
+        if escapes and not attempts.plan_for(self._body.site).steps_after:
             # They may be written after the graph has ended, where nothing can watch them.
             raise self._body.misfit(Reason.ALIAS, Remedy.LAST_APART)
         shared = escapes | set(map(storage_id, self._items))

@@ -67,7 +67,7 @@ def _roll(tx: Any, loop: Loop) -> bool:
         tx.stack[:], tx.block_stack[:] = stack, blocks
         tx.starts_line(loop.site.line)
 
-    is_last_apart = Remedy.LAST_APART in attempts.plan_for(loop.site).remedies
+    is_last_apart = attempts.plan_for(loop.site).steps_after
     is_read = _reading(tx, extent.body.start, extent.test)
     is_kept = _reading(tx, extent.body.start if is_last_apart else extent.exit)
     start, fed_back = Snapshot(loop.site), set[Hashable]()

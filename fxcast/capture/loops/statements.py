@@ -17,12 +17,11 @@ from fxcast.capture.loops.sequences import Items, Lazy
 from fxcast.reporting.unrolled import Reason, Unrolled
 
 
-def _remedies(site: Site, extent: Extent) -> set[Remedy] | None:
-    """None if the loop is to be unrolled."""
+def _may_roll(site: Site, extent: Extent) -> bool:
     plan = attempts.plan_for(site)
     if plan.note:
         attempts.current().note(plan.note, range(site.position, extent.body.stop))
-    return plan.remedies if Remedy.UNROLL not in plan.remedies and rolling.may_roll() else None
+    return Remedy.UNROLL not in plan.remedies and rolling.may_roll()
 
 
 @dataclasses.dataclass
@@ -42,10 +41,10 @@ def next_item(tx: Any, iterator: Lazy) -> bool:
         return False
     if _is_over_layers(tx, extent):
         return _unroll(iterator)
-    remedies = attempts.plan_for(site).remedies if iterator.taken else _remedies(site, extent)
-    first, last = (int(x in (remedies or ())) for x in (Remedy.FIRST_APART, Remedy.LAST_APART))
+    plan = attempts.plan_for(site)
+    first, last = plan.steps_before, plan.steps_after
     length = dynamo.simplified(items.length - first - last)
-    if not iterator.taken and (remedies is None or length < 1):
+    if not iterator.taken and (not _may_roll(site, extent) or length < 1):
         return _unroll(iterator)
     if iterator.taken == first:
         if not rolling.roll(tx, _For(site, extent, length, items, first)):
@@ -56,7 +55,7 @@ def next_item(tx: Any, iterator: Lazy) -> bool:
     if iterator.taken > first + last:
         tx.stack[-1] = dynamo.call(iter, variables.TupleVariable([]))
         return False
-    tx.push(items.at(items.length - 1 if iterator.taken else 0))
+    tx.push(items.at(iterator.taken if iterator.taken < first else items.length - 1))
     iterator.taken += 1
     return True
 
@@ -134,7 +133,7 @@ def branch_on_size(tx: Any) -> None:
 def compare(tx: Any, symbol: str) -> bool:
     """At a comparison, which may be a `while` loop's. False leaves it to Dynamo."""
     attempt, position = attempts.current(), tx.instruction_pointer - 1
-    opening = attempt.first_steps.pop((id(tx), position), None)
+    opening, taken = attempt.first_steps.pop((id(tx), position), (None, 0))
     extent = bytecode.while_loop(tx, opening.position if opening else position)
     if extent is None or symbol == "==":
         return False
@@ -144,12 +143,12 @@ def compare(tx: Any, symbol: str) -> bool:
         return False
     if dynamo.is_static(gap) and abs(gap) + 1 < sequences.SHORTEST:
         return False
-    if (remedies := _remedies(site, extent)) is None:
+    if not _may_roll(site, extent):
         return False
-    if Remedy.FIRST_APART in remedies and not opening:
-        attempt.first_steps[id(tx), extent.test] = site
+    if taken < (plan := attempts.plan_for(site)).steps_before:
+        attempt.first_steps[id(tx), extent.test] = site, taken + 1
         return False
-    operands, is_last_apart = tx.popn(2), Remedy.LAST_APART in remedies
+    operands, is_last_apart = tx.popn(2), bool(plan.steps_after)
     if not rolling.roll(tx, _While(site, extent, None, symbol, gap, is_last_apart)):
         tx.stack += operands
         return False

@@ -29,7 +29,7 @@ def order_of(tensor: Tensor) -> tuple[int, ...]:
 
 
 @functools.cache
-def _inverse(order: tuple[int, ...]) -> tuple[int, ...] | None:
+def inverse(order: tuple[int, ...]) -> tuple[int, ...] | None:
     """None for the usual order."""
     places = tuple(sorted(range(len(order)), key=order.__getitem__))
     return None if places == tuple(range(len(order))) else places
@@ -37,7 +37,7 @@ def _inverse(order: tuple[int, ...]) -> tuple[int, ...] | None:
 
 def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
     """`tensor` itself if it is dense in that order, and else a copy that is."""
-    if (places := _inverse(order)) is None:
+    if (places := inverse(order)) is None:
         return tensor.contiguous()
     permuted = tensor.permute(order)
     dense = permuted.contiguous()

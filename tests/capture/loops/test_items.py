@@ -44,7 +44,7 @@ def test_a_row_in_the_list_is_still_a_view():
         return h, row
 
     (note,) = _lowered(run).notes
-    assert Reason.ALIAS.because in note
+    assert Reason.ITEM.because in note
 
 
 def test_a_shared_item_that_stays_in_the_graph_costs_no_scan():
@@ -81,3 +81,33 @@ def test_a_write_to_one_item_leaves_the_gradient_of_another():
         return square, same
 
     assert check(run, Cell(), (6,), backend=Lowered()).loops == 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [lambda x, t: x[:, t], lambda x, t: x[:, t, :], lambda x, t: x[..., t, :2].repeat(1, 2)],
+    ids=["last", "middle", "from the end"],
+)
+def test_a_last_step_apart_keeps_a_batch_first_length_dynamic(row):
+    def run(cell, x):
+        h, outputs, x = x[0], [], x.transpose(0, 1)
+        for t in range(x.shape[1]):
+            h = cell(row(x, t), h)
+            outputs.append(h[:, :2])
+        return outputs[-1], h
+
+    lowered = check(run, Cell(), (6, 9), backend=Lowered())
+    assert (lowered.loops, len(lowered.graphs)) == (1, 1)
+
+
+def test_a_last_step_apart_writes_its_column_at_any_length():
+    def run(cell, x):
+        h, columns = x[0], torch.zeros_like(x).transpose(0, 1)
+        for t in range(len(x)):
+            h = cell(x[t], h) if t < len(x) - 1 else -h
+            columns[:, t] = h
+        columns[1:, t, 0] += 1
+        return columns, columns[[0, 2], t, [1, 3]], columns[None, ..., t, :]
+
+    lowered = check(run, Cell(), (6, 9), backend=Lowered())
+    assert (lowered.loops, len(lowered.graphs)) == (1, 1)

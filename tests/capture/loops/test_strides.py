@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fxcast.runtime.loops import loop
 from tests.capture.loops.helpers import Cell, Lowered, check
 
 
@@ -38,6 +39,27 @@ def test_a_state_has_its_first_strides_at_the_first_step_alone(use):
         return torch.stack(outputs)
 
     assert _lowered(run).loops == 1
+
+
+def _settles_in_a_for(cell, x):
+    near, far = _by_columns(x[0]), _by_columns(x[1])
+    for step in x:
+        near, far = _branches(far) * 2, step + _branches(near)
+    return near, far
+
+
+def _settles_in_a_while(cell, x):
+    near, far, t = _by_columns(x[0]), _by_columns(x[1]), 0
+    while t < len(x):
+        near, far, t = _branches(far) * 2, x[t] + _branches(near), t + 1
+    return near, far
+
+
+@pytest.mark.parametrize("run", [_settles_in_a_for, _settles_in_a_while])
+def test_strides_may_pass_from_one_state_to_another_before_they_settle(run):
+    lowered = check(run, Cell(), (6, 9, 3, 2), backend=Lowered())
+    assert lowered.graphs[0].graph.find_nodes(op="call_function", target=loop)
+    assert not lowered.notes
 
 
 def test_a_state_whose_strides_alternate_is_unrolled():
