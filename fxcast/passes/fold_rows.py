@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxcast.analysis import nodes
+from fxcast.analysis import effects, nodes
 from fxcast.analysis.kernel_choice import matrix_product
 from fxcast.passes import builder
 from fxcast.passes.context import Context
@@ -31,11 +31,12 @@ def _needs_copy(input: Node) -> bool:
 
 
 def fold_rows(graph: Graph, context: Context) -> None:
-    for node in context.walk(graph.nodes):
+    wrapped = set(effects.inside_function_transforms(graph))
+    for node in context.walk(x for x in graph.nodes if x not in wrapped):
         if (product := matrix_product(node)) is None or not _needs_copy(input := product[0]):
             continue
         if not context.has_subclass(node):
             with graph.inserting_before(node):
-                traced = nodes.value(input).contiguous()
+                traced = nodes.value(input).clone(memory_format=torch.contiguous_format)
                 rows = builder.call(node, torch.ops.aten.contiguous.default, input, traced=traced)
             node.replace_input_with(input, rows)
