@@ -48,6 +48,7 @@ from fxcast.passes.scale_gradients import scale_gradients
 from fxcast.passes.share_casts import share_casts
 from fxcast.passes.split_loops import split_loops
 from fxcast.passes.track_dual_levels import track_dual_levels
+from fxcast.passes.widen_scores import widen_scores
 from fxcast.policy import Policy, PolicyOrPath, auto, names, resolve
 from fxcast.reporting import coverage, unrolled
 from fxcast.reporting.records import GraphRecord, Row, attach_record, record_of
@@ -76,6 +77,7 @@ PLANNING: list[Pass] = [
 REWRITING: list[Pass] = [
     insert_casts,
     share_casts,
+    widen_scores,
     legalize,
     hoist_casts,
     choose_formats,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxcast.analysis import nodes, recurrences
+from fxcast.analysis import flex_attention, nodes, recurrences
 from fxcast.analysis.nodes import nodes_in, op_name, value
 from fxcast.policy import lists, names
 from fxcast.torch_internals import aten, memory
@@ -123,6 +123,8 @@ def _updated_statistics(norm: Node) -> list[Node]:
 def written_operands(node: Node) -> list[Node]:
     if is_opaque(node):
         return node.all_input_nodes
+    if flex_attention.is_one(node):  # torch refuses a write in its bodies.
+        return []
     if aten.is_higher_order(node.target):
         graphs = [nodes.attribute(body).graph for body in nodes.bodies(node)]
         return node.all_input_nodes if not graphs or any(map(_writes_inputs, graphs)) else []

@@ -1,9 +1,8 @@
 """`flex_attention` is attention with a graph for its scores, and two more results."""
 
-import torch
 from torch.fx import Node
 
-from fxcast.analysis import nodes, ranges
+from fxcast.analysis import nodes
 
 CAPTURED = 7
 """The position of the tensors that `score_mod` reads. They get gradients, and are never cast."""
@@ -13,11 +12,11 @@ def is_one(node: Node) -> bool:
     return nodes.op_name(node) == "flex_attention"
 
 
-def obstacle(node: Node, dtype: torch.dtype) -> str:
-    if any(user.args[1:] != (0,) and user.users for user in node.users):
-        return "its log-sum-exp or maximum is read"
-    score_mod = nodes.attribute(nodes.bodies(node)[0]).graph
-    floating = filter(nodes.may_be_floating, filter(nodes.is_call, score_mod.nodes))
-    if any(ranges.has_unfit_constant(x, dtype) for x in floating):
-        return "constant outside half's range"
-    return ""
+def _is_read(node: Node) -> bool:
+    """torch rescales both statistics and transformers casts one, even if nothing reads them."""
+    idle = "mul", "to", "_assert_tensor_metadata"
+    return any(nodes.op_name(user) not in idle or _is_read(user) for user in node.users)
+
+
+def has_read_statistics(node: Node) -> bool:
+    return any(user.args[1:] != (0,) and _is_read(user) for user in node.users)

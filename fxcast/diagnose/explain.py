@@ -33,9 +33,6 @@ def explain(
         args, kwargs: its arguments. A single tensor, or a dict of keywords, will do for `args`.
         policy: by default, that of a compiled or enabled model, or `Policy()`.
     """
-    # It imports Triton, which `import fxcast` does not.
-    from torch.utils.flop_counter import FlopCounterMode
-
     # Each enabled part is planned under its own policy, so theirs may differ.
     has_enabled = policy is None and any(map(session_of, parts_of(model)))
     chosen = own_policy(model) if has_enabled else policy_for(model, policy)
@@ -48,9 +45,9 @@ def explain(
         if graph not in records:
             own = graph.enabled_with or default
             records[graph] = _plan(graph, inputs, chosen if policy else own.policy, Target.of(own))
-        with FlopCounterMode(display=False) as counter, python_dispatch.HidingBodies():
+        with python_dispatch.counting_flops() as total:
             outputs = graph.original(*inputs)
-        flops[graph].append(counter.get_total_flops())
+        flops[graph].append(total())
         return outputs
 
     with tracing(model) as tracer, tracer.running(call, plan_and_run, sees_all=True):

@@ -120,8 +120,8 @@ class _Planner:
             return "explicit dtype"
         if name not in lists.STRUCTURAL and ranges.has_unfit_constant(node, self.policy.dtype):
             return "constant outside half's range"
-        if flex_attention.is_one(node):
-            return flex_attention.obstacle(node, self.policy.dtype)
+        if flex_attention.is_one(node) and flex_attention.has_read_statistics(node):
+            return "its log-sum-exp or maximum is read"
         return ""
 
     def product(self, node: Node) -> Decision:

@@ -1,7 +1,7 @@
 """A tensor with no memory of its own, and what its `__torch_dispatch__` must know of an op."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -52,7 +52,7 @@ class Listener(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class HidingBodies(TorchDispatchMode):
+class _HidingBodies(TorchDispatchMode):
     """Keeps higher-order ops from the FLOP counter below it, which fails on all but `cond`."""
 
     supports_higher_order_operators = True
@@ -61,6 +61,17 @@ class HidingBodies(TorchDispatchMode):
         is_hidden = aten.is_higher_order(op) and op is not torch.ops.higher_order.cond
         with modes.without_dispatch_modes() if is_hidden else contextlib.nullcontext():
             return op(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def counting_flops() -> Iterator[Callable[[], int]]:
+    # It imports Triton, which `import fxcast` does not.
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with FlopCounterMode(display=False) as counter, _HidingBodies():
+        # Its hooks on modules break `autograd.grad`, with which `flex_attention` traces a body.
+        counter.mod_tracker.__exit__()
+        yield counter.get_total_flops
 
 
 def become(tensor: Tensor, other: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.attention import flex_attention as flex
 
 import fxcast
-from tests.programs import HALVES, compiled, error, net
+from tests.programs import HALVES, compiled, error, exported, functionalized, net
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
@@ -22,12 +22,17 @@ def masked(self):
     return lambda score, batch, head, query, key: torch.where(query > key, score, -1e9)
 
 
+def blended(self):
+    return lambda score, batch, head, query, key: torch.lerp(score, self.slopes[head], 0.25)
+
+
 def attending(score_mod=biased, reads_statistics=False):
     def forward(self, x):
         operands = self.project(x).unflatten(-1, (6, 16)).transpose(1, 2).chunk(3, 1)
-        wanted = flex.AuxRequest(lse=reads_statistics)
+        wanted = flex.AuxRequest(lse=True)
         mixed, more = flex.flex_attention(*operands, score_mod(self), return_aux=wanted)
-        mixed = mixed * more.lse[..., None] if reads_statistics else mixed
+        lse = more.lse.to(mixed.dtype)
+        mixed = mixed * lse[..., None] if reads_statistics else mixed
         return self.head(mixed.transpose(1, 2).flatten(2))
 
     model = net(forward, project=nn.Linear(8, 96), head=nn.Linear(32, 8))
@@ -35,8 +40,8 @@ def attending(score_mod=biased, reads_statistics=False):
     return model
 
 
-def planned():
-    (row,) = (x for x in fxcast.report().rows if x.op == "flex_attention")
+def planned(model=None):
+    (row,) = (x for x in fxcast.report(model).rows if x.op == "flex_attention")
     return row
 
 
@@ -49,7 +54,7 @@ def backward_on_a_cpu(monkeypatch):
 def test_it_trains_in_half_under_a_small_loss(dtype):
     model, x = attending(), torch.randn(2, 12, 8)
     reference = copy.deepcopy(model).double()
-    output, expected = compiled(model, "aot_eager", dtype=dtype)(x), reference(x.double())
+    output, expected = compiled(model, dtype=dtype)(x), reference(x.double())
     for each in (output, expected):
         (each.sin().sum() * 1e-12).backward()
     assert planned().reason == "whitelist" and planned().flops == 2 * 2 * 2 * 12 * 12 * 32
@@ -59,15 +64,24 @@ def test_it_trains_in_half_under_a_small_loss(dtype):
         assert error(found, wanted) < 8 * torch.finfo(dtype).eps
 
 
-@pytest.mark.parametrize(
-    ("options", "reason"),
-    [
-        ({"score_mod": masked}, "constant outside half's range"),
-        ({"reads_statistics": True}, "its log-sum-exp or maximum is read"),
-    ],
-)
+@pytest.mark.parametrize("score_mod", [masked, blended])
+@pytest.mark.parametrize("way_in", [functionalized, exported])
 @torch.no_grad()
-def test_what_keeps_it_float32_is_reported_and_counted(options, reason):
-    model, x = attending(**options), torch.randn(2, 12, 8)
+def test_scores_are_modified_in_float32(score_mod, way_in):
+    model, x = attending(score_mod), torch.randn(2, 12, 8)
+    rewritten = way_in(model, [x], dtype=torch.bfloat16)
+    assert error(rewritten(x), model(x)) < 2 * torch.finfo(torch.bfloat16).eps
+    assert planned(rewritten if way_in is exported else None).reason == "whitelist"
+
+
+@torch.no_grad()
+def test_reading_its_statistics_keeps_it_float32_and_is_counted():
+    model, x = attending(reads_statistics=True), torch.randn(2, 12, 8)
     assert error(compiled(model)(x), model(x)) < 2e-3
-    assert planned().reason == reason and fxcast.report().half_flops_share < 0.7
+    assert planned().reason == "its log-sum-exp or maximum is read"
+    assert fxcast.report().half_flops_share < 0.7
+
+
+def test_explain_takes_a_learned_bias():
+    found = fxcast.explain(attending(), torch.randn(2, 12, 8))
+    assert [x.reason for x in found.rows if x.op == "flex_attention"] == ["whitelist"]

@@ -12,8 +12,8 @@ import fxcast
 from fxcast.ops.routes.cuda import force_route
 from tests.kernels.cuda.launches import Launches
 from tests.passes.loops import looping
-from tests.passes.test_flex_attention import attending
-from tests.programs import net
+from tests.passes.test_flex_attention import attending, biased, blended, masked
+from tests.programs import compiled, net
 
 pytestmark = [
     pytest.mark.usefixtures("fake_cuda"),
@@ -266,8 +266,17 @@ def test_a_transposed_input_takes_one_product(graphs, dynamic):
     assert graphs[0].launches == ["triton", "addmm", "triton"]
 
 
-def test_flex_attention_gets_half_operands_both_ways(graphs):
+@torch.no_grad()
+def test_a_transposed_input_may_be_mapped():
     with torch.device("cuda"):
-        model = attending()
+        model = net(lambda self, x: torch.vmap(lambda each: self.fc(each.transpose(0, 1)))(x))
+    assert compiled(model)(random(3, 5, 40, 16)).shape[:3] == (3, 40, 5)
+    assert fxcast.report().half_flops_share == 1
+
+
+@pytest.mark.parametrize("score_mod", [biased, blended, masked])
+def test_flex_attention_gets_half_operands_both_ways(graphs, score_mod):
+    with torch.device("cuda"):
+        model = attending(score_mod)
     torch.compile(model, backend="fxcast", fullgraph=True)(random(2, 256, 8)).sum().backward()
     assert [re.findall(r"'arg_V': '\*(\w+)'", x.source) for x in graphs] == [["fp16"]] * 2
