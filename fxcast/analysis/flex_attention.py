@@ -15,7 +15,9 @@ def is_one(node: Node) -> bool:
 def _is_read(node: Node) -> bool:
     """torch rescales both statistics and transformers casts one, even if nothing reads them."""
     idle = "mul", "to", "_assert_tensor_metadata"
-    return any(nodes.op_name(user) not in idle or _is_read(user) for user in node.users)
+    return any(
+        nodes.spelling(x) not in idle or "out" in x.kwargs or _is_read(x) for x in node.users
+    )
 
 
 def has_read_statistics(node: Node) -> bool:

@@ -14,6 +14,7 @@ from fxcast.torch_internals import fx_graphs
 def body_contexts(outer: Context) -> list[Context]:
     """A context for a copy of each subgraph, which takes the original's place in `outer`."""
     contexts: dict[str, Context] = {}
+    transformed = outer.inside_function_transforms()
     for node in outer.plan:
         if nodes.op_name(node) not in lists.WITH_PLANNED_BODIES:
             continue
@@ -21,6 +22,7 @@ def body_contexts(outer: Context) -> list[Context]:
             name = str(attribute.target)
             if name not in contexts and "." not in name:
                 contexts[name] = _body_context(node, nodes.attribute(attribute), outer)
+                contexts[name].is_transformed = node in transformed
                 setattr(outer.module, name, contexts[name].module)
     return list(contexts.values())
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from fxcast.analysis import effects
 from fxcast.analysis.decision import Decision
 from fxcast.analysis.facts import Facts
 from fxcast.analysis.loops import Loop
@@ -40,8 +41,16 @@ class Context(Facts):
     """That of the graph around a subgraph."""
     loop: Loop | None = None
     """Whose step the graph is."""
+    is_transformed: bool = False
+    """Whether a subgraph is called inside `torch.func` or forward mode."""
     has_unscaled: bool = False
     """Whether some float16 gradient is beyond the scale's reach."""
+
+    def inside_function_transforms(self) -> set[Node]:
+        graph = self.module.graph
+        return set(
+            graph.nodes if self.is_transformed else effects.inside_function_transforms(graph)
+        )
 
     def note_unscaled(self, note: str) -> None:
         self.has_unscaled = True

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fxcast.analysis import effects, nodes
+from fxcast.analysis import nodes
 from fxcast.analysis.kernel_choice import matrix_product
 from fxcast.passes import builder
 from fxcast.passes.context import Context
@@ -31,7 +31,7 @@ def _needs_copy(input: Node) -> bool:
 
 
 def fold_rows(graph: Graph, context: Context) -> None:
-    wrapped = set(effects.inside_function_transforms(graph))
+    wrapped = context.inside_function_transforms()
     for node in context.walk(x for x in graph.nodes if x not in wrapped):
         if (product := matrix_product(node)) is None or not _needs_copy(input := product[0]):
             continue

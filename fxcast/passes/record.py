@@ -3,7 +3,6 @@
 from torch.fx import Node
 
 from fxcast.analysis import nodes
-from fxcast.analysis.effects import inside_function_transforms
 from fxcast.analysis.flops import count_flops
 from fxcast.analysis.nodes import op_name
 from fxcast.passes.context import Context
@@ -16,7 +15,7 @@ from fxcast.torch_internals import fakes
 
 def describe_plan(context: Context) -> dict[Node, Row]:
     """A row for each planned node, taken before the casts hide its operands."""
-    rows, transformed = {}, set(inside_function_transforms(context.module.graph))
+    rows, transformed = {}, context.inside_function_transforms()
     for node in context.walk(context.plan):
         decision = context.plan[node]
         if (dtype := context.dtype_of(node)) is not None:

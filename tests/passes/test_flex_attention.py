@@ -1,6 +1,7 @@
 """Torch has no backward for it on a CPU, but the op's unfused form runs there all the same."""
 
 import copy
+import operator
 
 import pytest
 import torch
@@ -80,6 +81,22 @@ def test_reading_its_statistics_keeps_it_float32_and_is_counted():
     assert error(compiled(model)(x), model(x)) < 2e-3
     assert planned().reason == "its log-sum-exp or maximum is read"
     assert fxcast.report().half_flops_share < 0.7
+
+
+@pytest.mark.parametrize(
+    "write", [torch.Tensor.mul_, operator.imul, lambda total, lse: torch.mul(lse, 2, out=total)]
+)
+@torch.no_grad()
+def test_a_statistic_that_is_written_somewhere_is_read(write):
+    def attend(x, total):
+        mixed, more = flex.flex_attention(x, x, x, return_aux=flex.AuxRequest(lse=True))
+        write(total, more.lse)
+        return mixed
+
+    x, found, expected = torch.randn(1, 2, 12, 16), torch.ones(1, 2, 12), torch.ones(1, 2, 12)
+    compiled(attend, dtype=torch.bfloat16)(x, found)
+    attend(x, expected)
+    torch.testing.assert_close(found, expected)
 
 
 def test_explain_takes_a_learned_bias():

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxcast
 from fxcast.ops.routes.cuda import force_route
@@ -266,10 +267,20 @@ def test_a_transposed_input_takes_one_product(graphs, dynamic):
     assert graphs[0].launches == ["triton", "addmm", "triton"]
 
 
+@pytest.mark.parametrize("in_body", [False, True])
 @torch.no_grad()
-def test_a_transposed_input_may_be_mapped():
+def test_a_transposed_input_may_be_mapped(in_body):
+    def forward(self, x):
+        def layer(each):
+            return self.fc(each.transpose(0, 1))
+
+        def recomputed(each):
+            return checkpoint(layer, each, use_reentrant=False)
+
+        return torch.vmap(recomputed if in_body else layer)(x)
+
     with torch.device("cuda"):
-        model = net(lambda self, x: torch.vmap(lambda each: self.fc(each.transpose(0, 1)))(x))
+        model = net(forward)
     assert compiled(model)(random(3, 5, 40, 16)).shape[:3] == (3, 40, 5)
     assert fxcast.report().half_flops_share == 1
 
