@@ -76,7 +76,10 @@ def _scan_direction(layer: Layer, direction: int, masks: Tensors) -> list[Tensor
 def _marked_copies(kind: str, field: str, tensors: Tensors) -> list[Tensor]:
     copies = []
     for index, x in enumerate(tensors):
-        with traceback.preserve_node_meta(), traceback.annotate({_MARK: f"{kind} {field} {index}"}):
+        with traceback.preserve_node_meta(), traceback.annotate({}):
+            # `annotate` would write the mark into the dict of a node that is being traced again.
+            meta = traceback.get_current_meta()
+            meta["custom"] = {**meta["custom"], _MARK: f"{kind} {field} {index}"}
             copies.append(x.to(wide_dtype(x) if x.is_floating_point() else x.dtype, copy=True))
     return copies
 
