@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, Node, Proxy
 from torch.fx.node import map_aggregate, map_arg
 from torch.fx.proxy import GraphAppendingTracer
+from torch.nn import Module
 
-from fxcast.analysis.nodes import CHILD, stands_for, substitute, tensors_in, value
+from fxcast.analysis.nodes import CHILD, bodies, stands_for, substitute, tensors_in, value
 from fxcast.formats import Key
 from fxcast.runtime import copies
 from fxcast.torch_internals import fakes
@@ -44,6 +45,16 @@ def repeat(origin: Node, operands: dict[Node, Node], traced: Any) -> Node:
 def replace(old: Node, new: Node) -> None:
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def give_body(call: Node, owner: Module, body: Module) -> None:
+    """Have one call run `body` in the place of its first subgraph, which others may share."""
+    graph, shared, name = call.graph, bodies(call)[0], f"body_of_{call.name}"
+    setattr(owner, name, body)
+    with graph.inserting_before(call):
+        call.replace_input_with(shared, graph.get_attr(name))
+    if not shared.users:
+        graph.erase_node(shared)
 
 
 class Retyper:

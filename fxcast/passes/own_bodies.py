@@ -13,6 +13,7 @@ from fxcast.analysis import autocast, nodes
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Move
 from fxcast.analysis.selectors import lineage, rules_of
+from fxcast.passes import builder
 from fxcast.passes.context import Context
 from fxcast.torch_internals import fx_graphs, nn_modules
 
@@ -42,12 +43,7 @@ def _moves(call: Node, context: Context) -> Iterator[Move]:
 
 
 def _separate(call: Node, move: Move | None, region: object, context: Context) -> None:
-    graph, shared, name = call.graph, nodes.bodies(call)[0], f"body_of_{call.name}"
-    setattr(context.module, name, nodes.attribute(shared))
-    with graph.inserting_before(call):
-        call.update_arg(0, graph.get_attr(name))
-    if not shared.users:
-        graph.erase_node(shared)
+    builder.give_body(call, context.module, nodes.attribute(nodes.bodies(call)[0]))
     call.meta[MOVE] = move
     # AOTAutograd traces one body for each identifier.
     call.update_arg(1, f"{call.args[1]}_{zlib.crc32(repr((move, region)).encode()):x}")

@@ -25,11 +25,6 @@ def _widened(score_mod: GraphModule) -> GraphModule:
 
 def widen_scores(graph: Graph, context: Context) -> None:
     for node in context.walk(filter(flex_attention.is_one, graph.nodes)):
-        if node not in context.half_results:
-            continue
-        shared, name = nodes.bodies(node)[0], f"scores_of_{node.name}"
-        setattr(context.module, name, _widened(nodes.attribute(shared)))
-        with graph.inserting_before(node):
-            node.replace_input_with(shared, graph.get_attr(name))
-        if not shared.users:
-            graph.erase_node(shared)
+        if node in context.half_results:
+            score_mod = nodes.attribute(nodes.bodies(node)[0])
+            builder.give_body(node, context.module, _widened(score_mod))
