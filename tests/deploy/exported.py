@@ -14,6 +14,11 @@ import fxcast
 LENGTH, BATCH = Dim("length"), Dim("batch")
 FREE = ({0: LENGTH, 1: BATCH},)
 SIZES = [(9, 4), (2, 1), (1, 2)]
+X = torch.randn(6, 3, 16)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.ReLU(), nn.Linear(32, 4)).eval()
 
 
 class Net(nn.Module):
