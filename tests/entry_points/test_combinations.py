@@ -130,6 +130,12 @@ def test_the_policy_of_an_enabled_part_is_not_dropped_in_silence(take):
         take(model, rows())
 
 
+@pytest.mark.parametrize("way_in", [lambda model: model, lambda model: model.forward])
+def test_an_enabled_model_is_compared_under_its_own_policy_though_it_is_compiled(way_in):
+    model = enabled(Overflowing(), dtype="bfloat16")
+    assert fxcast.compare(compiled(way_in(model)), rows()).dtype == torch.bfloat16
+
+
 def test_disabling_a_part_names_the_rule_that_would_keep_it_float32():
     with pytest.warns(FxcastWarning, match="float_modules='head'"):
         fxcast.disable(enabled(Overflowing()).head)
