@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -48,7 +48,8 @@ def fxcast(
     torch's `name`, and the `reach` of the policy's rules, only keep two calls' graphs apart.
     """
     chosen, scopes = parse(options, mode), Scopes(*frames.running_modules())
-    return compile_graph(gm, example_inputs, chosen, scopes, pipeline.callers_autocast())
+    region = pipeline.callers_autocast()
+    return compile_graph(gm, example_inputs, chosen, scopes, region, options or ())
 
 
 def compile_graph(
@@ -57,8 +58,9 @@ def compile_graph(
     chosen: Options,
     scopes: Scopes,
     region: Region | None,
+    keywords: Container[str] = (),
 ) -> Callable[..., Any]:
-    policy = frozen_models.policy_for(scopes.root, chosen.policy, example_inputs)
+    policy = frozen_models.policy_for(scopes.root, chosen.policy, example_inputs, keywords)
     policy, notes = auto.settled(policy, example_inputs), []
     is_negated = any(isinstance(x, torch.Tensor) and x.is_neg() for x in example_inputs)
     if is_negated and chosen.compiler == "inductor":

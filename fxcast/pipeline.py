@@ -119,6 +119,7 @@ def transform(
         result = fx_graphs.copy_graph_module(gm)
         result.recompile()
         return result
+    chosen = frozen_models.policy_for(gm, chosen, gm.parameters(), fields)
     result = rewrite(gm, _examples_for(gm, example_inputs), chosen, Target.MODULE, Scopes(gm))
     attach_record(result, result.meta["fxcast_record"])
     coverage.warn_of_unmatched(result.meta["fxcast_record"].unmatched_rules, result)

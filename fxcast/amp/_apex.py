@@ -173,14 +173,16 @@ def initialize(
     is_dynamic = str(loss_scale).strip().lower() == "dynamic"
     training = _start_training(optimizers, loss_scale, bool(dtype) or is_dynamic, num_losses)
     training.verbose = verbosity > 0
-    for model in _as_list(models):
+    requested: dict[str, Any] = {"dtype": dtype} if cast_model_type else {}
+    # The outermost first, so that no part is taken out of a model that is still enabled.
+    for model in sorted(_as_list(models), key=lambda x: len(list(x.modules())), reverse=True):
         if dtype is None:
             disable(model)
         elif (earlier := session_of(model)) is None:
             # These scripts may differentiate twice or keep a graph, which Inductor refuses.
-            enable(model, dtype=dtype, compiler="eager")
-        elif cast_model_type:
-            enable(model, **earlier.options._asdict(), dtype=dtype)
+            enable(model, compiler="eager", **requested)
+        elif requested:
+            enable(model, **earlier.options._asdict(), **requested)
     if patch_torch_functions and session.handle is None:
         start_casting(Handle(enable_caching=True, verbose=False))
     return given

@@ -7,7 +7,7 @@ module is marked with its own place under those rules.
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import torch
 from torch import nn
@@ -78,14 +78,20 @@ def mark_of(model: nn.Module | None) -> Frozen | None:
     return None if model is None else vars(model).get(_ATTRIBUTE)
 
 
-def policy_for(model: nn.Module | None, given: Policy, tensors: Iterable[object]) -> Policy:
-    """`given`, with each field that is at its default as it was when the weights were frozen."""
+def policy_for(
+    model: nn.Module | None, given: Policy, tensors: Iterable[object], keywords: Container[str] = ()
+) -> Policy:
+    """`given`, with each field that is at its default as it was when the weights were frozen.
+
+    Only the caller's `keywords` tell a request for the default dtype from none.
+    """
     dtypes = [x.rounded.dtype for x in tensors if isinstance(x, FrozenWeight)]
     frozen, default = mark_of(model), Policy()
     if frozen is None and not dtypes:
         return given
     own = frozen.policy if frozen else Policy(dtypes[0])
-    if given.dtype not in (auto.AUTO, default.dtype, own.dtype):
+    is_requested = "dtype" in keywords or given.dtype != default.dtype
+    if is_requested and given.dtype not in (auto.AUTO, own.dtype):
         raise ValueError(
             f"this model is frozen in {names.of_dtype(own.dtype)}, and cannot run in "
             f"{names.of_dtype(given.dtype)}. Leave out the dtype, or freeze a float32 model in it"

@@ -35,7 +35,7 @@ def enable(model: Model, *, policy: PolicyOrPath | None = None, **options: Any) 
     if policy is None and (own := of_compiler(backends.compiler_of(model))):
         policy = own.policy
     given = parse({"policy": policy, **options})
-    chosen = frozen_models.policy_for(root, given.policy, root.parameters())
+    chosen = frozen_models.policy_for(root, given.policy, root.parameters(), options)
     session = Session(root, given._replace(policy=chosen))
     _remove_entries(root)
     restore_records(root)

@@ -95,6 +95,23 @@ def test_a_later_call_for_a_teacher_takes_nothing_from_the_first():
     assert weights(model).isfinite().all()
 
 
+@pytest.mark.filterwarnings("error::fxcast.errors.FxcastWarning")
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_model_and_its_part_go_back_to_float32_in_either_order(order):
+    model, x = trained()[0], rows()
+    models = list(order([model[0], model]))
+    amp.initialize(models)
+    assert is_all_half(model, lambda: model(x))
+    amp.initialize(models, opt_level="O0")
+    assert torch.equal(model(x), copy.deepcopy(model)(x))
+
+
+def test_a_teacher_that_is_frozen_in_bfloat16_keeps_its_dtype():
+    x = rows()
+    teacher = fxcast.freeze(trained()[0], x, dtype="bfloat16")
+    assert fxcast.compare(amp.initialize(teacher), x).dtype == torch.bfloat16
+
+
 def test_a_gradient_penalty_and_a_retained_graph():
     (model, optimizer), x = trained(), rows(8, requires_grad=True)
     plain = copy.deepcopy(model)

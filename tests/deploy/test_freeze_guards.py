@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.fx import symbolic_trace
 from torch.utils.checkpoint import checkpoint
 
 import fxcast
@@ -75,6 +76,25 @@ def test_another_dtype_is_refused():
         fxcast.freeze(fxcast.transform(torch.fx.symbolic_trace(mlp())), input, dtype="bf16")
     with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module"):
         fxcast.freeze(model.forward, input)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model, input, **fields: fxcast.enable(model, compiler="eager", **fields)(input),
+        lambda model, input, **fields: compiled(model, **fields)(input),
+        lambda model, input, **fields: fxcast.export(model, input, **fields).module()(input),
+        lambda model, input, **fields: fxcast.transform(symbolic_trace(model), **fields)(input),
+    ],
+    ids=["enable", "compile", "export", "transform"],
+)
+def test_the_default_dtype_is_refused_too_if_it_is_asked_for(run):
+    model, input = mlp(), torch.randn(5, 24)
+    expected = compiled(model, dtype="bf16")(input)
+    fxcast.freeze(model, input, dtype="bf16")
+    with pytest.raises((ValueError, RuntimeError), match="in bfloat16, and cannot run in float16"):
+        run(model, input, dtype="float16")
+    assert_equal(run(model, input), expected)
 
 
 def test_an_example_that_fails_changes_nothing():

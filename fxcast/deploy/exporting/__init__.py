@@ -56,7 +56,7 @@ def export(
         chosen = _policy_of_transformed(earlier.policy, resolve(policy or earlier.policy, fields))
     else:
         chosen = resolve(policy_for(model, policy), fields)
-    chosen = frozen_models.policy_for(root, chosen, root.parameters())
+    chosen = frozen_models.policy_for(root, chosen, root.parameters(), fields)
     chosen = settled_for(root, chosen, [request.call])
     rows: dict[ExportedProgram, Any] = {}
 
