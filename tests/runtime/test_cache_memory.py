@@ -46,9 +46,15 @@ def test_100_calls_before_one_backward_hold_one_copy(compiler, kind):
     assert cache.statistics().bytes == 0
 
 
+def live_tensors():
+    return [x for x in gc.get_objects() if type(x) is torch.Tensor]
+
+
 @each_route
 @pytest.mark.parametrize("many", [50, slow(1000)])
 def test_memory_is_flat_over_many_steps(route, many):
+    # Held, because other tests' garbage can take more than one collection to go.
+    of_others = live_tensors()
     model, x = mlp(), torch.randn(4, 16)
     function, optimizer = route(model), torch.optim.SGD(model.parameters(), 1e-3, fused=True)
 
@@ -60,7 +66,7 @@ def test_memory_is_flat_over_many_steps(route, many):
             with torch.no_grad():
                 function(x)
         gc.collect()
-        return cache.statistics().bytes, sum(type(x) is torch.Tensor for x in gc.get_objects())
+        return cache.statistics().bytes, len(live_tensors()) - len(of_others)
 
     assert live_tensors_after(2) == live_tensors_after(many)
 
