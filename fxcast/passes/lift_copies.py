@@ -51,10 +51,10 @@ def _fetched(fetch: Node) -> Iterator[tuple[_Packed, list[Node]]]:
 def _lift(module: GraphModule) -> dict[_Packed, list[Node]]:
     """Add an input for each copy that the graph reads. They are returned in their order."""
     graph, lifted = module.graph, dict[_Packed, list[Node]]()
+    first_other = next(node for node in graph.nodes if node.op != "placeholder")
 
     def inputs_for(packed: _Packed, models: list[Node]) -> list[Node]:
         if packed not in lifted:
-            first_other = next(node for node in graph.nodes if node.op != "placeholder")
             with graph.inserting_before(first_other):
                 lifted[packed] = [graph.placeholder(f"half_{name}") for name in packed.weights]
             for input, model in zip(lifted[packed], models, strict=True):
@@ -63,15 +63,17 @@ def _lift(module: GraphModule) -> dict[_Packed, list[Node]]:
                 fx_graphs.mark_sourceless(input)
         return lifted[packed]
 
-    for fetch in graph.find_nodes(op="call_function", target=cache.half_copies):
+    fetches = graph.find_nodes(op="call_function", target=cache.half_copies)
+    for fetch in fetches:
         for packed, items in list(_fetched(fetch)):
             for item, input in zip(items, inputs_for(packed, items), strict=True):
                 item.replace_all_uses_with(input)
                 graph.erase_node(item)
-        graph.erase_node(fetch)
     for call in filter(weight_casts.passes_copies_on, list(graph.nodes)):
         for packed, inner in _lift(nodes.attribute(call.args[0])).items():
             call.args += tuple(inputs_for(packed, inner))
+    for fetch in fetches:  # Last, because one of them may be `first_other`.
+        graph.erase_node(fetch)
     if lifted:
         module.recompile()
     return lifted
@@ -98,14 +100,14 @@ def lift_copies(
     policy: Policy,
 ) -> Callable[..., Any]:
     """Turn the results of the `half_copies` nodes into inputs, and fill them on each call."""
-    inputs = [node.target for node in module.graph.find_nodes(op="placeholder")]
+    inputs = {x.target: index for index, x in enumerate(module.graph.find_nodes(op="placeholder"))}
     dtype, mode = policy.dtype, policy.weight_cache
     positions: list[int] = []
     layouts, examples = list[cache.Layout](), list[Tensor]()
     frozen_copies: dict[int, tuple[int, Key | None]] = {}
     """By its place among the copies: a frozen weight's position, and any other format for it."""
     for (format, weights), placeholders in _lift(module).items():
-        own = [inputs.index(name) for name in weights]
+        own = [inputs[name] for name in weights]
         stored = [x for index in own if isinstance(x := example_inputs[index], FrozenWeight)]
         if len(stored) == len(own) > 1:
             frozen.gather(stored, format)
