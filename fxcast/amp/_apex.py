@@ -174,8 +174,7 @@ def initialize(
     training = _start_training(optimizers, loss_scale, bool(dtype) or is_dynamic, num_losses)
     training.verbose = verbosity > 0
     requested: dict[str, Any] = {"dtype": dtype} if cast_model_type else {}
-    # The outermost first, so that no part is taken out of a model that is still enabled.
-    for model in sorted(_as_list(models), key=lambda x: len(list(x.modules())), reverse=True):
+    for model in _outermost(_as_list(models)):
         if dtype is None:
             disable(model)
         elif (earlier := session_of(model)) is None:
@@ -186,6 +185,12 @@ def initialize(
     if patch_torch_functions and session.handle is None:
         start_casting(Handle(enable_caching=True, verbose=False))
     return given
+
+
+def _outermost(models: list[nn.Module]) -> list[nn.Module]:
+    """A part that is enabled by itself would leave its model's rules behind."""
+    parts = {part for model in models for part in model.modules() if part is not model}
+    return [model for model in models if model not in parts]
 
 
 def _optimizers(given: Any) -> list[Optimizer]:

@@ -93,8 +93,9 @@ def policy_for(
     is_requested = "dtype" in keywords or given.dtype != default.dtype
     if is_requested and given.dtype not in (auto.AUTO, own.dtype):
         raise ValueError(
-            f"this model is frozen in {names.of_dtype(own.dtype)}, and cannot run in "
-            f"{names.of_dtype(given.dtype)}. Leave out the dtype, or freeze a float32 model in it"
+            f"{'this model' if frozen else 'a part of this model'} is frozen in "
+            f"{names.of_dtype(own.dtype)}, and cannot run in {names.of_dtype(given.dtype)}. Leave "
+            "out the dtype, or freeze a float32 model in it"
         )
     chosen = {x: getattr(given, x) for x in FIELDS if getattr(given, x) != getattr(default, x)}
     return dataclasses.replace(own, **(chosen | {"dtype": own.dtype}))

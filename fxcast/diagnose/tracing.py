@@ -58,9 +58,9 @@ def options_in(model: object) -> list[Options]:
     # Dynamo traces through a compiled part, but an enabled one compiles itself.
     enabled = [session.options for session in map(session_of, parts) if session]
     compiled = filter(None, (options.of_compiler(backends.compiler_of(x)) for x in parts))
-    if session_of(inspect.unwrap(_unwrapped(model), stop=session_of)):
-        return enabled
     own = options.of_compiler(backends.compiler_of(model))
+    if session_of(_unwrapped(model)) or (own and session_of(getattr(model, "__wrapped__", None))):
+        return enabled
     return [*([own] if own else compiled), *enabled] or [Options(Policy(), "eager")]
 
 

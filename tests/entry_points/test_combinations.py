@@ -1,5 +1,6 @@
 """One way in after another: a float rule is kept, or its loss is announced."""
 
+import functools
 import io
 import math
 import pickle
@@ -134,6 +135,24 @@ def test_the_policy_of_an_enabled_part_is_not_dropped_in_silence(take):
 def test_an_enabled_model_is_compared_under_its_own_policy_though_it_is_compiled(way_in):
     model = enabled(Overflowing(), dtype="bfloat16")
     assert fxcast.compare(compiled(way_in(model)), rows()).dtype == torch.bfloat16
+
+
+def test_an_enabled_method_may_have_a_decorator_that_is_an_object():
+    class Timed:
+        def __init__(self, function):
+            functools.update_wrapper(self, function)
+
+        def __call__(self, x):
+            return self.__wrapped__(x)
+
+    assert fxcast.explain(Timed(enabled(Overflowing()).forward), rows()).half_flops_share == 1
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_amp_keeps_the_rule_for_a_part_that_is_listed_beside_its_model(order):
+    model = enabled(Overflowing(), **SAFE)
+    amp.initialize(list(order([model.head, model])), cast_model_type=torch.float16)
+    assert_only_the_head_is_float32(model)
 
 
 def test_disabling_a_part_names_the_rule_that_would_keep_it_float32():
