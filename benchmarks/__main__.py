@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from benchmarks import chart, machine, results, rows, tables
+from benchmarks import chart, machine, placement, results, rows, tables
 from benchmarks.results import Result
 from benchmarks.timing import FULL, QUICK, WARM_UP, Effort
 
@@ -24,6 +24,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=list(rows.ROWS), default="cpu")
     add("--quick", action="store_true", help="check that the rows run and agree, without Inductor")
     add("--warm-up", action="store_true", help="the same with Inductor, to fill its disk cache")
+    add("--max-latency", type=float, metavar="NS", help="time only while two cores are this close")
     add("--json", type=Path, metavar="FILE", help="add each result to this file once it is known")
     add("--load", type=Path, metavar="FILE", action="append", help="run nothing; may be repeated")
     add("--chart", type=Path, metavar="FILE", help="draw the ratios, as .svg or .png")
@@ -50,7 +51,9 @@ def _measure(row: rows.Row, device: str, effort: Effort) -> Result:
     except Exception as error:
         tqdm.write(traceback.format_exc(), file=sys.stderr)
         result |= {"failed": True, "notes": [f"failed: {error!r:.300}"]}
-    if effort is not FULL:
+    if effort.max_latency is not None:
+        result["machine"] += f", cores within {effort.max_latency:g} ns"
+    if effort.rounds < FULL.rounds:
         result["machine"] += ", unrepeated (these times mean nothing)"
     return result
 
@@ -61,6 +64,9 @@ def _run(args: argparse.Namespace) -> Iterator[Result]:
     table = rows.ROWS[args.device]
     chosen = rows.select([row.name for row in table], args.rows)
     effort = QUICK if args.quick else WARM_UP if args.warm_up else FULL
+    if args.max_latency is not None:
+        effort = effort._replace(max_latency=args.max_latency)
+        placement.wait_for(args.max_latency)  # Or every row would wait in vain.
     if args.json:
         results.save(args.json, [])  # A bad path should fail before the first row, not after it.
     with tqdm([row for row in table if row.name in chosen], unit="row") as progress:

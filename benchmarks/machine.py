@@ -2,17 +2,15 @@
 
 import ctypes
 import functools
-import os
 import platform
 import re
-import subprocess
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
+from benchmarks.native import c_function
 from benchmarks.timing import Effort, Step, seconds
 from fxcast.kernels.cpu import has_half_arithmetic
 
@@ -58,13 +56,7 @@ def _rate(work: float, step: Step, device: str, effort: Effort) -> float:
 @functools.cache
 def _fma_rate(effort: Effort) -> float:
     """BLAS stays well short of the peak on some CPUs, so this times a bare loop."""
-    with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(__file__).with_name("fma.c"), Path(folder, "fma.so")
-        tuning = ["-march=native"] if platform.machine() == "x86_64" else []
-        flags = ["-O3", "-ffp-contract=fast", *tuning, "-shared", "-fPIC"]
-        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
-        loop = ctypes.CDLL(str(library)).multiply_add
-    loop.argtypes, loop.restype = (ctypes.c_long, ctypes.c_float), ctypes.c_double
+    loop = c_function("fma.c", "multiply_add", ctypes.c_long, ctypes.c_float)
     threads = torch.get_num_threads()
     repeats, factors = [_FMA_REPEATS] * threads, [0.5] * threads
     with ThreadPoolExecutor(threads) as pool:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks import placement
+
 Step = Callable[[], object]
 
 _IDLE_WINDOW_SECONDS = 0.02
@@ -17,6 +19,8 @@ class Effort(NamedTuple):
     rounds: int
     turn_seconds: float
     compiler: str
+    max_latency: float | None = None
+    """In nanoseconds between two cores. A turn counts if it starts and ends within that."""
 
 
 FULL = Effort(rounds=9, turn_seconds=0.06, compiler="inductor")
@@ -59,6 +63,17 @@ def _turn(step: Step, prepare: Step, device: str, duration: float) -> float:
     return statistics.median(samples[1:] or samples)
 
 
+def _turn_that_counts(step: Step, prepare: Step, device: str, effort: Effort) -> float:
+    if effort.max_latency is None:
+        return _turn(step, prepare, device, effort.turn_seconds)
+    while True:
+        placement.wait_for(effort.max_latency)
+        median = _turn(step, prepare, device, effort.turn_seconds)
+        _wait_for_idle_threads()
+        if placement.latency() <= effort.max_latency:
+            return median
+
+
 def interleave(
     steps: Mapping[str, Step], prepare: Step, device: str, effort: Effort
 ) -> dict[str, Timing]:
@@ -67,7 +82,7 @@ def interleave(
     turns: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(effort.rounds):
         for name in names:
-            turns[name].append(_turn(steps[name], prepare, device, effort.turn_seconds))
+            turns[name].append(_turn_that_counts(steps[name], prepare, device, effort))
         names.append(names.pop(0))
     quartiles = {name: statistics.quantiles(turns[name], method="inclusive") for name in steps}
     return {name: Timing(mid, (high - low) / mid) for name, (low, mid, high) in quartiles.items()}

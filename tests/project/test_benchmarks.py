@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import contenders, machine, results, rows, timing, workloads
+from benchmarks import contenders, machine, placement, results, rows, timing, workloads
 from benchmarks.__main__ import main
 from benchmarks.openvino_peer import openvino
 from benchmarks.race import Race, disagreement
@@ -140,6 +140,21 @@ def test_contenders_take_turns_and_every_call_is_prepared():
     steps = {name: functools.partial(calls.append, name) for name in "ab"}
     timing.interleave(steps, lambda: calls.append("."), "cpu", timing.QUICK)
     assert "".join(calls) == ".a.b.b.a"
+
+
+def test_a_turn_waits_for_near_cores_and_is_repeated_if_they_part(monkeypatch):
+    calls, readings = [], iter([200, 50, 200, 50, 50, 50, 50])
+    monkeypatch.setattr(placement, "latency", lambda: calls.append(x := next(readings)) or x)
+    effort = timing.QUICK._replace(max_latency=100)
+    timing.interleave({"a": lambda: calls.append("a")}, lambda: None, "cpu", effort)
+    assert calls == [200, 50, "a", 200, 50, "a", 50, 50, "a", 50]
+
+
+def test_a_latency_that_no_cores_reach_is_an_error(monkeypatch, capsys):
+    monkeypatch.setattr(placement, "_PATIENCE_SECONDS", 0)
+    with pytest.raises(SystemExit):
+        main(["--quick", "gru-infer", "--max-latency", "0.01"])
+    assert "stayed over 0.01 ns apart" in capsys.readouterr().err
 
 
 def test_disagreement_sees_one_wrong_tensor_and_nan():
