@@ -74,6 +74,28 @@ def test_threads_that_share_rows_or_columns_match_float64(shape, threads):
         check_product(left, right, torch.randn(columns), torch.float32)
 
 
+@settings(max_examples=80)
+@given(st.data(), SIZES, SIZES, dtypes, st.booleans(), thread_counts)
+def test_a_product_that_is_deeper_than_wide_matches_float64(
+    data, rows, columns, dtype, has_bias, threads
+):
+    depth = 2 * threads * max(rows, columns, 128) + data.draw(st.integers(0, 40))
+    left, right = random_tensor(data, (depth, rows)).t(), random_tensor(data, (depth, columns))
+    bias = random_tensor(data, (columns,)) if has_bias else None
+    with kernel_threads(threads):
+        check_product(left, right, bias, dtype)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_deep_product_with_a_packed_weight_matches_float64(side, threads):
+    input, weight = torch.randn(250, 1601), torch.randn(21, 1601).half()
+    expected = F.linear(input.double(), weight.double())
+    with kernel_threads(threads):
+        result = linear(input, weight.float(), None, Panels(side).cut(weight, torch.float16))
+    assert_accurate(result, expected)
+
+
 @pytest.mark.parametrize("rows", [2, 40])
 def test_expanded_operands_are_read_through_their_strides(rows):
     left, right = torch.randn(1, 20).expand(rows, 20), torch.randn(20, 1).half().expand(20, 35)
