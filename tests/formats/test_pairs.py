@@ -1,6 +1,7 @@
 """Weights in bfloat16 pairs, which every build multiplies, with or without the instruction."""
 
 import contextlib
+import copy
 import functools
 import pickle
 import types
@@ -84,6 +85,26 @@ def test_a_product_in_pairs_matches_float64(data, rows, depth, columns, threads)
     with kernel_threads(threads):
         native.library().matmul_in_pairs(left, right, None, result := torch.empty(rows, columns))
     assert_accurate(result, left.double() @ right.double())
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(80, 20), (20, 80), (33, 2)])
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_deep_product_rounds_both_operands_as_in_float64(rows, columns, threads):
+    left, right = torch.randn(1001, rows).t(), torch.randn(1001, columns)
+    with kernel_threads(threads):
+        native.library().matmul_in_pairs(left, right, None, result := torch.empty(rows, columns))
+    assert_accurate(result, rounded(left) @ rounded(right))
+
+
+@pytest.mark.parametrize("batch", [1, 70])
+@pytest.mark.parametrize("kind", ["lstm", "gru", "rnn_tanh"])
+def test_the_gradients_of_biases_are_summed_unrounded_as_in_float64(kind, batch):
+    module, input = MODULES[kind](21, 83).bfloat16().float(), rounded(torch.randn(1, batch, 21))
+    exact, grad = copy.deepcopy(module).double(), torch.randn(1, batch, 83)
+    run_fxcast(module, input.float(), None, [], round=packer(module))[0].backward(grad)
+    exact(input)[0].backward(grad.double())
+    assert_accurate(module.bias_ih_l0.grad, exact.bias_ih_l0.grad)
+    assert_accurate(module.bias_hh_l0.grad, exact.bias_hh_l0.grad)
 
 
 @pytest.mark.parametrize("depth", [32, 34, 100])

@@ -50,7 +50,9 @@ def _input_gradient(
 ) -> None:
     """Each direction's gradients times its `weight_ih`, summed before they are rounded."""
     is_sum = len(from_input) == 2
-    products = from_input[0].new_empty(2, *result.shape).unbind() if is_sum else [result]
+    products = (
+        result.new_empty(2, *result.shape, dtype=torch.float32).unbind() if is_sum else [result]
+    )
     weights = layer.weights[:: 2 + layer.projects]
     for grads, weight, product in zip(from_input, weights, products, strict=True):
         multiply(*_padded_alike(layer, grads, weight), None, product)
@@ -65,8 +67,12 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
         saved = new_saved(layer)
         forward(layer, [saved.new_empty(grad.shape) for grad in grads], saved)
 
+    # Products in pairs would round these gradients each time they read them.
+    in_pairs = is_paired(layer.weights[1])
+    dtype = torch.bfloat16 if in_pairs else torch.float32
+
     def for_each_direction(size: int) -> list[Tensor]:
-        return [saved.new_empty(rows, size) for _ in range(directions)]
+        return [saved.new_empty(rows, size, dtype=dtype) for _ in range(directions)]
 
     # The gradients of the results of each weight's products.
     cell, hidden_size, output_size = layer.cell, layer.hidden_size, layer.output_size
@@ -87,7 +93,7 @@ def backward(layer: Layer, saved: Tensor, grads: Sequence[Tensor], into: Gradien
         layer.weights,
     )
 
-    multiply = library().matmul_in_pairs if is_paired(layer.weights[1]) else matmul
+    multiply = library().matmul_in_pairs if in_pairs else matmul
     if into.input is not None:
         _input_gradient(layer, from_input, multiply, into.input.flatten(0, -2))
     if not into.weights:

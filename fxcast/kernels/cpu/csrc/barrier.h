@@ -45,16 +45,21 @@ class Barrier {
 
   // A step of few rows would wait for the others' cache lines one by one. These ask for all at
   // once.
-  void will_read(Rows from, Index rows, Index columns) const { ask_for<0>(from, rows, columns); }
-  void will_write(Rows to, Index rows, Index columns) const { ask_for<1>(to, rows, columns); }
+  void will_read(const Matrix& from) const { ask_for<0>(from); }
+  void will_read(Rows from, Index rows, Index columns) const {
+    will_read(as_matrix(from, rows, columns));
+  }
+  void will_write(Rows to, Index rows, Index columns) const {
+    ask_for<1>(as_matrix(to, rows, columns));
+  }
 
  private:
   Index own_count() const { return team_[member_].count.load(std::memory_order_relaxed); }
 
   template <int Writes>
-  void ask_for(Rows all, Index rows, Index columns) const {
+  void ask_for(const Matrix& rows) const {
     constexpr Index kMostRows = 4;  // With more, Zen 3 gains nothing.
-    if (members_ > 1 && rows <= kMostRows) prefetch<Writes>(all, rows, columns);
+    if (members_ > 1 && rows.size[0] <= kMostRows) prefetch<Writes>(rows);
   }
 
   Arrivals* team_ = nullptr;

@@ -125,12 +125,13 @@ class Factor {
   }
 
   // The same for a left operand of any dtype and strides.
-  void multiply(const Matrix& left, const Sum& sum) const {
+  void multiply(const Matrix& left, const Sum& sum, bool backwards = false,
+                Upcoming* upcoming = nullptr) const {
     for_pieces(left.size[0], kBlockRows, false, [&](Range block) {
       Scratch scratch;
       const Rows own =
           as_multiplied(left.slice(0, block), in_pairs_, scratch.rows(block.size, depth()));
-      multiply_prepared(own, block, sum, false, {}, nullptr);
+      multiply_prepared(own, block, sum, backwards, {}, upcoming);
     });
   }
 

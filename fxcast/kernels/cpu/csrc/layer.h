@@ -74,19 +74,18 @@ class Share {
     return turn < layer_.steps.count() ? own(layer_.steps[step(turn)].size) : 0;
   }
 
-  // The team's rows among `all`, from `first` on.
-  Rows own_rows(Rows all, Index first = 0) const {
-    return {all[first + first_row_], all.stride * row_stride_};
-  }
-  Rows step_rows(Rows all, Index turn) const {
-    return own_rows(all, layer_.steps[step(turn)].start);
+  // The team's rows among those of the batch.
+  Rows own_rows(Rows all) const { return {all[first_row_], all.stride * row_stride_}; }
+
+  // Its rows of a step, where all steps lie end to end.
+  Matrix step_lines(const Matrix& all, Index turn) const {
+    return own_lines(all, {layer_.steps[step(turn)].start, rows(turn)});
   }
 
   // Its rows of a step of `[steps, batch, size]`, or of `[1, rows, size]` when packed.
   Matrix lines(const View<3>& sequence, Index turn) const {
-    const Index index = layer_.is_packed ? 0 : step(turn);
-    const Index first = layer_.is_packed ? layer_.steps[step(turn)].start : 0;
-    return own_lines(sequence[index], {first, rows(turn)});
+    if (layer_.is_packed) return step_lines(sequence[0], turn);
+    return own_lines(sequence[step(turn)], {0, rows(turn)});
   }
 
   Matrix states(const View<3>& state, Range columns) const {
@@ -95,7 +94,7 @@ class Share {
 
   // Its rows of a step of what forward saves, if that saves anything.
   Rows saved_rows(const View<3>& saved, Index turn) const {
-    return saved ? step_rows(rows_of(saved[direction]), turn) : Rows{};
+    return saved ? rows_of(step_lines(saved[direction], turn)) : Rows{};
   }
 
   // Its columns of what forward saves, after the hidden state.

@@ -12,7 +12,8 @@ namespace fxcast {
 struct LayerBackward {
   View<3> saved, grad_output;
   View<3> grad_hidden, grad_cell;  // Of the first state.
-  // Float32 `[rows, size]` for each direction. The first two are the same unless the cell is a GRU.
+  // `[rows, size]` for each direction, in float32 or bfloat16. The first two lie alike, and are the
+  // same unless the cell is a GRU.
   std::vector<Matrix> grad_from_input, grad_from_hidden, grad_projected;
   std::vector<Line> grad_biases;  // For each direction, input and hidden; or none.
 };
@@ -38,7 +39,7 @@ class BackwardShare {
           factor(joins_gates ? weights[1] : layer.gate<Cell>(weights[1], part), share.outputs);
     hidden_ = unprojected_ = scratch_.zero_rows(share.batch(), share.outputs.size);
     carried_ = scratch_.zero_rows(share.batch(), share.units.size);
-    for (BiasSums& sums : biases_) sums = {share.units.size, scratch_};
+    biases_ = {share.units.size, scratch_};
     if (layer.projects()) {
       to_unprojected_ = factor(weights[2].slice(0, {0, layer.output_size()}), share.units);
       unprojected_ = scratch_.zero_rows(share.batch(), share.units.size);
@@ -55,18 +56,34 @@ class BackwardShare {
       for (Index unit = 0; unit < share_.units.size; ++unit)
         hidden_[row][unit] += carried_[row][unit];
     narrow(hidden_, share_.states(io_.grad_hidden, share_.outputs));
+    const Rows totals = biases_.totals();
     for (Index bias = 0; bias < kBiases; ++bias)
-      biases_[bias].copy_to(biases.from(bias * Cell::kGates, share_.units.start));
+      for (Index gate = 0; gate < Cell::kGates; ++gate)
+        copy(totals.from(bias ? Cell::hidden_sum(gate) : gate), 1, share_.units.size,
+             biases.from(bias * Cell::kGates + gate, share_.units.start));
   }
 
  private:
-  using BiasSums = RowSums<Cell::kGates>;
+  // Whose part of the biases' gradients is summed in registers.
+  static constexpr Index kRowsAtOnce = 32;
 
   // Gates without padding are one product, if a tile of their gradients stays in L1.
   static constexpr Index kMostJoinedDepth = 512;
 
-  Rows step_rows(const std::vector<Matrix>& grads, Index turn) const {
-    return share_.step_rows(rows_of(grads[share_.direction]), turn);
+  // The gradients of a step's products with the input, or with the hidden state.
+  Matrix gate_gradients(Index turn, bool of_hidden) const {
+    const auto& all = of_hidden ? io_.grad_from_hidden : io_.grad_from_input;
+    return share_.step_lines(all[share_.direction], turn);
+  }
+
+  // Calls `body` with this share's columns of each gate of those.
+  template <class Body>
+  void for_own_gates(Index turn, Body body) const {
+    for (Index bias = 0; bias < kBiases; ++bias) {
+      const Matrix grads = gate_gradients(turn, bias);
+      for (Index gate = 0; gate < Cell::kGates; ++gate)
+        body(grads.slice(1, {gate * layer_.hidden_size() + share_.units.start, share_.units.size}));
+    }
   }
 
   Rows saved_by_cell(Index turn) const {
@@ -78,65 +95,71 @@ class BackwardShare {
     const Index rows = share_.rows(turn);
     upcoming.add(share_.lines(io_.grad_output, turn).slice(1, share_.sequence_outputs()));
     upcoming.add(as_matrix(saved_by_cell(turn), rows, share_.saved_by<Cell>().size));
-    for (Index bias = 0; bias < kBiases; ++bias) {
-      const Rows grads = step_rows(bias ? io_.grad_from_hidden : io_.grad_from_input, turn);
-      for (Index gate = 0; gate < Cell::kGates; ++gate) {
-        const Rows own = grads.from(0, gate * layer_.hidden_size() + share_.units.start);
-        upcoming.add(as_matrix(own, rows, share_.units.size));
-      }
-    }
+    for_own_gates(turn, [&](const Matrix& grads) { upcoming.add(grads); });
   }
 
   void step(Index turn) {
-    const Index rows = share_.rows(turn), first = share_.units.start;
+    const Index rows = share_.rows(turn);
+    // A store that misses the cache would delay the arrival. Asking to write is slower on Zen 5.
+    for_own_gates(turn, [&](const Matrix& grads) { share_.barrier.will_read(grads); });
     accumulate(share_.lines(io_.grad_output, turn).slice(1, share_.sequence_outputs()), hidden_);
     if (layer_.projects()) {
-      Rows projected = step_rows(io_.grad_projected, turn);
-      copy(hidden_, rows, share_.outputs.size, projected.from(0, share_.outputs.start));
+      const Matrix projected = share_.step_lines(io_.grad_projected[share_.direction], turn);
+      narrow(hidden_, projected.slice(1, share_.outputs));
       share_.barrier.meet();
-      share_.barrier.will_read(projected, rows, layer_.output_size());
-      to_unprojected_.multiply(projected, rows, {unprojected_, {}});
+      share_.barrier.will_read(projected);
+      to_unprojected_.multiply(projected, {unprojected_, {}});
     }
-    Rows saved = saved_by_cell(turn);
-    Rows from_input = step_rows(io_.grad_from_input, turn);
-    Rows from_hidden = step_rows(io_.grad_from_hidden, turn);
-    for (Index start = 0; start < rows; start += BiasSums::kMostRows) {
-      const Range some{start, std::min(BiasSums::kMostRows, rows - start)};
-      for (Index row = start; row < some.end(); ++row)
-        differentiate(saved[row], unprojected_[row], carried_[row], from_input[row] + first,
-                      from_hidden[row] + first);
-      for (Index bias = 0; bias < kBiases && !io_.grad_biases.empty(); ++bias)
-        biases_[bias].add((bias ? from_hidden : from_input).from(start, first), some.size,
-                          layer_.hidden_size());
+    const Matrix from_hidden = gate_gradients(turn, true);
+    for (Index start = 0; start < rows; start += kRowsAtOnce) {
+      const Range some{start, std::min(kRowsAtOnce, rows - start)};
+      if (from_hidden.dtype == Dtype::bfloat16)
+        differentiate<BFloat16>(turn, some);
+      else
+        differentiate<float>(turn, some);
     }
     share_.barrier.meet();
-    share_.barrier.will_read(from_hidden, rows, Cell::kGates * layer_.hidden_size());
+    share_.barrier.will_read(from_hidden);
     Upcoming upcoming;
     if (rows > 1 && turn) foresee(turn - 1, upcoming);
     const bool backwards = turn % 2;
+    const Index depth = from_hidden.size[1] / parts_;
     for (Index i = 0; i < parts_; ++i) {
       const Index part = backwards ? parts_ - 1 - i : i;
-      to_hidden_[part].multiply(from_hidden.from(0, part * layer_.hidden_size()), rows,
-                                {hidden_, i ? hidden_ : Rows{}}, backwards, {}, &upcoming);
+      to_hidden_[part].multiply(from_hidden.slice(1, {part * depth, depth}),
+                                {hidden_, i ? hidden_ : Rows{}}, backwards, &upcoming);
     }
   }
 
-  void differentiate(const float* saved, const float* grad, float* carried, float* from_input,
-                     float* from_hidden) const {
+  // Stores the gates' gradients as `T`. The biases get them before that rounds them.
+  template <class T>
+  void differentiate(Index turn, Range rows) {
     const Index hidden_size = layer_.hidden_size();
+    const Rows saved = saved_by_cell(turn), grads = unprojected_, carried = carried_;
+    const Matrix of_input = gate_gradients(turn, false), of_hidden = gate_gradients(turn, true);
+    T *const from_input = of_input.as<T>(), *const from_hidden = of_hidden.as<T>();
+    const Index stride = of_input.stride[0], first_unit = share_.units.start;
     for_vectors(share_.units.size, [=](Lanes at) {
-      Vector kept[Cell::kSaved], sums[Cell::kSums], past = load(carried + at.start);
-      FXCAST_UNROLL
-      for (Index i = 0; i < Cell::kSaved; ++i)
-        kept[i] = at.load(saved_line<Cell::kSaved>(saved, at, i));
-      Cell::backward(kept, load(grad + at.start), past, sums);
-      store(carried + at.start, past);
-      FXCAST_UNROLL
-      for (Index gate = 0; gate < Cell::kGates; ++gate) {
-        at.store(from_input + gate * hidden_size, sums[gate]);
-        if (kDiffers) at.store(from_hidden + gate * hidden_size, sums[Cell::hidden_sum(gate)]);
+      Vector totals[Cell::kSums] = {};
+      for (Index row = rows.start; row < rows.end(); ++row) {
+        Vector kept[Cell::kSaved], sums[Cell::kSums], past = load(carried[row] + at.start);
+        FXCAST_UNROLL
+        for (Index i = 0; i < Cell::kSaved; ++i)
+          kept[i] = at.load(saved_line<Cell::kSaved>(saved[row], at, i));
+        Cell::backward(kept, load(grads[row] + at.start), past, sums);
+        store(carried[row] + at.start, past);
+        FXCAST_UNROLL
+        for (Index gate = 0; gate < Cell::kGates; ++gate) {
+          const Index first = row * stride + gate * hidden_size + first_unit;
+          at.store(from_input + first, sums[gate]);
+          if (kDiffers) at.store(from_hidden + first, sums[Cell::hidden_sum(gate)]);
+        }
+        FXCAST_UNROLL
+        for (Index i = 0; i < Cell::kSums; ++i) totals[i] += sums[i];
       }
+      biases_.add(at, totals);
     });
+    biases_.end_rows();
   }
 
   const Layer& layer_;
@@ -146,7 +169,7 @@ class BackwardShare {
   Index parts_;  // Of `to_hidden_`.
   Factor to_hidden_[Cell::kGates], to_unprojected_;
   Rows hidden_, unprojected_, carried_;  // The gradients of these, for its own columns.
-  BiasSums biases_[kBiases];
+  RowSums<Cell::kSums> biases_;
 };
 
 template <class Cell>

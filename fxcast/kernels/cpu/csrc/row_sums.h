@@ -10,44 +10,39 @@ namespace fxcast {
 template <Index Parts>
 class RowSums {
  public:
-  static constexpr Index kMostRows = 32;  // For one call of `add`.
-
   RowSums() = default;
   RowSums(Index size, Scratch& scratch)
       : size_(size),
         recent_(scratch.zero_rows(Parts, size)),
         total_(scratch.zero_rows(Parts, size)) {}
 
-  // The runs of a row are `stride` apart.
-  void add(Rows rows, Index count, Index stride) {
-    for_vectors(size_, [=, recent = recent_](Lanes at) {
-      Vector sums[Parts] = {};
-      for (Index row = 0; row < count; ++row) {
-        FXCAST_UNROLL
-        for (Index i = 0; i < Parts; ++i) sums[i] += at.load(rows[row] + i * stride);
-      }
-      FXCAST_UNROLL
-      for (Index i = 0; i < Parts; ++i)
-        store(recent[i] + at.start, load(recent[i] + at.start) + sums[i]);
-    });
-    if (++calls_ % kRecentCalls == 0) settle();
+  // Takes one vector of each run, summed over a few rows.
+  FXCAST_INLINE void add(Lanes at, const Vector (&sums)[Parts]) {
+    FXCAST_UNROLL
+    for (Index i = 0; i < Parts; ++i)
+      store(recent_[i] + at.start, load(recent_[i] + at.start) + sums[i]);
+  }
+
+  // After all the vectors of those rows.
+  void end_rows() {
+    if (++groups_ % kRecentGroups == 0) settle();
   }
 
   // With a row for each run.
-  void copy_to(Rows result) {
+  Rows totals() {
     settle();
-    copy(total_, Parts, size_, result);
+    return total_;
   }
 
  private:
-  static constexpr Index kRecentCalls = 256;
+  static constexpr Index kRecentGroups = 256;
 
   void settle() {
     accumulate(as_matrix(recent_, Parts, size_), total_);
     std::fill_n(recent_.data, Parts * recent_.stride, 0.f);
   }
 
-  Index size_ = 0, calls_ = 0;
+  Index size_ = 0, groups_ = 0;
   Rows recent_, total_;
 };
 

@@ -152,8 +152,9 @@ void prefetch(const void* data, Index bytes) {
 }
 
 template <int Writes>
-FXCAST_OUT_OF_LINE void prefetch(Rows all, Index rows, Index columns) {
-  for (Index row = 0; row < rows; ++row) prefetch<Writes>(all[row], columns * sizeof(float));
+FXCAST_OUT_OF_LINE void prefetch(const Matrix& rows) {
+  const Index bytes = rows.size[1] * element_size(rows.dtype);
+  for (Index row = 0; row < rows.size[0]; ++row) prefetch<Writes>(rows[row].data, bytes);
 }
 
 inline void prefetch(const Line& line) {
