@@ -51,4 +51,6 @@ def parts_of(model: object) -> list[Any]:
     """The functions and the modules that a call of `model` is seen to run, itself first."""
     if isinstance(model, Function):
         return [model, *(part for held in reached_by(model) for part in parts_of(held))]
-    return list(model.modules()) if isinstance(model, nn.Module) else []
+    if isinstance(model, nn.Module):
+        return list(model.modules())
+    return parts_of(getattr(model, "__dict__", {}).get("__wrapped__")) if callable(model) else []
