@@ -146,6 +146,9 @@ def test_an_enabled_method_may_have_a_decorator_that_is_an_object():
             return self.__wrapped__(x)
 
     assert fxcast.explain(Timed(enabled(Overflowing()).forward), rows()).half_flops_share == 1
+    safe = Timed(enabled(Overflowing(), dtype="bfloat16", **SAFE).forward)
+    assert fxcast.explain(safe, rows()).half_flops_share == 0.5
+    assert fxcast.compare(safe, rows()).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("order", [list, reversed])
@@ -153,6 +156,21 @@ def test_amp_keeps_the_rule_for_a_part_that_is_listed_beside_its_model(order):
     model = enabled(Overflowing(), **SAFE)
     amp.initialize(list(order([model.head, model])), cast_model_type=torch.float16)
     assert_only_the_head_is_float32(model)
+
+
+def test_amp_keeps_the_rule_for_a_part_that_is_given_alone():
+    model = enabled(Overflowing(), **SAFE)
+    amp.initialize(model.head, cast_model_type=torch.float16)
+    assert_only_the_head_is_float32(model)
+    with pytest.raises(ValueError, match="would take 'head' out of the model"):
+        amp.initialize([model.head, model.fc], cast_model_type=torch.bfloat16)
+    assert_only_the_head_is_float32(model)
+
+
+def test_amp_gives_a_part_another_dtype_if_no_rule_is_lost():
+    model = enabled(Overflowing())
+    amp.initialize(model.head, cast_model_type=torch.bfloat16)
+    assert 1e-3 < error(model(rows()), Overflowing()(rows())) < 2e-2
 
 
 def test_disabling_a_part_names_the_rule_that_would_keep_it_float32():
