@@ -16,6 +16,7 @@ from tests.kernels.native_support import (
     assert_accurate,
     dtypes,
     kernel_threads,
+    laid_out,
     random_tensor,
     thread_counts,
 )
@@ -80,7 +81,8 @@ def test_a_product_that_is_deeper_than_wide_matches_float64(
     data, rows, columns, dtype, has_bias, threads
 ):
     depth = 2 * threads * max(rows, columns, 128) + data.draw(st.integers(0, 40))
-    left, right = random_tensor(data, (depth, rows)).t(), random_tensor(data, (depth, columns))
+    left = laid_out(torch.randn(depth, rows).to(data.draw(dtypes)), "padded").t()
+    right = random_tensor(data, (depth, columns))
     bias = random_tensor(data, (columns,)) if has_bias else None
     with kernel_threads(threads):
         check_product(left, right, bias, dtype)
@@ -89,11 +91,19 @@ def test_a_product_that_is_deeper_than_wide_matches_float64(
 @pytest.mark.parametrize("side", [0, 1])
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_deep_product_with_a_packed_weight_matches_float64(side, threads):
-    input, weight = torch.randn(250, 1601), torch.randn(21, 1601).half()
+    input, weight = torch.randn(1601, 250).t(), torch.randn(21, 1601).half()
     expected = F.linear(input.double(), weight.double())
     with kernel_threads(threads):
         result = linear(input, weight.float(), None, Panels(side).cut(weight, torch.float16))
     assert_accurate(result, expected)
+
+
+def test_a_deep_forward_has_the_same_bits_on_any_number_of_threads():
+    input, weight, results = torch.randn(64, 4096), torch.randn(10, 4096).half(), []
+    for threads in (1, 3):
+        with kernel_threads(threads):
+            results.append(linear(input, weight.float(), None, weight))
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("rows", [2, 40])

@@ -7,18 +7,18 @@
 
 namespace fxcast {
 
-// Whether the result is one block, and small beside the operands, as a narrow weight's gradient is.
+// Whether it is like a narrow weight's gradient: the result is one block, and small beside the
+// operands. A forward's rows are left out, so that its bits do not depend on the threads.
 inline bool is_deep(const Product& product, Index threads) {
   const auto [rows, columns] = product.result.size;
-  return rows <= kBlockRows && columns <= kBlockColumns &&
+  return is_transposed(product.left) && rows <= kBlockRows && columns <= kBlockColumns &&
          product.left.size[1] >= 2 * threads * std::max({rows, columns, kBlockSteps / 2});
 }
 
 // Whether the product's transpose packs as quickly, and has fewer idle lanes in its panels.
 inline bool prefers_transpose(const Product& product) {
   const auto [rows, columns] = product.result.size;
-  return is_transposed(product.left) && product.right.is_strided() &&
-         product.right.stride[1] == 1 && rows <= kBlockColumns &&
+  return product.right.is_strided() && product.right.stride[1] == 1 && rows <= kBlockColumns &&
          1.1 * round_up(rows, kPanel) * columns < round_up(columns, kPanel) * rows;
 }
 
