@@ -15,7 +15,7 @@ def latency() -> float:
 
 def wait_for(max_latency: float) -> None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while (found := latency()) > max_latency:
+    while not (found := latency()) <= max_latency:
         if time.monotonic() > deadline:
             raise TimeoutError(
                 f"the cores stayed over {max_latency:g} ns apart, and are now at {found:.0f}. "
