@@ -19,11 +19,10 @@ from torch.optim import Optimizer
 
 from fxcast.amp._decorators import disable_casts
 from fxcast.amp._eager import Settings, session
+from fxcast.amp._enabling import enable_all, outermost
 from fxcast.amp._missing import missing
 from fxcast.amp._registration import start_casting
-from fxcast.analysis.selectors import rules_of
-from fxcast.enabled import disable, enable
-from fxcast.enabled.entries import session_of
+from fxcast.enabled import disable
 from fxcast.errors import unknown
 from fxcast.runtime.casts import HALF_DTYPES
 
@@ -171,45 +170,17 @@ def initialize(
         )
     if str(keep_batchnorm_fp32) not in ("None", "True", "False"):
         raise unknown("keep_batchnorm_fp32", keep_batchnorm_fp32, ("True", "False"))
-    if dtype and cast_model_type:
-        for model in _outermost(_as_list(models)):
-            _check_keeps_rules(model, dtype)
     is_dynamic = str(loss_scale).strip().lower() == "dynamic"
     training = _start_training(optimizers, loss_scale, bool(dtype) or is_dynamic, num_losses)
     training.verbose = verbosity > 0
-    requested: dict[str, Any] = {"dtype": dtype} if cast_model_type else {}
-    for model in _outermost(_as_list(models)):
-        if dtype is None:
+    if dtype is None:
+        for model in outermost(_as_list(models)):
             disable(model)
-        elif (earlier := session_of(model)) is None:
-            # These scripts may differentiate twice or keep a graph, which Inductor refuses.
-            enable(model, compiler="eager", **requested)
-        elif requested and earlier.options.policy.dtype != dtype:
-            enable(model, **earlier.options._asdict(), **requested)
+    else:
+        enable_all(_as_list(models), {"dtype": dtype} if cast_model_type else {})
     if patch_torch_functions and session.handle is None:
         start_casting(Handle(enable_caching=True, verbose=False))
     return given
-
-
-def _parts(models: list[nn.Module]) -> set[nn.Module]:
-    return {part for model in models for part in model.modules() if part is not model}
-
-
-def _outermost(models: list[nn.Module]) -> list[nn.Module]:
-    """A part that is enabled by itself would leave its model's rules behind."""
-    parts = _parts(models)
-    return [model for model in models if model not in parts]
-
-
-def _check_keeps_rules(model: nn.Module, dtype: torch.dtype) -> None:
-    if (earlier := session_of(model)) is None or model not in _parts([earlier.model]):
-        return
-    if rules_of(policy := earlier.options.policy) and policy.dtype != dtype:
-        raise ValueError(
-            f"cast_model_type={dtype} would take {earlier.modules[model]!r} out of the model that "
-            f"is enabled in {policy.dtype}, and out of that model's rules. Initialize the whole "
-            "model, or give this part its own rules with fxcast.enable"
-        )
 
 
 def _optimizers(given: Any) -> list[Optimizer]:

@@ -59,7 +59,7 @@ def options_in(model: object) -> list[Options]:
     enabled = [session.options for session in map(session_of, parts) if session]
     compiled = filter(None, (options.of_compiler(backends.compiler_of(x)) for x in parts))
     own = options.of_compiler(backends.compiler_of(model))
-    if session_of(_unwrapped(model)) or (own and session_of(getattr(model, "__wrapped__", None))):
+    if enabled and session_of(inspect.unwrap(_unwrapped(model), stop=session_of)):
         return enabled
     return [*([own] if own else compiled), *enabled] or [Options(Policy(), "eager")]
 
@@ -198,9 +198,9 @@ class Tracer:
         arguments.add(call, _ARGUMENT_DEPTH)
         self._current.runner = runner
         try:
-            compiled = (
-                self.model if session_of(self.model) else torch.compile(self.model, backend=self)
-            )
+            compiled = self.model
+            if not session_of(compiled):
+                compiled = torch.compile(backends.compilable(compiled), backend=self)
             with leftovers.watched_by(self._run_product, everywhere=sees_all):
                 output = compiled(*call.args, **call.kwargs)
             yield output

@@ -52,6 +52,13 @@ def compiler_of(compiled: object) -> Any:
     return None
 
 
+def compilable(model: Callable[..., Any]) -> Callable[..., Any]:
+    """A decorator copies a compiled function's attributes, and `torch.compile` refuses the copy."""
+    is_marked = inspect.isfunction(model) and hasattr(model, "get_compiler_config")
+    is_copy = is_marked and vars(model).get("_torchdynamo_wrapper_id") != id(model)
+    return functools.partial(model) if is_copy else model
+
+
 def lookup_backend(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 

@@ -131,10 +131,24 @@ def test_the_policy_of_an_enabled_part_is_not_dropped_in_silence(take):
         take(model, rows())
 
 
-@pytest.mark.parametrize("way_in", [lambda model: model, lambda model: model.forward])
+@pytest.mark.parametrize(
+    "way_in",
+    [
+        lambda model: model,
+        lambda model: model.forward,
+        lambda model: torch.no_grad()(model.forward),
+    ],
+)
 def test_an_enabled_model_is_compared_under_its_own_policy_though_it_is_compiled(way_in):
     model = enabled(Overflowing(), dtype="bfloat16")
     assert fxcast.compare(compiled(way_in(model)), rows()).dtype == torch.bfloat16
+
+
+def test_a_compiled_function_is_compared_under_its_policy_though_it_is_decorated():
+    decorated = torch.no_grad()(compiled(Overflowing().forward, dtype="bfloat16"))
+    comparison = fxcast.compare(decorated, rows())
+    assert comparison.dtype == torch.bfloat16
+    assert 1e-3 < comparison.error < 2e-2
 
 
 def test_an_enabled_method_may_have_a_decorator_that_is_an_object():
@@ -162,9 +176,38 @@ def test_amp_keeps_the_rule_for_a_part_that_is_given_alone():
     model = enabled(Overflowing(), **SAFE)
     amp.initialize(model.head, cast_model_type=torch.float16)
     assert_only_the_head_is_float32(model)
-    with pytest.raises(ValueError, match="would take 'head' out of the model"):
+    with pytest.raises(ValueError, match="would take 'head' out of an enabled model"):
         amp.initialize([model.head, model.fc], cast_model_type=torch.bfloat16)
     assert_only_the_head_is_float32(model)
+
+
+@pytest.mark.parametrize("cast", [None, torch.float16])
+def test_amp_keeps_the_rules_of_an_enabled_model_that_is_compiled(cast):
+    model = enabled(Overflowing(), **SAFE)
+    amp.initialize([compiled(model), compiled(model.head)], cast_model_type=cast)
+    assert_only_the_head_is_float32(model)
+
+
+def test_amp_refuses_a_second_model_that_would_take_a_part_from_its_rules():
+    model = enabled(Overflowing(), **SAFE)
+    with pytest.raises(ValueError, match="would take 'head' out of an enabled model"):
+        amp.initialize([model, nn.Sequential(model.head)])
+    assert_only_the_head_is_float32(model)
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_amp_keeps_the_rules_of_a_part_that_was_enabled_first(is_listed):
+    model = Overflowing()
+    enabled(model.head, float_modules="*")
+    amp.initialize([model, *[model.head] * is_listed])
+    assert_only_the_head_is_float32(model)
+
+
+def test_amp_gives_its_dtype_to_a_part_that_is_enabled_on_its_own():
+    model = enabled(Overflowing(), dtype="bfloat16")
+    enabled(model.head, dtype="float16")
+    amp.initialize([model, model.head], cast_model_type=torch.bfloat16)
+    assert 1e-3 < error(model(rows()), Overflowing()(rows())) < 2e-2
 
 
 def test_amp_gives_a_part_another_dtype_if_no_rule_is_lost():
