@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.fx.traceback import preserve_node_meta
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fxcast.torch_internals import aten, dispatcher, fakes, modes, patches
 
@@ -54,9 +55,16 @@ def trace(function: Callable[..., Any], args: Sequence[Any]) -> GraphModule:
         if versions != [x._version for x in tensors]:
             raise NotImplementedError("it writes to an argument")
         if _writes(module):
-            with torch.no_grad():
-                module = make_fx(dispatch_functionalize(module, FunctionalTensorMode()))(*args)
+            functional = dispatch_functionalize(Interpreter(module).run, FunctionalTensorMode())
+            with torch.no_grad(), preserve_node_meta():
+                module = make_fx(functional)(*args)
     return module
+
+
+def is_recomputed(node: Node) -> bool:
+    """Whether a traced node is in an activation checkpoint, and its policy does not save it."""
+    policy = node.meta.get("recompute")
+    return policy in (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 def decompositions(is_wanted: Callable[[object], bool]) -> Decompositions:

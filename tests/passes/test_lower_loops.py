@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fxcast
 from fxcast.ops.scan import joint, registry
@@ -151,6 +152,68 @@ def test_a_scan_saves_no_more_than_eager(dtype):
     model, input = elman().to(dtype), steps(200, dtype=dtype)
     assert saved_bytes(functionalized(model), input) <= 1.1 * saved_bytes(model, input)
     assert is_one_scan()
+
+
+def checkpointing(block, **options):
+    def step(self, h, x):
+        h = h + checkpoint(self.block, h + self.fc(x), use_reentrant=False, **options).tanh()
+        return h, h
+
+    return looping(step, block=block)
+
+
+def wide(*between):
+    return nn.Sequential(nn.Linear(16, 256), *between, nn.Linear(256, 16))
+
+
+BLOCKS = {
+    "products": lambda: wide(nn.GELU()),
+    "in place": lambda: wide(nn.Tanh(), nn.Linear(256, 256), nn.SiLU(inplace=True)),
+    "sequence": lambda: net(lambda self, x: self.rnn(self.fc(x))[0], rnn=nn.LSTM(16, 16, 3)),
+}
+
+
+@pytest.mark.parametrize(
+    "wrap", [compiled, functionalized, pytest.param(inductor, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_checkpoint_in_a_step_keeps_no_more_than_in_eager(name, wrap):
+    model, input = checkpointing(BLOCKS[name]()), steps(20)
+    call = wrap(model)
+    assert_close(gradients(model, call, input), gradients(model, model, input))
+    assert is_one_scan()
+    growth = [saved_bytes(x, steps(40)) - saved_bytes(x, input) for x in (call, model)]
+    assert 0 < growth[0] <= growth[1]
+
+
+def test_a_checkpoint_in_a_step_keeps_its_draws():
+    model, input = checkpointing(wide(nn.Dropout(), nn.Tanh())).double(), steps(20).double()
+    found = []
+    for call in (functionalized(model), model):
+        torch.manual_seed(0)
+        found.append(gradients(model, call, input))
+    assert_close(*found, 1e-10)
+    assert is_one_scan()
+
+
+def test_a_selective_checkpoint_in_a_step_keeps_the_products_that_it_names():
+    policy = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    model, input = checkpointing(wide(nn.GELU()), context_fn=policy).double(), steps(20).double()
+    call = functionalized(model)
+    assert_close(gradients(model, call, input), gradients(model, model, input), 1e-10)
+    assert (
+        saved_bytes(call, torch.cat([input, input])) - saved_bytes(call, input) >= 16 * input.nbytes
+    )
+
+
+@pytest.mark.filterwarnings("error:Error detected")
+def test_a_loop_is_a_scan_under_anomaly_detection():
+    model, input = elman(), steps()
+    with torch.autograd.set_detect_anomaly(True):
+        call = functionalized(model)
+        assert_close(gradients(model, call, input), gradients(model, model, input))
+        assert is_one_scan() and torch.is_anomaly_check_nan_enabled()
+        assert "runs as one scan" in str(fxcast.report())
 
 
 def test_a_float64_loop_is_a_scan_without_casts():

@@ -156,7 +156,9 @@ def _gradients(
     if not pairs or not wanted:
         return [None] * len(sources)
     outputs, grads = zip(*pairs, strict=True)
-    found = iter(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
+    # Anomaly detection would look for NaN in fake tensors.
+    with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), check_nan=False):
+        found = iter(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
     return [next(found) if source.requires_grad else None for source in sources]
 
 

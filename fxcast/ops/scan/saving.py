@@ -1,6 +1,7 @@
 """Choose the values that each step keeps for its backward: the fewest bytes, as a minimum cut.
 
-Backward computes the rest again, but never a product, a random draw or an op that is not torch's.
+Backward computes the rest again, but never a random draw, and only within the user's checkpoint a
+product or an op that is not torch's.
 torch's own partitioner would count the weights, which cost a scan nothing.
 """
 
@@ -12,7 +13,7 @@ import torch
 from torch.fx import Node
 
 from fxcast.ops.scan import graphs
-from fxcast.torch_internals import aten, fakes
+from fxcast.torch_internals import aten, aten_graphs, fakes
 
 _CHEAP_NAMES = """
     _fused_rms_norm _log_softmax _native_batch_norm_legit_no_training _softmax _to_copy _unsafe_view
@@ -27,10 +28,11 @@ _SOURCE, _SINK = -1, -2
 
 
 def _is_cheap(node: Node) -> bool:
-    if node.op == "placeholder" or graphs.draws(node):
+    if node.op == "placeholder" or graphs.has_effect(node):
         return False
     return (
-        node.target is operator.getitem
+        aten_graphs.is_recomputed(node)
+        or node.target is operator.getitem
         or isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
         or graphs.is_view(node)
         or torch.Tag.pointwise in getattr(node.target, "tags", ())
