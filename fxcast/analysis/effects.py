@@ -36,6 +36,7 @@ _FRESH = (lists.LISTED - lists.VIEWS - lists.DROPOUTS - {"einsum"}) | lists.QUER
 _DRAW_IN_PYTHON = lists.ops("fractional_max_pool2d fractional_max_pool3d gumbel_softmax") | (
     lists.DROPOUTS - {"identity"}
 )
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _EXPORTED_SHAPE_CHECK = "_guards_fn"
 GRAD_SWITCH = "_set_grad_enabled"
 _SWITCHES = ("_enter_", "_exit_", "_set_", "set_stream", "wait_", "record_")
@@ -101,13 +102,19 @@ def is_in_place(node: Node) -> bool:
     )
 
 
+def _is_arithmetic_on_sizes(node: Node) -> bool:
+    """Such as `torch.sym_sum` or `math.ceil`."""
+    return all(isinstance(value(x), _SYMBOLS) for x in (node, *node.all_input_nodes))
+
+
 def is_opaque(node: Node) -> bool:
     if aten.operator_schema(node.target) or aten.is_higher_order(node.target):
         return False
     if node.op == "call_module" and node.target == _EXPORTED_SHAPE_CHECK:
         return False
     module = getattr(node.target, "__module__", None) or ""
-    return op_name(node) not in names.known() and not module.startswith("fxcast.")
+    is_known = op_name(node) in names.known() or module.startswith("fxcast.")
+    return not is_known and not _is_arithmetic_on_sizes(node)
 
 
 def _updated_statistics(norm: Node) -> list[Node]:

@@ -180,6 +180,16 @@ def test_a_checkpointed_model_gets_the_same_gradients(reentrant):
     assert_equal(gradients(), gradients(weight_cache="off"))
 
 
+def test_arithmetic_on_a_dynamic_size_does_not_count_as_a_write_to_a_weight():
+    def pieces(x):
+        return torch.cat([checkpoint(model, piece, use_reentrant=False) for piece in x.split(4)])
+
+    model, x = mlp(), torch.randn(10, 16)
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+    compiled(pieces)(x)
+    assert fxcast.report().cache_misses and not fxcast.report().notes
+
+
 def export(gm, x):
     return torch.export.export(gm, (x,)).module()
 
