@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule
 from fxcast import ops
 from fxcast.analysis import autocast, frozen_models, nodes, selectors
 from fxcast.analysis.autocast import Region
-from fxcast.analysis.decision import NOT_FLOAT32
+from fxcast.analysis.decision import LEFT_TO_AUTOCAST, NOT_FLOAT32
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
 from fxcast.errors import printable, unknown, warn
@@ -183,7 +183,7 @@ def rewrite(
 
 
 def _is_cast(row: Row) -> bool:
-    return row.planned_half and row.reason != NOT_FLOAT32
+    return row.planned_half and row.reason not in (NOT_FLOAT32, LEFT_TO_AUTOCAST)
 
 
 def records_gradients(graph: Graph) -> bool:

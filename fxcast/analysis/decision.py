@@ -7,6 +7,7 @@ from fxcast.formats import Flat, WeightFormat
 
 NOT_FLOAT32 = "not float32"
 """The reason of an op that keeps a dtype which the program gave it."""
+LEFT_TO_AUTOCAST = "left to autocast"
 ROUNDED = "torch float32, rounded"
 """The kernel that widens rounded operands, as fxcast's own ops do under `torch.func`."""
 

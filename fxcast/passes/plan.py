@@ -22,7 +22,7 @@ from fxcast.analysis import (
     replanning,
     selectors,
 )
-from fxcast.analysis.decision import NOT_FLOAT32, Decision
+from fxcast.analysis.decision import LEFT_TO_AUTOCAST, NOT_FLOAT32, Decision
 from fxcast.analysis.effects import Effects
 from fxcast.analysis.facts import Target
 from fxcast.analysis.kernel_choice import (
@@ -68,7 +68,7 @@ class _Planner:
         context, policy, name = self.context, self.policy, op_name(node)
         mark = rules.of(node)
         if region := context.regions.get(node):
-            return Decision(False, "left to autocast" if region.enabled else "autocast is disabled")
+            return Decision(False, LEFT_TO_AUTOCAST if region.enabled else "autocast is disabled")
         if mark in ("float", "off"):
             return Decision(False, "amp: float" if mark == "float" else "amp: casts disabled")
         if name in lists.WHITELIST and context.scopes.is_foreign(node, context.parameters_of(node)):

@@ -1,10 +1,12 @@
 """Write down what the passes did to a graph, for the report."""
 
+import torch
 from torch.fx import Node
 
-from fxcast.analysis import nodes
+from fxcast.analysis import nodes, recurrences
 from fxcast.analysis.flops import count_flops
 from fxcast.analysis.nodes import op_name
+from fxcast.cells.call import CELL_OF
 from fxcast.passes.context import Context
 from fxcast.policy import names
 from fxcast.reporting import GraphRecord, Row
@@ -13,12 +15,24 @@ from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import fakes
 
 
+def _dtype_of(node: Node, context: Context) -> torch.dtype | None:
+    """That of its result. For one of fxcast's recurrent ops, that in which it reads its weights."""
+    if not (nodes.is_fxcast_op(node) and op_name(node) in CELL_OF):
+        return context.dtype_of(node)
+    # Inside `torch.func`, an op that a pass has made has no traced value.
+    weight = nodes.nodes_in(recurrences.call_of(node).weights)[0]
+    dtype, region = context.dtype_of(node) or context.dtype_of(weight), context.regions.get(node)
+    if dtype == torch.float32 and region and region.enabled:
+        return region.dtype or torch.get_autocast_dtype(region.device)
+    return dtype
+
+
 def describe_plan(context: Context) -> dict[Node, Row]:
     """A row for each planned node, taken before the casts hide its operands."""
     rows, transformed = {}, context.inside_function_transforms()
     for node in context.walk(context.plan):
         decision = context.plan[node]
-        if (dtype := context.dtype_of(node)) is not None:
+        if (dtype := _dtype_of(node, context)) is not None:
             family, device, layer = decision.kernel.calls
             rows[node] = Row(
                 name=node.name,

@@ -12,8 +12,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
+import fxcast
 from tests.capture.helpers import Compiled, Wrapper, assert_matches_torch, assert_near
 from tests.marks import slow
+from tests.programs import compiled, dtypes, error
 
 KINDS = ["lstm", "gru", "rnn_tanh", "rnn_relu"]
 
@@ -261,6 +263,24 @@ def test_under_autocast_a_half_input_gives_half_results():
         found = Compiled(module, "eager")(input)
     assert [result.dtype for result in found] == [torch.bfloat16] * 2
     assert_near([x.float() for x in found], module(input.float()), torch.finfo(input.dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_under_autocast_the_report_has_the_dtype_that_the_weights_are_read_in(dtype, is_inside):
+    def inside(x):
+        with torch.autocast("cpu", dtype):
+            return module(x)
+
+    module, input = nn.GRU(5, 7), torch.randn(4, 3, 5)
+    call = compiled(inside) if is_inside else torch.autocast("cpu", dtype)(compiled(module))
+    found = call(input)[0]
+    rounded = module.state_dict() | {
+        x: y.to(dtype) for x, y in module.state_dict().items() if "weight" in x
+    }
+    module.load_state_dict(rounded)
+    assert error(found, module(input)[0]) < 1e-5
+    assert dtypes(fxcast.report(), "gru") == [str(dtype).removeprefix("torch.")]
 
 
 def test_complex_modules_are_left_to_torch():

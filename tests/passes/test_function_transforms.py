@@ -89,3 +89,17 @@ def test_nor_a_scale_where_an_enabled_model_is_mapped():
     torch.vmap(fxcast.enable(net(lambda self, x: self.fc(x))))(rows()[None])
     assert kernels_of_layers() in ([ROUNDED], ["torch"])
     assert fxcast.report().gradients_scaled is False
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_cells_that_are_rolled_up_inside_a_transform_have_a_row(dtype):
+    def total(x):
+        hidden = x
+        for _ in range(3):
+            hidden = cell(x, hidden)
+        return hidden.sum()
+
+    cell = nn.GRUCell(16, 16, dtype=dtype)
+    compiled(torch.func.grad(total))(rows(dtype=dtype))
+    (row,) = (row for row in fxcast.report().rows if row.op == "gru")
+    assert (row.dtype, row.kernel) == ("float16" if dtype == torch.float32 else "bfloat16", ROUNDED)

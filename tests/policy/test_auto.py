@@ -87,6 +87,8 @@ def test_the_report_names_a_faster_dtype_in_one_line(cpu_with):
 def test_a_model_that_is_stored_in_half_gets_no_advice_on_the_policys_dtype(cpu_with):
     cpu_with("avx512_bf16")
     assert "faster here" not in str(fxcast.explain(model().bfloat16(), rows().bfloat16()))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert "faster here" not in str(fxcast.explain(model(), rows()))
 
 
 def test_the_report_gives_no_advice_on_a_tie(cpu_with):
