@@ -186,8 +186,22 @@ def test_a_checkpoint_in_a_step_keeps_no_more_than_in_eager(name, wrap):
     assert 0 < growth[0] <= growth[1]
 
 
-def test_a_checkpoint_in_a_step_keeps_its_draws():
-    model, input = checkpointing(wide(nn.Dropout(), nn.Tanh())).double(), steps(20).double()
+@torch.library.custom_op("fxcast_tests::untagged_noise", mutates_args=())
+def untagged_noise(like: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(like)
+
+
+untagged_noise.register_fake(torch.empty_like)
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x * untagged_noise(x.detach())
+
+
+@pytest.mark.parametrize("drawing", [nn.Dropout, Noisy])
+def test_a_checkpoint_in_a_step_keeps_its_draws(drawing):
+    model, input = checkpointing(wide(drawing(), nn.Tanh())).double(), steps(20).double()
     found = []
     for call in (functionalized(model), model):
         torch.manual_seed(0)

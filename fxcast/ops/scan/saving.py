@@ -1,7 +1,7 @@
 """Choose the values that each step keeps for its backward: the fewest bytes, as a minimum cut.
 
-Backward computes the rest again, but never a random draw, and only within the user's checkpoint a
-product or an op that is not torch's.
+Backward computes the rest again, but a product only within the user's checkpoint, and never a
+random draw or another library's op, which may draw without saying so.
 torch's own partitioner would count the weights, which cost a scan nothing.
 """
 
@@ -30,13 +30,14 @@ _SOURCE, _SINK = -1, -2
 def _is_cheap(node: Node) -> bool:
     if node.op == "placeholder" or graphs.has_effect(node):
         return False
+    name = aten.operator_name(node.target) or ""
     return (
-        aten_graphs.is_recomputed(node)
+        (aten_graphs.is_recomputed(node) and name.startswith(("aten::", "prims::", "fxcast::")))
         or node.target is operator.getitem
         or isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
         or graphs.is_view(node)
         or torch.Tag.pointwise in getattr(node.target, "tags", ())
-        or aten.operator_name(node.target) in _CHEAP
+        or name in _CHEAP
     )
 
 
