@@ -16,15 +16,16 @@ from fxcast.torch_internals import fakes
 
 
 def _dtype_of(node: Node, context: Context) -> torch.dtype | None:
-    """That of its result. For one of fxcast's recurrent ops, that in which it reads its weights."""
+    """That of its result; but under autocast, that in which a recurrent op reads its weights."""
     if not (nodes.is_fxcast_op(node) and op_name(node) in CELL_OF):
         return context.dtype_of(node)
-    # Inside `torch.func`, an op that a pass has made has no traced value.
-    weight = nodes.nodes_in(recurrences.call_of(node).weights)[0]
-    dtype, region = context.dtype_of(node) or context.dtype_of(weight), context.regions.get(node)
-    if dtype == torch.float32 and region and region.enabled:
-        return region.dtype or torch.get_autocast_dtype(region.device)
-    return dtype
+    stored = context.dtype_of(nodes.nodes_in(recurrences.call_of(node).weights)[0])
+    if not ((region := context.regions.get(node)) and region.enabled):
+        # Inside `torch.func`, an op that a pass has made has no traced value.
+        return context.dtype_of(node) or stored
+    if stored != torch.float32:
+        return stored
+    return region.dtype or torch.get_autocast_dtype(region.device)
 
 
 def describe_plan(context: Context) -> dict[Node, Row]:

@@ -263,6 +263,9 @@ def test_under_autocast_a_half_input_gives_half_results():
         found = Compiled(module, "eager")(input)
     assert [result.dtype for result in found] == [torch.bfloat16] * 2
     assert_near([x.float() for x in found], module(input.float()), torch.finfo(input.dtype).eps)
+    with torch.autocast("cpu", torch.float16):
+        compiled(module)(input)
+    assert dtypes(fxcast.report(), "gru")[-1] == "float16"
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
