@@ -4,6 +4,7 @@
 products that no graph got.
 """
 
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
@@ -31,13 +32,22 @@ def enable(model: Model, *, policy: PolicyOrPath | None = None, **options: Any) 
         policy: a `Policy`, or the path of a saved one. By default, that of a compiled model.
         options: those of the backend, such as `dtype` or `compiler`.
     """
-    root = _root(model)
+    enable_members(model, list(root_of(model).modules()), {"policy": policy, **options})
+    return model
+
+
+def enable_members(
+    model: nn.Module, members: Collection[nn.Module], options: Mapping[str, Any]
+) -> None:
+    """`enable` for some of a model's modules. The others stay as they are."""
+    root, options = root_of(model), dict(options)
+    policy = options.pop("policy", None)
     if policy is None and (own := of_compiler(backends.compiler_of(model))):
         policy = own.policy
     given = parse({"policy": policy, **options})
     chosen = frozen_models.policy_for(root, given.policy, root.parameters(), options)
-    session = Session(root, given._replace(policy=chosen))
-    _remove_entries(root)
+    session = Session(root, given._replace(policy=chosen), set(members))
+    _remove_entries(members)
     restore_records(root)
     if is_planned(root):
         warn(
@@ -45,26 +55,25 @@ def enable(model: Model, *, policy: PolicyOrPath | None = None, **options: Any) 
             "is. Enable the original, or give this one to torch.compile."
         )
     entries.install(session)
-    return model
 
 
 def disable(model: Model) -> Model:
     """Undo `enable`, for `model` and every module in it."""
-    if (session := entries.session_of(root := _root(model))) and session.model is not root:
+    if (session := entries.session_of(root := root_of(model))) and session.model is not root:
         warn(
             "This module is a part of an enabled model, and still runs in half when that calls it. "
             f"To keep it float32, enable that model with float_modules={session.modules[root]!r}."
         )
-    _remove_entries(root)
+    _remove_entries(root.modules())
     return model
 
 
-def _remove_entries(root: nn.Module) -> None:
-    for module in root.modules():
+def _remove_entries(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
         entries.remove(module)
 
 
-def _root(model: nn.Module) -> nn.Module:
+def root_of(model: nn.Module) -> nn.Module:
     from fxcast.torch_internals.frames import unwrapped
 
     if not isinstance(model, nn.Module):

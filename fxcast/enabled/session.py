@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from types import GeneratorType
 from typing import Any
 
@@ -90,11 +90,11 @@ def _is_worth_compiling(module: nn.Module, name: str, function: Function) -> boo
 
 
 class Session:
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: Options, members: Container[nn.Module]) -> None:
         from fxcast import backend
 
         self.model, self.options, self.token = model, options, f"session {next(_tokens)}"
-        self.modules = {module: name for name, module in model.named_modules()}
+        self.modules = {part: name for name, part in model.named_modules() if part in members}
         self.products = weakref.WeakKeyDictionary[nn.Module, dict[Call, Product]]()
         self.entry_codes: set[int] = set()
         """The `id` of each code object that is compiled for an entry."""

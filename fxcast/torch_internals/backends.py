@@ -54,8 +54,8 @@ def compiler_of(compiled: object) -> Any:
 
 def compilable(model: Callable[..., Any]) -> Callable[..., Any]:
     """A decorator copies a compiled function's attributes, and `torch.compile` refuses the copy."""
-    is_marked = inspect.isfunction(model) and hasattr(model, "get_compiler_config")
-    is_copy = is_marked and vars(model).get("_torchdynamo_wrapper_id") != id(model)
+    marked = {} if inspect.ismethod(model) else getattr(model, "__dict__", {})
+    is_copy = "get_compiler_config" in marked and marked.get("_torchdynamo_wrapper_id") != id(model)
     return functools.partial(model) if is_copy else model
 
 

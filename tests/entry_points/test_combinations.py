@@ -144,21 +144,23 @@ def test_an_enabled_model_is_compared_under_its_own_policy_though_it_is_compiled
     assert fxcast.compare(compiled(way_in(model)), rows()).dtype == torch.bfloat16
 
 
-def test_a_compiled_function_is_compared_under_its_policy_though_it_is_decorated():
-    decorated = torch.no_grad()(compiled(Overflowing().forward, dtype="bfloat16"))
+class Timed:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, x):
+        return self.__wrapped__(x)
+
+
+@pytest.mark.parametrize("decorator", [torch.no_grad(), Timed], ids=["function", "object"])
+def test_a_compiled_function_is_compared_under_its_policy_though_it_is_decorated(decorator):
+    decorated = decorator(compiled(Overflowing().forward, dtype="bfloat16"))
     comparison = fxcast.compare(decorated, rows())
     assert comparison.dtype == torch.bfloat16
     assert 1e-3 < comparison.error < 2e-2
 
 
 def test_an_enabled_method_may_have_a_decorator_that_is_an_object():
-    class Timed:
-        def __init__(self, function):
-            functools.update_wrapper(self, function)
-
-        def __call__(self, x):
-            return self.__wrapped__(x)
-
     assert fxcast.explain(Timed(enabled(Overflowing()).forward), rows()).half_flops_share == 1
     safe = Timed(enabled(Overflowing(), dtype="bfloat16", **SAFE).forward)
     assert fxcast.explain(safe, rows()).half_flops_share == 0.5
@@ -188,11 +190,23 @@ def test_amp_keeps_the_rules_of_an_enabled_model_that_is_compiled(cast):
     assert_only_the_head_is_float32(model)
 
 
-def test_amp_refuses_a_second_model_that_would_take_a_part_from_its_rules():
-    model = enabled(Overflowing(), **SAFE)
-    with pytest.raises(ValueError, match="would take 'head' out of an enabled model"):
-        amp.initialize([model, nn.Sequential(model.head)])
-    assert_only_the_head_is_float32(model)
+@pytest.mark.parametrize("cast", [None, torch.bfloat16])
+@pytest.mark.parametrize("arrange", [list, reversed, nn.ModuleList])
+@pytest.mark.parametrize("is_other_enabled", [False, True])
+def test_amp_leaves_a_shared_part_with_the_model_that_has_it(is_other_enabled, arrange, cast):
+    model = Overflowing()
+    other = nn.Sequential(model.head)
+    models = arrange([enabled(other) if is_other_enabled else other, enabled(model, **SAFE)][::-1])
+    amp.initialize(list(models) if arrange is reversed else models, cast_model_type=cast)
+    assert 1e-5 < error(model(x := rows()), Overflowing()(x)) < (2e-2 if cast else 2e-3)
+    assert error(other(x), Overflowing().head(x)) < 1e-6
+
+
+def test_amp_enables_a_module_that_was_added_to_an_enabled_model():
+    model = enabled(nn.Sequential(nn.Linear(16, 16)), dtype="bfloat16").append(nn.Linear(16, 16))
+    expected = model[1](x := rows())
+    amp.initialize(model)
+    assert 1e-3 < error(model[1](x), expected) < 2e-2
 
 
 @pytest.mark.parametrize("is_listed", [False, True])
