@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fxcast.ops import fallback
-from fxcast.torch_internals import dispatcher
+from fxcast.torch_internals import dispatcher, regions
 
 Op = Callable[..., Any]
 
@@ -57,6 +57,7 @@ def primitive(
     tags = [torch.Tag.cudagraph_unsafe] * reads_host_data
     name, op = _define(schema, layout, *tags, *[torch.Tag.nondeterministic_seeded] * draws)
 
+    @regions.untraced
     def checked_run(device: str, *args: Any) -> Any:
         check(*args)
         return run(device, *args)

@@ -231,3 +231,13 @@ def test_a_custom_module_that_cannot_be_reset_warns():
 def test_bad_input_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_dynamo_stays_out_of_the_op_when_a_stance_runs_the_module_uncompiled():
+    sru, input = SRU(8, 8, 1), torch.randn(17, 3, 8)
+    holder = type("Holder", (nn.Module,), {"forward": lambda self, x: self.sru(x)[0]})()
+    holder.sru = sru
+    call = torch.compile(holder, backend="aot_eager")
+    with torch.compiler.set_stance("eager_then_compile"):
+        for _ in range(3):
+            torch.testing.assert_close(call(input), sru(input)[0])
