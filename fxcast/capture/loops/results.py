@@ -23,11 +23,16 @@ from fxcast.capture.loops.writes import Writes
 from fxcast.ops.scan.layouts import order_of
 from fxcast.reporting.unrolled import Reason
 from fxcast.runtime.loops import loop
+from fxcast.torch_internals.fakes import size_hint
 from fxcast.torch_internals.memory import storage_id
 
 
 def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
     return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def _largest(tensors: Iterable[Tensor]) -> int:
+    return max((size_hint(x.numel()) for x in tensors), default=0)
 
 
 def _reads_values(node: Node) -> bool:
@@ -46,6 +51,8 @@ class Results:
         """The fake values that variables hold after the last step."""
         self._items: list[Tensor] = []
         """Those that each step adds to a list."""
+        self._stacked_for_last: list[Tensor] = []
+        """Those of `_kept` that are no state, and so have to be outputs."""
         self._last: dict[int, Callable[[], Variable]] = {}
         self._got: dict[Any, Variable] = {}
         self._keeps_an_earlier_value = False
@@ -73,6 +80,7 @@ class Results:
     def last_value(self, variable: Variable) -> Callable[[], Variable]:
         self._kept.append(fake(variable))
         if id(fake(variable)) not in self._last:
+            self._stacked_for_last.append(fake(variable))
             stacked, order = self.output(variable), order_of(fake(variable))
             self._last[id(fake(variable))] = functools.cache(
                 lambda: dynamo.copy_in_order(emit("select", stacked(), 0, -1), order)
@@ -130,6 +138,16 @@ class Results:
                     shared.add(storage_id(value(node)))
         return shared
 
+    def _check_last_values(self) -> None:
+        """A last step apart spares the stack of a large value that is only read after the loop."""
+        body, items = self._body, set(map(id, self._items))
+        if attempts.plan_for(body.site).steps_after or torch.compiler.is_exporting():
+            return  # An export may not take the guard on its length.
+        row = _largest(fake(x.variable) for x in body.rows.values())
+        wasted = _largest(x for x in self._stacked_for_last if id(x) not in items)
+        if wasted > row and wasted >= _largest(map(value, self._next)):
+            raise body.misfit(Reason.STATE, Remedy.LAST_APART)
+
     def add_loop(self) -> None:
         body, output = self._body, dynamo.output()
         graph = body.tracer.graph
@@ -141,6 +159,7 @@ class Results:
         for placeholder in writes.inputs:
             self._check_written(placeholder)
         shared = self._shared()
+        self._check_last_values()
         if any(storage_id(fake(row)) in shared for row in body.earlier_rows.values()):
             raise body.misfit(Reason.WRITE)  # In eager code it is a view.
         watched = [x for node, x in self._inputs().items() if storage_id(value(node)) in shared]

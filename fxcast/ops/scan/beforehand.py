@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,18 +16,36 @@ from fxcast.kernels.scan.program import Unsupported
 from fxcast.kernels.scan.translate import rule_name
 from fxcast.ops.scan import graphs, peak
 from fxcast.ops.scan.layouts import in_order, order_of
-from fxcast.torch_internals import aten_graphs, dispatcher
+from fxcast.torch_internals import aten_graphs, dispatcher, fakes
+
+MOST_GROWTH = 8
+"""Of a value that is computed for all steps at once, over the largest that a step takes or gives.
+
+An LSTM's gates are 4 times its state, and two of them run side by side.
+"""
 
 
-def _changing(module: GraphModule, arguments: int) -> set[Node]:
-    """What depends on a draw, a peak or one of the first `arguments`, and not just on its size."""
-    found = set(graphs.placeholders(module)[:arguments])
+def _changing(module: GraphModule, sources: Iterable[Node]) -> set[Node]:
+    """What depends on a draw, a peak or one of `sources`, and not just on its size."""
+    found = set(sources)
     for node in module.graph.nodes:
         is_size = isinstance(node.meta.get("val"), torch.SymInt)
         follows = not is_size and not found.isdisjoint(node.all_input_nodes)
         if follows or graphs.draws(node) or node.target is peak.op:
             found.add(node)
     return found
+
+
+def _size(node: Node) -> int:
+    return fakes.size_hint(node.meta["val"].numel()) if graphs.is_tensor(node) else 0
+
+
+def _bound_to_step(module: GraphModule, rows: range) -> set[Node]:
+    """What follows from a state, or from a value too large to hold for all the steps."""
+    varying = graphs.placeholders(module)[: rows.stop]
+    limit = MOST_GROWTH * max(map(_size, [*varying, *graphs.results(module)]))
+    large = [x for x in _changing(module, varying) if _size(x) > limit and not graphs.is_view(x)]
+    return _changing(module, [*varying[: rows.start], *large])
 
 
 def _copy(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -85,7 +103,7 @@ def _is_integer(node: Node) -> bool:
 
 def _from_integers(body: GraphModule, rows: range) -> list[Node]:
     """What follows from integers in the rows, such as a mask. A kernel would round those."""
-    late = _changing(body, rows.start)
+    late = _bound_to_step(body, rows)
     early = [
         node
         for node in body.graph.nodes
@@ -140,7 +158,7 @@ class Indices:
     """A kernel compares an index with each position, so it would pass over one out of range."""
 
     def __init__(self, module: GraphModule, rows: range) -> None:
-        late, indices, self._sizes = _changing(module, rows.start), [], list[int]()
+        late, indices, self._sizes = _bound_to_step(module, rows), [], list[int]()
         for node in module.graph.nodes:
             if (name := rule_name(node.target)) in ("gather", "scatter", "scatter_add"):
                 operands: Any = node.args
@@ -164,7 +182,7 @@ class Weights:
     """The operands of products that are the same at each step, each as `[depth, columns]`."""
 
     def __init__(self, module: GraphModule, rows: range) -> None:
-        changing, weights = _changing(module, rows.stop), list[Any]()
+        changing, weights = _changing(module, graphs.placeholders(module)[: rows.stop]), list[Any]()
         self.places = dict[str, tuple[int, int]]()
         """By the name of a product: the operand that is its weight, and that weight's place."""
         self._transposes = list[bool]()

@@ -12,13 +12,12 @@ from torch.fx import Node
 from fxcast.analysis import nodes
 from fxcast.analysis.loops import Group, Loop
 from fxcast.analysis.nodes import op_name, value
+from fxcast.ops.scan.beforehand import MOST_GROWTH
 from fxcast.passes.loops import batching, purity
 from fxcast.policy import lists
 from fxcast.torch_internals import fakes
 
 _GAINS = lists.PRODUCTS | lists.ops("embedding layer_norm one_hot rms_norm")
-# An LSTM's gates are 4 times its state, and two of them run side by side.
-_MOST_GROWTH = 8
 # At 32 times its weight, a result took as long either way. At 97, leaving the step cost 20%.
 _MOST_RESULT_PER_WEIGHT = 64
 
@@ -50,7 +49,7 @@ def _is_bound_by_its_result(node: Node, steady: Collection[Node]) -> bool:
 def of_rows_alone(loop: Loop, keeps_draws: bool) -> list[Node]:
     """Those that depend on no state, unless all steps of one would dwarf what the loop holds."""
     steady, found = purity.steady_nodes(loop), dict.fromkeys(rows := loop.operands(Group.ROWS))
-    limit = _MOST_GROWTH * _largest([*rows, *loop.results])
+    limit = MOST_GROWTH * _largest([*rows, *loop.results])
     for node in purity.pure_nodes(loop, keeps_draws):
         given = batching.data_operands(node)
         if all(x in steady or x in found for x in given) and batching.rule_for(node, found):
@@ -65,7 +64,7 @@ def for_outputs_alone(loop: Loop, keeps_draws: bool) -> list[Node]:
     """Those that lead to no state, under the same limit."""
     steady, found = purity.steady_nodes(loop), list[Node]()
     varying, updates = set(loop.graph.nodes) - steady, loop.results[: loop.state_count]
-    limit = _MOST_GROWTH * _largest([*loop.operands(Group.ROWS), *loop.results[len(updates) :]])
+    limit = MOST_GROWTH * _largest([*loop.operands(Group.ROWS), *loop.results[len(updates) :]])
     for node in reversed(purity.pure_nodes(loop, keeps_draws)):
         if node not in updates and all(x in found or x.op == "output" for x in node.users):
             given = batching.varying_operands(node, varying)
