@@ -16,6 +16,9 @@ from fxcast.capture.loops.dynamo import Size, Variable
 from fxcast.reporting.unrolled import Reason
 from fxcast.torch_internals import memory
 
+SHORTEST_OF_ANY_KIND = 16
+"""A loop with a fixed length below this is rolled only if it is like a cell's."""
+
 
 class Unsettled(Exception):
     """The step has to be traced again, in the light of what this trace changed."""
@@ -84,6 +87,8 @@ class Body:
         self.copied_views: list[Tensor] = []
         """Copies in the graph, of what are views in eager code."""
         self.asks_about_gradients = False
+        self.reads_numbers = False
+        """Whether an op takes a Python number that changes from step to step."""
 
     @property
     def is_over_time(self) -> bool:

@@ -60,6 +60,7 @@ class Number(Symbolic):
     def as_tensor(self, dtype: torch.dtype, device: torch.device) -> Variable:
         if self.body not in attempts.current().bodies:
             raise self.misfit()
+        self.body.reads_numbers = True
         with dynamo.faking():
             example = torch.empty((), dtype=dtype, device=device)
         return self.body.row(

@@ -17,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from fxcast.analysis.nodes import is_call, op_name, value
 from fxcast.capture.loops import attempts, dynamo
 from fxcast.capture.loops.attempts import Remedy
-from fxcast.capture.loops.body import Body, Row, blank
+from fxcast.capture.loops.body import SHORTEST_OF_ANY_KIND, Body, Row, blank
 from fxcast.capture.loops.dynamo import Variable, emit, fake
 from fxcast.capture.loops.writes import Writes
 from fxcast.ops.scan.layouts import order_of
@@ -141,8 +141,11 @@ class Results:
     def _check_last_values(self) -> None:
         """A last step apart spares the stack of a large value that is only read after the loop."""
         body, items = self._body, set(map(id, self._items))
-        if attempts.plan_for(body.site).steps_after or torch.compiler.is_exporting():
-            return  # An export may not take the guard on its length.
+        is_short = dynamo.is_static(body.length) and body.length <= SHORTEST_OF_ANY_KIND  # type: ignore[operator]
+        # Such a step could cost these their scan, or tie their graph to one length.
+        is_at_risk = is_short or body.reads_numbers or torch.compiler.is_exporting()
+        if is_at_risk or attempts.plan_for(body.site).steps_after:
+            return
         row = _largest(fake(x.variable) for x in body.rows.values())
         wasted = _largest(x for x in self._stacked_for_last if id(x) not in items)
         if wasted > row and wasted >= _largest(map(value, self._next)):

@@ -9,7 +9,7 @@ from torch._dynamo import exc
 from fxcast.analysis.nodes import tensors_in, value
 from fxcast.capture.loops import attempts, bytecode, dynamo
 from fxcast.capture.loops.attempts import Misfit, Remedy, Site
-from fxcast.capture.loops.body import Body, Unsettled
+from fxcast.capture.loops.body import SHORTEST_OF_ANY_KIND, Body, Unsettled
 from fxcast.capture.loops.bytecode import Extent
 from fxcast.capture.loops.carried import Carried
 from fxcast.capture.loops.dynamo import Size
@@ -18,7 +18,6 @@ from fxcast.reporting.unrolled import Reason
 from fxcast.torch_internals import dispatcher
 
 _MOST_TRACES = 6
-_SHORTEST_OF_ANY_KIND = 16
 _MOST_NODES_OF_A_CELL = 200
 
 
@@ -130,7 +129,7 @@ def _check_worthwhile(loop: Loop, body: Body, changes: Changes, is_settled: bool
         raise body.misfit(None)
     has_sequence = body.rows or changes.lists or body.length is None
     has_state = body.states or body.writes_constants() or not is_settled
-    is_long = not dynamo.is_static(loop.length) or loop.length >= _SHORTEST_OF_ANY_KIND  # type: ignore[operator]
+    is_long = not dynamo.is_static(loop.length) or loop.length >= SHORTEST_OF_ANY_KIND  # type: ignore[operator]
     is_small = len(calls) <= _MOST_NODES_OF_A_CELL
     if not (has_state or is_small if is_long else has_state and has_sequence and is_small):
         raise body.misfit(None)

@@ -25,27 +25,15 @@ An LSTM's gates are 4 times its state, and two of them run side by side.
 """
 
 
-def _changing(module: GraphModule, sources: Iterable[Node]) -> set[Node]:
-    """What depends on a draw, a peak or one of `sources`, and not just on its size."""
-    found = set(sources)
+def _changing(module: GraphModule, arguments: int, others: Iterable[Node] = ()) -> set[Node]:
+    """What depends on a draw, a peak, the first `arguments` or `others`, beyond their sizes."""
+    found = {*graphs.placeholders(module)[:arguments], *others}
     for node in module.graph.nodes:
         is_size = isinstance(node.meta.get("val"), torch.SymInt)
         follows = not is_size and not found.isdisjoint(node.all_input_nodes)
         if follows or graphs.draws(node) or node.target is peak.op:
             found.add(node)
     return found
-
-
-def _size(node: Node) -> int:
-    return fakes.size_hint(node.meta["val"].numel()) if graphs.is_tensor(node) else 0
-
-
-def _bound_to_step(module: GraphModule, rows: range) -> set[Node]:
-    """What follows from a state, or from a value too large to hold for all the steps."""
-    varying = graphs.placeholders(module)[: rows.stop]
-    limit = MOST_GROWTH * max(map(_size, [*varying, *graphs.results(module)]))
-    large = [x for x in _changing(module, varying) if _size(x) > limit and not graphs.is_view(x)]
-    return _changing(module, [*varying[: rows.start], *large])
 
 
 def _copy(like: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
@@ -101,9 +89,26 @@ def _is_integer(node: Node) -> bool:
     return graphs.is_tensor(node) and values.is_integer(node.meta["val"].dtype)
 
 
+def _size(node: Node) -> int:
+    return fakes.size_hint(node.meta["val"].numel()) if graphs.is_tensor(node) else 0
+
+
+def _is_real(node: Node) -> bool:
+    return graphs.is_tensor(node) and node.meta["val"].is_floating_point()
+
+
+def _from_large_values(body: GraphModule, rows: range) -> list[Node]:
+    """Real values that read what is too large to hold for all steps, as a loss reads its logits."""
+    ends = [*graphs.placeholders(body)[: rows.stop], *graphs.results(body)]
+    limit = MOST_GROWTH * max(map(_size, ends))
+    large = (x for x in _changing(body, rows.stop) if _is_real(x) and _size(x) > limit)
+    readers = (reader for node in large for reader in node.users if _is_real(reader))
+    return [x for x in readers if any(map(_is_integer, x.all_input_nodes))]
+
+
 def _from_integers(body: GraphModule, rows: range) -> list[Node]:
     """What follows from integers in the rows, such as a mask. A kernel would round those."""
-    late = _bound_to_step(body, rows)
+    late = _changing(body, rows.start, _from_large_values(body, rows))
     early = [
         node
         for node in body.graph.nodes
@@ -158,7 +163,7 @@ class Indices:
     """A kernel compares an index with each position, so it would pass over one out of range."""
 
     def __init__(self, module: GraphModule, rows: range) -> None:
-        late, indices, self._sizes = _bound_to_step(module, rows), [], list[int]()
+        late, indices, self._sizes = _changing(module, rows.start), [], list[int]()
         for node in module.graph.nodes:
             if (name := rule_name(node.target)) in ("gather", "scatter", "scatter_add"):
                 operands: Any = node.args
@@ -182,7 +187,7 @@ class Weights:
     """The operands of products that are the same at each step, each as `[depth, columns]`."""
 
     def __init__(self, module: GraphModule, rows: range) -> None:
-        changing, weights = _changing(module, graphs.placeholders(module)[: rows.stop]), list[Any]()
+        changing, weights = _changing(module, rows.stop), list[Any]()
         self.places = dict[str, tuple[int, int]]()
         """By the name of a product: the operand that is its weight, and that weight's place."""
         self._transposes = list[bool]()
