@@ -82,7 +82,8 @@ def test_a_product_that_is_deeper_than_wide_matches_float64(
 ):
     depth = 2 * threads * max(rows, columns, 128) + data.draw(st.integers(0, 40))
     left = laid_out(torch.randn(depth, rows).to(data.draw(dtypes)), "padded").t()
-    right = random_tensor(data, (depth, columns))
+    # Sums of about 1, since a lone result can cancel and then shows nothing of its terms' size.
+    right = random_tensor(data, (depth, columns), scale=depth**-0.5)
     bias = random_tensor(data, (columns,)) if has_bias else None
     with kernel_threads(threads):
         check_product(left, right, bias, dtype)
