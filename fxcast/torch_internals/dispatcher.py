@@ -140,3 +140,8 @@ def _has_replaying_mode() -> bool:
         mode.is_infra_mode() or type(mode).__module__ == "torch.utils.checkpoint"
         for mode in torch.utils._python_dispatch._get_current_dispatch_mode_stack()
     )
+
+
+def without_nan_check() -> torch.autograd.set_detect_anomaly:
+    """Anomaly detection stays as it is, but does not look for NaN in a backward."""
+    return torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), check_nan=False)

@@ -1,9 +1,7 @@
 """An autograd graph that is recorded inside an op, and reads none of the caller's memory."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,8 +79,5 @@ class Recording:
             loan.saved.tensor = whole.as_strided(loan.shape, loan.stride, offset)
         leaves = [self._leaves[index] for index in wanted]
         # A NaN is the caller's to find, and no failure of this route.
-        unchecked: Any = contextlib.nullcontext()
-        if torch.is_anomaly_enabled():
-            unchecked = torch.autograd.set_detect_anomaly(True, check_nan=False)
-        with unchecked, dispatcher.recording_gradients():
+        with dispatcher.without_nan_check(), dispatcher.recording_gradients():
             return torch.autograd.grad(self._results, leaves, grads, retain_graph=retain)

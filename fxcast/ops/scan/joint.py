@@ -157,7 +157,7 @@ def _gradients(
         return [None] * len(sources)
     outputs, grads = zip(*pairs, strict=True)
     # Anomaly detection would look for NaN in fake tensors.
-    with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), check_nan=False):
+    with dispatcher.without_nan_check():
         found = iter(torch.autograd.grad(outputs, wanted, grads, allow_unused=True))
     return [next(found) if source.requires_grad else None for source in sources]
 
