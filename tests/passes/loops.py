@@ -5,7 +5,7 @@ from torch import nn
 
 import fxcast
 from fxcast.ops import scan
-from tests.programs import net
+from tests.programs import error, net
 
 
 def looping(step, **members):
@@ -58,3 +58,13 @@ class Recorder:
 def is_one_scan():
     report = fxcast.report()
     return report.graphs == 1 and report.lowered_ops.get("loop") == 1
+
+
+def gradients(model, call, input, loss=lambda output, last: output.sum(), **options):
+    input = input.clone().requires_grad_()
+    return torch.autograd.grad(loss(*call(input)), [input, *model.parameters()], **options)
+
+
+def assert_close(actual, expected, tolerance=5e-3):
+    for got, want in zip(actual, expected, strict=True):
+        assert got.dtype == want.dtype and error(got, want) <= tolerance

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from tests.passes.loops import elman, is_one_scan, steps
-from tests.passes.test_lower_loops import assert_close, gradients
+from tests.passes.loops import assert_close, elman, gradients, is_one_scan, steps
 from tests.programs import net
 
 
