@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+import fxcast
 from tests.passes.loops import (
     assert_close,
     elman,
@@ -87,15 +88,23 @@ class Noisy(nn.Module):
         return x * untagged_noise(x.detach())
 
 
-@pytest.mark.parametrize("drawing", [nn.Dropout, Noisy])
-def test_a_checkpoint_in_a_step_keeps_its_draws(drawing):
+class NoisyLoop(nn.Module):
+    def forward(self, x):
+        h = torch.zeros_like(x[:, :16])
+        for part in x.unflatten(1, (16, 16)).unbind(1):
+            h = (h * untagged_noise(part.detach()) + part).tanh()
+        return x + h.repeat(1, 16)
+
+
+@pytest.mark.parametrize(("drawing", "loops"), [(nn.Dropout, 1), (Noisy, 1), (NoisyLoop, 2)])
+def test_a_checkpoint_in_a_step_keeps_its_draws(drawing, loops):
     model, input = checkpointing(wide(drawing(), nn.Tanh())).double(), steps(20).double()
     found = []
     for call in (functionalized(model), model):
         torch.manual_seed(0)
         found.append(gradients(model, call, input))
     assert_close(*found, 1e-10)
-    assert is_one_scan()
+    assert fxcast.report().lowered_ops["loop"] == loops
 
 
 def test_a_selective_checkpoint_in_a_step_keeps_the_products_that_it_names():

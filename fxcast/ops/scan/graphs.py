@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
+from fxcast.torch_internals import aten
+
 
 def placeholders(module: GraphModule) -> list[Node]:
     return module.graph.find_nodes(op="placeholder")
@@ -29,6 +31,12 @@ def is_view(node: Node) -> bool:
 
 def draws(node: Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
+def is_custom(node: Node) -> bool:
+    """Another library's op, which may draw without saying so."""
+    name = aten.operator_name(node.target)
+    return name is not None and not name.startswith(("aten::", "prims::", "fxcast::"))
 
 
 def has_effect(node: Node) -> bool:

@@ -1,8 +1,8 @@
 """Choose the values that each step keeps for its backward: the fewest bytes, as a minimum cut.
 
 Backward computes the rest again, but a product only within the user's checkpoint, and never a
-random draw or another library's op, which may draw without saying so.
-torch's own partitioner would count the weights, which cost a scan nothing.
+random draw or a custom op. torch's own partitioner would count the weights, which cost a scan
+nothing.
 """
 
 import math
@@ -30,9 +30,9 @@ _SOURCE, _SINK = -1, -2
 def _is_cheap(node: Node) -> bool:
     if node.op == "placeholder" or graphs.has_effect(node):
         return False
-    name = aten.operator_name(node.target) or ""
+    name = aten.operator_name(node.target)
     return (
-        (aten_graphs.is_recomputed(node) and name.startswith(("aten::", "prims::", "fxcast::")))
+        (aten_graphs.is_recomputed(node) and name is not None and not graphs.is_custom(node))
         or node.target is operator.getitem
         or isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
         or graphs.is_view(node)

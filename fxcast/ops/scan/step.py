@@ -81,7 +81,7 @@ class Step:
         given, self.is_reversed = graphs.placeholders(module), is_reversed
         self.grouped = functools.partial(grouped, states, rows)
         """Its arguments as states, rows and constants."""
-        self.draws = any(map(graphs.draws, module.graph.nodes))
+        self.draws = any(graphs.draws(x) or graphs.is_custom(x) for x in module.graph.nodes)
         self.prologue, self.body = _split(module, given[: states + rows])
         self.layouts, inner = (
             [Layout.of(node.meta["val"]) for node in graphs.placeholders(x)]
