@@ -136,7 +136,8 @@ class Scopes:
             names = [new + x.removeprefix(old) if old in lineage(x) else x for x in names]
         if child:
             names = [f"{name}.{child}".lstrip(".") for name in names]
-        inner = [o for o in owners if any(name in lineage(o) for name in names)]
+        around = set(names)
+        inner = [owner for owner in owners if not around.isdisjoint(lineage(owner))]
         if len(set(inner)) == 1:
             names = inner[:1] if inner[0] not in names else names
         return self._with_twins(names)
