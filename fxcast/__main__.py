@@ -52,6 +52,7 @@ def _environment(gpus: Sequence[torch.device]) -> str:
 
 def _checked_patches() -> list[patches.Patch]:
     importlib.import_module("fxcast.backend")
+    importlib.import_module("fxcast.torch_internals.isolation")
     if importlib.util.find_spec("onnxscript"):  # Without it torch has no exporter to patch.
         importlib.import_module(exporting.ONNX_EXPORTER)
     for patch in patches.known.values():

@@ -91,6 +91,16 @@ def origin_of(node: Node) -> str | None:
 
 
 @contextlib.contextmanager
+def _marked_as_compiling() -> Iterator[None]:
+    """Or before torch 2.15, another thread's compiled call would take it that FX is tracing it."""
+    was_compiling, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = was_compiling
+
+
+@contextlib.contextmanager
 def _apart_from_running_code(options: dict[str, Any]) -> Iterator[None]:
     from torch._dynamo import convert_frame, utils
     from torch._inductor import config
@@ -99,6 +109,7 @@ def _apart_from_running_code(options: dict[str, Any]) -> Iterator[None]:
     overrides = {"fallback_random": True, "triton.cudagraphs": False, "cpp_wrapper": False}
     with (
         convert_frame.compile_lock,
+        _marked_as_compiling(),
         modes.without_dispatch_modes(),
         torch._C.DisableTorchFunction(),
         torch._C._PreserveDispatchKeyGuard(),

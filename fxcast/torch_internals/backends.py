@@ -25,8 +25,12 @@ def _layers(compiler: Any) -> Iterator[Any]:
         compiler = next((fields[name] for name in _WRAPPED if name in fields), inner)
 
 
+def leads_to(compiler: Any, backend: object) -> bool:
+    return any(layer is backend for layer in _layers(compiler))
+
+
 def is_ours(compiler: Any) -> bool:
-    return any(layer is backend for layer in _layers(compiler) for backend in ours)
+    return any(leads_to(compiler, backend) for backend in ours)
 
 
 def keyword_holder(compiler: Any) -> Any:

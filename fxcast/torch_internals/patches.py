@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -103,6 +104,10 @@ def replace(undo: contextlib.ExitStack, owner: object, name: str, value: object)
     setattr(owner, name, value)
 
 
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
 def wrap(undo: contextlib.ExitStack, path: str, hook: Callable[..., Any]) -> None:
     """Calls of the method at `path` go to `hook(original, *args)`."""
     owner, _, method = path.rpartition(".")
@@ -118,7 +123,16 @@ def wrap(undo: contextlib.ExitStack, path: str, hook: Callable[..., Any]) -> Non
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return hook(original, *args, **kwargs)
 
-    replace(undo, pkgutil.resolve_name(owner), method, wrapper)
+    def take_back() -> None:
+        nonlocal hook
+        if pkgutil.resolve_name(path) is wrapper:
+            restore.close()
+        else:  # Somebody has wrapped it since, and would lose their wrapper.
+            hook = _call
+
+    restore = contextlib.ExitStack()
+    replace(restore, pkgutil.resolve_name(owner), method, wrapper)
+    undo.callback(take_back)
 
 
 def wrapping(
@@ -130,22 +144,24 @@ def wrapping(
 class Swap:
     """Other values for public attributes of a module, while any thread holds it.
 
-    Unlike a `Patch`, it is cheap enough to hold for each call of a model.
+    Unlike a `Patch`, it is cheap enough to hold for each call of a model. A thread may release it
+    twice, or after a `hold` that was interrupted.
     """
 
     def __init__(self, module: ModuleType, values: dict[str, Any]) -> None:
-        self._attributes, self._values, self._holders = vars(module), values, 0
+        self._attributes, self._values, self._threads = vars(module), values, set[int]()
         self._replaced: dict[str, Any] = {}
 
     def hold(self) -> None:
         with _lock:
-            if not self._holders:
+            self._threads.add(threading.get_ident())
+            if not self._replaced:
                 self._replaced = {name: self._attributes[name] for name in self._values}
                 self._attributes.update(self._values)
-            self._holders += 1
 
     def release(self) -> None:
         with _lock:
-            self._holders -= 1
-            if not self._holders:
+            self._threads.discard(threading.get_ident())
+            if not self._threads:
                 self._attributes.update(self._replaced)
+                self._replaced = {}

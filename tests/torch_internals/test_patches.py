@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import fxcast.backend
+import fxcast.torch_internals.isolation
 from fxcast import amp
 from fxcast.errors import FxcastWarning
 from fxcast.torch_internals import patches
@@ -138,6 +139,14 @@ def test_a_held_patch_goes_with_its_last_holder(owner):
         other.join()
         assert owner().method(3) == 6
     assert owner().method(3) == 3
+
+
+def test_a_patch_goes_without_one_that_was_put_over_it(owner):
+    doubling = wrapping(lambda original, self, x: 2 * original(self, x))
+    with doubling.held():
+        patches.install(wrapping(lambda original, self, x: 1 + original(self, x)))
+        assert owner().method(3) == 7
+    assert owner().method(3) == 4
 
 
 def test_inductors_lowerings_come_back(withdrawn):

@@ -48,6 +48,7 @@ def export(
             holds only torch's ops.
     """
     from fxcast.backend import hear_of_resets
+    from fxcast.torch_internals.isolation import one_at_a_time
 
     request = Request.of(model, as_call(args, kwargs), dynamic_shapes)
     root = request.model
@@ -65,7 +66,7 @@ def export(
             return _finish(request, tracing.by_export(request), chosen, were_frozen)
         return request.attempt(functools.partial(_export, request, chosen, were_frozen, rows))
 
-    with torch.inference_mode(False), frozen_modules.thawed(root) as were_frozen:
+    with one_at_a_time, torch.inference_mode(False), frozen_modules.thawed(root) as were_frozen:
         result = request.on_either_example(attempt)
     if result in rows:
         records.compiled_graphs.append(rows[result])

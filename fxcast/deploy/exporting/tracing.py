@@ -146,8 +146,7 @@ def _record(recorder: _Recorder, keeps_ones: bool) -> tuple[list[Any], Any]:
     compiled = torch.compile(function, backend=recorder, fullgraph=True)
     tensors = list(nodes.tensors_in(leaves))
     with (
-        isolated(recorder),
-        torch.compiler.set_stance("default"),  # A forced backend would allow graph breaks.
+        isolated(recorder, is_forced=False),  # A forced backend would allow graph breaks.
         exporting.dynamo_as_for_export(),
         exporting.ones_like_any_size(keeps_ones),
     ):
