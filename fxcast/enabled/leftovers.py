@@ -111,19 +111,27 @@ PATCH = modes.hiding_from_dynamo(_MODE)
 @regions.untraced
 def call_in(running: Running, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     outer, was_in_graph, was_active = current.running, current.is_in_graph, modes.is_active(_MODE)
-    current.running, current.is_in_graph = running, False
-    if not was_active:
-        modes.push(_MODE)
-    if outer is None:
-        autocast_queries.ANSWERS.hold()
     try:
-        return function(*args, **kwargs)
-    finally:
-        if outer is None:
-            autocast_queries.ANSWERS.release()
+        current.running, current.is_in_graph = running, False
         if not was_active:
-            modes.pop()
-        current.running, current.is_in_graph = outer, was_in_graph
+            modes.push(_MODE)
+        if outer is None:
+            autocast_queries.ANSWERS.hold()
+        result = function(*args, **kwargs)
+        _leave(outer, was_in_graph, was_active)
+    except BaseException:  # Not `finally`, which Ctrl-C could cut short.
+        _leave(outer, was_in_graph, was_active)
+        raise
+    return result
+
+
+def _leave(outer: Running | None, was_in_graph: bool, was_active: bool) -> None:
+    """Right however much of a call was set up, or has been undone."""
+    current.running, current.is_in_graph = outer, was_in_graph
+    if not was_active and modes.is_innermost(_MODE):
+        modes.pop()
+    if outer is None:
+        autocast_queries.ANSWERS.release()
 
 
 @regions.untraced

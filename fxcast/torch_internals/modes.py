@@ -27,8 +27,11 @@ def is_innermost(mode: TorchFunctionMode) -> bool:
 
 def autocast_depth() -> int:
     """How many `torch.autocast` blocks this thread is in, be they enabled or not."""
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
+    try:
+        torch.autocast_increment_nesting()
+    finally:  # Even on Ctrl-C, or autocast would never again drop its copies of weights.
+        depth = torch.autocast_decrement_nesting()
+    return depth
 
 
 def hiding_from_dynamo(mode: TorchFunctionMode) -> patches.Patch:

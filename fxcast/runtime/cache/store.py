@@ -195,8 +195,8 @@ class Store:
         with torch.inference_mode(False):
             tensors = copies_to_keep(weights, use.dtype, format)
         for weight, entry, copy, tensor in zip(weights, entries, copies, tensors, strict=True):
+            copy.watch(tensor)  # First, since Ctrl-C may come between any two lines.
             entry.copies[key] = copy
-            copy.watch(tensor)
             entry.keep(key, tensor, weight, use)
         return tensors
 
