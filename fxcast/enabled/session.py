@@ -100,7 +100,7 @@ class Session:
         """The `id` of each code object that is compiled for an entry."""
         self._backend = backend.fxcast
         self._outer_compilers = weakref.WeakSet[object]()
-        self._compiled: dict[tuple[nn.Module, Function], Function | None] = {}
+        self._compiled: dict[tuple[nn.Module, Function], tuple[object, Function | None]] = {}
         patches.install(*_PATCHES, leftovers.PATCH, mixed_dtypes.PATCH)
         backend.hear_of_resets()
 
@@ -154,9 +154,11 @@ class Session:
         compiled = None
         if may_compile and not dispatcher.in_function_transform():
             if name == "forward" or any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
-                if (key := (module, function)) not in self._compiled:
-                    self._compiled[key] = self._compile(module, name, function)
-                compiled = self._compiled[key]
+                # A notebook's autoreload gives a function new code.
+                key, code = (module, function), getattr(function, "__code__", None)
+                if (known := self._compiled.get(key)) is None or known[0] is not code:
+                    known = self._compiled[key] = code, self._compile(module, name, function)
+                compiled = known[1]
         running = Running(self, module, name, depth, may_compile, compiled is not None)
         result = leftovers.call_in(running, compiled or function, (module, *args), kwargs)
         if type(result) is GeneratorType:

@@ -281,3 +281,10 @@ def test_bad_input_names_the_way_out():
         fxcast.enable(torch.relu)
     plain = nn.Linear(2, 2)
     assert pickle.dumps(fxcast.disable(plain)) == pickle.dumps(plain)
+
+
+def test_a_method_that_autoreload_gives_new_code_is_compiled_again():
+    model, x = enabled(net(lambda self, x: self.fc(x))), rows()
+    before = model(x)
+    type(model).forward.__code__ = (lambda self, x: -self.fc(x)).__code__
+    assert torch.equal(model(x), -before)
