@@ -19,6 +19,7 @@ from fxcast.torch_internals import (
     backends,
     checkpoints,
     dispatcher,
+    dynamic_convolutions,
     inductor,
     lowering,
     patches,
@@ -103,7 +104,9 @@ def _inductor(
     inductor.mark_cacheable(compiler, functions, key)
     # Or the tuple that it returns would be an input of a CUDA graph, which takes only tensors.
     inductor.keep_sizes_out_of_cuda_graphs(compiler, "fxcast::order_rows")
-    patches.install(_DIRECT_CALLS, wrappers.NO_PROFILER_MARK, recomputation.PATCH)
+    patches.install(
+        _DIRECT_CALLS, wrappers.NO_PROFILER_MARK, recomputation.PATCH, dynamic_convolutions.PATCH
+    )
     try:
         return wrappers.without_idle_wrappers(compiler(module, example_inputs))
     except Exception as error:
