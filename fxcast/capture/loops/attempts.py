@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import enum
-import operator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch._dynamo.exc import RestartAnalysis
 from torch.fx import Node
 
 from fxcast.analysis import effects, nodes
-from fxcast.capture.loops import dynamo
+from fxcast.capture.loops import bytecode, dynamo, worth
 from fxcast.capture.loops.dynamo import Variable
 from fxcast.errors import is_library_file, printable
 from fxcast.reporting import unrolled
@@ -72,6 +71,7 @@ def _users_line(site: Site) -> str:
 class Plan:
     remedies: set[Remedy] = dataclasses.field(default_factory=set)
     note: Unrolled | None = None
+    is_short: bool = False
 
     @property
     def steps_before(self) -> int:
@@ -140,6 +140,25 @@ class _Pending(NamedTuple):
     extent: range
 
 
+class _UnrolledLoop(NamedTuple):
+    note: Unrolled
+    frame: Any
+    extent: bytecode.Extent
+    steps: worth.UnrolledSteps
+
+    def waits(self, tx: Any) -> bool:
+        if tx is not self.frame:
+            return True
+        position, extent = tx.instruction_pointer - 1, self.extent
+        # A `while` loop's closing test lies between its body and its exit.
+        is_inside = position in range(extent.body.start - 1, extent.exit)
+        has_ended = not is_inside or tx.current_instruction.opname in bytecode.LEAVES_FRAME
+        if (has_ended or position == extent.test) and (node := self.steps.end_step()):
+            unrolled.attach(node, self.note)
+            return False
+        return not has_ended
+
+
 class Attempt:
     """One trace of a frame and of all that it calls."""
 
@@ -158,6 +177,7 @@ class Attempt:
         self._watched: list[_Watched] = []
         self._checked: set[Node] = set()
         self._pending: list[_Pending] = []
+        self._unrolled: list[_UnrolledLoop] = []
 
     def watch(self, tensor: Tensor, site: Site, reason: Reason = Reason.ALIAS) -> None:
         """From now on, a write to `tensor` would not be seen wherever eager code sees it."""
@@ -197,6 +217,13 @@ class Attempt:
             _Pending(note, _last_node(), id(tx), extent or range(len(tx.instructions)))
         )
 
+    def note_loop(self, site: Site, extent: bytecode.Extent) -> None:
+        """As it starts. Its misfit is for the report if its steps turn out to be over time."""
+        tx, plan = dynamo.translator(), plan_for(site)
+        if plan.note:
+            steps = worth.UnrolledSteps(tx, plan.is_short)
+            self._unrolled.append(_UnrolledLoop(plan.note, tx, extent, steps))
+
     def before_instruction(self, tx: Any) -> None:
         for watched in self._watched:
             if memory.version(watched.tensor) != watched.version:
@@ -205,15 +232,14 @@ class Attempt:
             self._check_new_nodes()
         if self._pending:
             self._pending = [x for x in self._pending if self._waits(tx, x)]
+        if self._unrolled:
+            self._unrolled = [x for x in self._unrolled if x.waits(tx)]
 
     def _waits(self, tx: Any, pending: _Pending) -> bool:
         node = _last_node()
-        if node and node is not pending.last_node and node.op.startswith("call"):
-            # Dynamo drops sizes and items that turn out to be unused.
-            has_tensors = bool(list(nodes.tensors_in(nodes.value(node))))
-            if has_tensors and node.target is not operator.getitem:
-                unrolled.attach(node, pending.note)
-                return False
+        if node and node is not pending.last_node and worth.can_hold_note(node):
+            unrolled.attach(node, pending.note)
+            return False
         return id(tx) != pending.frame or tx.instruction_pointer - 1 in pending.extent
 
 

@@ -16,9 +16,6 @@ from fxcast.capture.loops.dynamo import Size, Variable
 from fxcast.reporting.unrolled import Reason
 from fxcast.torch_internals import memory
 
-SHORTEST_OF_ANY_KIND = 16
-"""A loop with a fixed length below this is rolled only if it is like a cell's."""
-
 
 class Unsettled(Exception):
     """The step has to be traced again, in the light of what this trace changed."""

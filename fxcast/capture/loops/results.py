@@ -17,8 +17,9 @@ from torch.fx import Graph, GraphModule, Node
 from fxcast.analysis.nodes import is_call, op_name, value
 from fxcast.capture.loops import attempts, dynamo
 from fxcast.capture.loops.attempts import Remedy
-from fxcast.capture.loops.body import SHORTEST_OF_ANY_KIND, Body, Row, blank
+from fxcast.capture.loops.body import Body, Row, blank
 from fxcast.capture.loops.dynamo import Variable, emit, fake
+from fxcast.capture.loops.worth import SHORTEST_OF_ANY_KIND
 from fxcast.capture.loops.writes import Writes
 from fxcast.ops.scan.layouts import order_of
 from fxcast.reporting.unrolled import Reason

@@ -7,9 +7,9 @@ from typing import Any
 from torch._dynamo import exc
 
 from fxcast.analysis.nodes import tensors_in, value
-from fxcast.capture.loops import attempts, bytecode, dynamo
+from fxcast.capture.loops import attempts, bytecode, dynamo, worth
 from fxcast.capture.loops.attempts import Misfit, Remedy, Site
-from fxcast.capture.loops.body import SHORTEST_OF_ANY_KIND, Body, Unsettled
+from fxcast.capture.loops.body import Body, Unsettled
 from fxcast.capture.loops.bytecode import Extent
 from fxcast.capture.loops.carried import Carried
 from fxcast.capture.loops.dynamo import Size
@@ -18,7 +18,6 @@ from fxcast.reporting.unrolled import Reason
 from fxcast.torch_internals import dispatcher
 
 _MOST_TRACES = 6
-_MOST_NODES_OF_A_CELL = 200
 
 
 @dataclasses.dataclass
@@ -26,6 +25,10 @@ class Loop:
     site: Site
     extent: Extent
     length: Size | None
+
+    @property
+    def is_short(self) -> bool:
+        return worth.is_short(self.length)
 
     def start(self, body: Body) -> None:
         """Put on the stack what the step expects there."""
@@ -45,10 +48,13 @@ def may_roll() -> bool:
 
 def roll(tx: Any, loop: Loop) -> bool:
     """False if it is no loop over time. Then the frame is as it was."""
+    plan = attempts.plan_for(loop.site)
     try:
         return _roll(tx, loop)
     except Exception as error:
         raise Misfit(loop.site, Reason.UNTRACEABLE, detail=_describe(error)) from error
+    finally:
+        plan.is_short = loop.is_short
 
 
 def _describe(error: Exception) -> str:
@@ -120,16 +126,13 @@ def _trace_step(tx: Any, loop: Loop, body: Body) -> None:
 
 
 def _check_worthwhile(loop: Loop, body: Body, changes: Changes, is_settled: bool) -> None:
-    """A few rounds of a large block, or over separate items, are best compiled as they are."""
     calls = [node for node in body.tracer.graph.nodes if node.op.startswith("call")]
     computes = any(tensor is not None for node in calls for tensor in tensors_in(value(node)))
     # A first step may do no more than to give the state a value.
     left = (x for x in changes.slots.values() if x is not None and not is_settled)
     if not (computes or body.rows or any(map(dynamo.is_tensor, left))):
         raise body.misfit(None)
-    has_sequence = body.rows or changes.lists or body.length is None
-    has_state = body.states or body.writes_constants() or not is_settled
-    is_long = not dynamo.is_static(loop.length) or loop.length >= SHORTEST_OF_ANY_KIND  # type: ignore[operator]
-    is_small = len(calls) <= _MOST_NODES_OF_A_CELL
-    if not (has_state or is_small if is_long else has_state and has_sequence and is_small):
+    has_sequence = bool(body.rows or changes.lists) or body.length is None
+    has_state = bool(body.states) or body.writes_constants() or not is_settled
+    if not worth.is_over_time(loop.is_short, has_state, has_sequence, len(calls)):
         raise body.misfit(None)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch._dynamo import variables
 
-from fxcast.capture.loops import attempts, bytecode, dynamo, numbers, rolling, sequences
+from fxcast.capture.loops import attempts, bytecode, dynamo, numbers, rolling, sequences, worth
 from fxcast.capture.loops.attempts import Misfit, Remedy, Site
 from fxcast.capture.loops.body import Body
 from fxcast.capture.loops.bytecode import Extent
@@ -18,10 +18,8 @@ from fxcast.reporting.unrolled import Reason, Unrolled
 
 
 def _may_roll(site: Site, extent: Extent) -> bool:
-    plan = attempts.plan_for(site)
-    if plan.note:
-        attempts.current().note(plan.note, range(site.position, extent.body.stop))
-    return Remedy.UNROLL not in plan.remedies and rolling.may_roll()
+    attempts.current().note_loop(site, extent)
+    return Remedy.UNROLL not in attempts.plan_for(site).remedies and rolling.may_roll()
 
 
 @dataclasses.dataclass
@@ -63,10 +61,7 @@ def next_item(tx: Any, iterator: Lazy) -> bool:
 def start_unrolled(tx: Any) -> None:
     """A misfit still has its note where it has made the loop before it give a plain list."""
     site = Site.here()
-    if note := attempts.plan_for(site).note:
-        attempts.current().note(
-            note, range(site.position, bytecode.for_loop(tx, site.position).exit)
-        )
+    attempts.current().note_loop(site, bytecode.for_loop(tx, site.position))
 
 
 def _is_over_layers(tx: Any, extent: Extent) -> bool:
@@ -91,6 +86,11 @@ class _While(rolling.Loop):
     """The left side of the comparison less the right, before the first step."""
     is_last_apart: bool
     stride: int = 0
+
+    @property
+    def is_short(self) -> bool:
+        """Until a step has shown the stride, the gap is the most steps that it can take."""
+        return worth.is_short(abs(self.gap) if self.length is None else self.length)
 
     def end(self, body: Body) -> None:
         gap = _gap(*dynamo.translator().popn(2))

@@ -269,3 +269,25 @@ def no_tensors(cell, x):
     for i in range(20):
         total += i % 3
     return x * total
+
+
+@into(OTHERS)
+def buffers_of_two_dtypes(cell, x):
+    return x + sum([torch.ones(4, dtype=x.dtype if i <= 1 else torch.float32) for i in range(5)])
+
+
+@into(OTHERS)
+def separate_items_of_two_kinds(cell, x):
+    out = torch.zeros_like(x)
+    for i, item in enumerate(x):
+        out[i] = cell(item, item) if i % 2 else -item
+    return out
+
+
+@into(OTHERS)
+def a_shared_block_with_a_branch(cell, x):
+    i = 0
+    while i < 6:
+        x = cell(x, x) if i % 2 else x @ cell.stacked[i // 2]
+        i += 1
+    return x

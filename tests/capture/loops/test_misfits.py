@@ -9,6 +9,7 @@ from torch import nn
 
 import fxcast
 from fxcast.capture import loops
+from fxcast.capture.loops import worth
 from fxcast.reporting.unrolled import Reason
 from fxcast.torch_internals import patches
 from tests.capture.loops.helpers import Captured, Cell, check
@@ -48,6 +49,34 @@ def test_a_misfit_is_unrolled_with_its_reason_and_line(function, expected):
 def test_what_is_no_loop_over_time_is_unrolled_in_silence(function, expected):
     captured = check(function, _model(), lengths=(5,), dynamic=False)
     assert (captured.loops, captured.notes) == (0, [])
+
+
+def _generates(cell, x):
+    h, outputs = x[0], []
+    for t in range(5):
+        outputs.append(h := cell(h, h) if t % 2 else -h)
+    return torch.stack(outputs)
+
+
+def _sums_in_place(cell, x):
+    total = torch.zeros_like(x[0])
+    for t, step in enumerate(x.unbind()):
+        total.add_(step if t % 2 else -step)
+    return total
+
+
+@pytest.mark.parametrize("function", [every_third_step, _generates, _sums_in_place])
+def test_a_short_loop_has_its_note_if_it_shows_a_state_and_a_sequence_after_the_misfit(function):
+    (note,) = check(function, _model(), lengths=(5,), dynamic=False).notes
+    assert Reason.BRANCH.because in note
+
+
+def test_large_steps_with_no_state_are_unrolled_in_silence_though_they_misfit(monkeypatch):
+    def over_a_batch(cell, x):
+        return torch.stack([cell(x[i], x[i] if i % 2 else -x[i]) for i in range(len(x))])
+
+    monkeypatch.setattr(worth, "_MOST_NODES_OF_A_CELL", 3)
+    assert check(over_a_batch, _model(), lengths=(5,)).notes == []
 
 
 @pytest.mark.parametrize("function", [layers_by_index, layers_by_name])
