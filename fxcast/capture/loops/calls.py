@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch._dynamo import variables
 
-from fxcast.capture.loops import dynamo, indexing, lists, numbers, sequences
+from fxcast.capture.loops import dynamo, indexing, legacy_variable, lists, numbers, sequences
 from fxcast.capture.loops.dynamo import Size, Variable, emit, symbolic
 from fxcast.capture.loops.lists import Block, Outputs
 from fxcast.capture.loops.numbers import Number
@@ -18,7 +18,7 @@ from fxcast.capture.loops.sequences import Items, Iterator, Lazy
 from fxcast.ops.scan.layouts import order_of
 from fxcast.torch_internals.fakes import size_hint
 
-_ZERO, _ONE = dynamo.constant(0), dynamo.constant(1)
+_ZERO, _ONE, _FALSE = dynamo.constant(0), dynamo.constant(1), dynamo.constant(False)
 _FEWEST_WIDE_PIECES = 8
 _MATH = ("cos", "exp", "log", "sin", "sqrt", "tanh")
 _BINARY_OPS = ("add", "sub", "mul", "div", "lt", "le", "eq", "ne", "gt", "ge")
@@ -119,11 +119,19 @@ def subscript(sequence: Variable, key: Variable) -> Any:
 
 
 def _isinstance(call: Call, instance: Variable, classes: Variable) -> Any:
+    if legacy_variable.is_instance(instance, classes):
+        return dynamo.constant(True)
     samples = {bool: False, int: 0, float: 0.0, tuple: (), list: []}
     if not symbolic(instance) or instance.kind not in samples:
         return None
     sample = variables.VariableTracker.build(dynamo.translator(), samples[instance.kind])
     return dynamo.call(isinstance, sample, classes)
+
+
+def _variable(
+    call: Call, data: Variable, requires_grad: Variable = _FALSE, volatile: Variable = _FALSE
+) -> Any:
+    return legacy_variable.wrapping(data, requires_grad, volatile)
 
 
 def _int(call: Call, number: Variable) -> Any:
@@ -336,6 +344,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.vstack: _along(0),
     torch.hstack: _along(1),
     torch.where: _where,
+    legacy_variable.CLASS: _variable,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.scalar_tensor), _filling(0)),
     torch.full: _filling(1),
     torch.full_like: _filling(1),
