@@ -1,5 +1,9 @@
-"""Tell fxcast's backend of each frame that Dynamo gives up on, since Dynamo itself does not."""
+"""Tell fxcast's backend of each frame that Dynamo gives up on, whole or from some line on."""
 
+import contextvars
+import dataclasses
+import re
+import weakref
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -11,8 +15,30 @@ from fxcast.errors import is_library_file
 from fxcast.reporting.records import GiveUp
 from fxcast.torch_internals import backends, patches
 
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 
-def _describe(code: CodeType, error: Exception) -> GiveUp:
+
+@dataclasses.dataclass
+class _Progress:
+    """Of one frame's compile, over all its restarts."""
+
+    last_break: tuple[Exception, int] | None = None
+    """With its line."""
+    rest: GiveUp | None = None
+
+
+_progress = contextvars.ContextVar[_Progress | None]("fxcast_progress", default=None)
+_explained = weakref.WeakSet[CodeType]()
+"""The comprehensions in the frames that have been told of."""
+
+
+def _name_of(code: CodeType) -> str:
+    """What follows a graph break is a function of Dynamo's, which is named after the user's."""
+    name = getattr(code, "co_qualname", code.co_name)
+    return re.sub(r"torch_dynamo_resume_in_(.*?)(_at_\d+)+$", r"\1", name)
+
+
+def _describe(code: CodeType, error: Exception, line: int | None = None) -> GiveUp:
     kind = str(getattr(error, "gb_type", "") or type(error).__name__)
     cause = str(error).strip().partition("\n")[0].rstrip(".")
     if "recompile limit" in cause.lower() or "RecompileLimit" in kind:
@@ -24,11 +50,12 @@ def _describe(code: CodeType, error: Exception) -> GiveUp:
         )
     else:
         place = " in a loop" if "loop" in kind and "loop" not in cause else ""
+        place += f" at line {line}" if line else ""
         reason = f"it cannot resume from a graph break{place} ({cause})"
         way_out = "remove the break, which TORCH_LOGS=graph_breaks shows"
     # torch's modules have no frames of their own, and share that of a wrapper.
     is_wrapper = is_library_file(code.co_filename)
-    function = "a torch.nn module" if is_wrapper else getattr(code, "co_qualname", code.co_name)
+    function = "a torch.nn module" if is_wrapper else _name_of(code)
     return GiveUp(function, f"{code.co_filename}:{code.co_firstlineno}", reason, way_out)
 
 
@@ -38,25 +65,70 @@ def _may_compute(frame: Any) -> bool:
     return any(isinstance(value, torch.Tensor | torch.nn.Module) for value in values)
 
 
+def _comprehensions_in(code: CodeType) -> list[CodeType]:
+    return [x for x in code.co_consts if isinstance(x, CodeType) and x.co_name in _COMPREHENSIONS]
+
+
+def _tell(listener: Callable[[GiveUp], None], frame: Any, give_up: GiveUp) -> None:
+    """A comprehension is a frame only because its function runs in Python, which has the blame."""
+    if frame.f_code not in _explained:
+        if not _may_compute(frame):
+            return
+        listener(give_up)
+    _explained.update(_comprehensions_in(frame.f_code))
+
+
 def _convert(
     convert: Callable[..., Any], converter: Any, frame: Any, *rest: Any, **options: Any
 ) -> Any:
+    listener = backends.listener_of(converter, "gave_up")
+    _explained.difference_update(_comprehensions_in(frame.f_code))
+    token = _progress.set(progress := _Progress())
     try:
-        return convert(converter, frame, *rest, **options)
+        result = convert(converter, frame, *rest, **options)
     except Exception as error:
-        exc, listener = torch._dynamo.exc, backends.listener_of(converter, "gave_up")
+        exc = torch._dynamo.exc
         is_soft = isinstance(error, exc.Unsupported | exc.UserError)
         is_raised = converter._one_graph or converter._box.error_on_graph_break
-        is_given_up = not is_raised and (is_soft or torch._dynamo.config.suppress_errors)
-        if listener and is_given_up and _may_compute(frame):
-            listener(_describe(frame.f_code, error))
+        if listener and not is_raised and (is_soft or torch._dynamo.config.suppress_errors):
+            _tell(listener, frame, _describe(frame.f_code, error))
         raise
+    finally:
+        _progress.reset(token)
+    if listener and progress.rest:
+        _tell(listener, frame, progress.rest)
+    return result
 
 
-PATCH = patches.wrapping(
-    "Dynamo: hear of frames given up",
-    "the report misses the frames that Dynamo gives up on",
-    "torch._dynamo.convert_frame:ConvertFrameAssert.__call__",
-    _convert,
-    ["torch._dynamo.exc:UserError", "torch._dynamo.convert_frame:ConvertFrameBox"],
+def _log_break(log: Callable[..., None], tx: Any, code_options: Any, reason: str, exc: Any) -> None:
+    if progress := _progress.get():
+        progress.last_break = exc, tx.lineno
+    log(tx, code_options, reason, exc)
+
+
+def _leave_rest(leave: Callable[..., None], tx: Any, continue_inst: Any) -> None:
+    """Dynamo has started again, and stops at the last statement that it can resume from."""
+    leave(tx, continue_inst)
+    if (progress := _progress.get()) and progress.last_break:
+        whole = _describe(tx.f_code, *progress.last_break)
+        source = f"{tx.f_code.co_filename}:{tx.lineno}"
+        progress.rest = whole._replace(function=f"the rest of {whole.function}", source=source)
+
+
+_TRANSLATOR = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
+_LOSS = "the report misses the frames that Dynamo gives up on"
+PATCHES = (
+    patches.wrapping(
+        "Dynamo: hear of frames given up",
+        _LOSS,
+        "torch._dynamo.convert_frame:ConvertFrameAssert.__call__",
+        _convert,
+        ["torch._dynamo.exc:UserError", "torch._dynamo.convert_frame:ConvertFrameBox"],
+    ),
+    patches.wrapping(
+        "Dynamo: hear of graph breaks", _LOSS, f"{_TRANSLATOR}.log_graph_break", _log_break
+    ),
+    patches.wrapping(
+        "Dynamo: hear of frames left halfway", _LOSS, f"{_TRANSLATOR}.step_graph_break", _leave_rest
+    ),
 )

@@ -266,4 +266,4 @@ _PATCHES = (
 def install(backend: Function) -> None:
     """Capture recurrent code wherever Dynamo traces for `backend`."""
     backends.ours.append(backend)
-    patches.install(*_PATCHES, give_ups.PATCH, loops.PATCH)
+    patches.install(*_PATCHES, *give_ups.PATCHES, loops.PATCH)

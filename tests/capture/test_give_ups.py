@@ -1,0 +1,82 @@
+"""Where Dynamo compiles the start of a frame and leaves the rest to Python, the user is told."""
+
+import inspect
+import warnings
+
+import pytest
+import torch
+
+import fxcast
+from fxcast.errors import FxcastWarning
+
+
+class Names:
+    """Dynamo cannot resume from a graph break in the instruction that starts a loop."""
+
+    @torch.compiler.disable
+    def __iter__(self):
+        return iter(["h"])
+
+
+NAMES = Names()
+
+
+def inner_loop(x):
+    state = {"h": x[0].sin() + 1}
+    for step in x:
+        for name in NAMES:
+            state[name] = state[name] * step
+    return state["h"]
+
+
+def comprehension(x):
+    state = {"h": x[0].sin() + 1}
+    for step in x:
+        state["h"] = sum([state[name] * step for name in NAMES])
+    return state["h"]
+
+
+def after_a_break(x):
+    torch._dynamo.graph_break()
+    h = x[0].sin() + 1
+    for _ in NAMES:
+        h = h * x
+    return h
+
+
+def _compiled(function):
+    return torch.compile(function, backend="fxcast", options={"compiler": "eager"})
+
+
+def _source_of_loop(function):
+    lines, first = inspect.getsourcelines(function)
+    offset = next(i for i, line in enumerate(lines) if line.startswith("    for "))
+    return f"{__file__}:{first + offset}"
+
+
+@pytest.mark.parametrize("function", [inner_loop, comprehension, after_a_break])
+def test_the_rest_of_a_frame_is_reported_once_with_its_function_and_first_line(function):
+    x = torch.randn(5, 3)
+    start = f"Dynamo gave up on the rest of {function.__name__} ({_source_of_loop(function)}): "
+    with pytest.warns(FxcastWarning, match="gave up on the rest.*a graph break at line"):
+        torch.testing.assert_close(_compiled(function)(x), function(x))
+    for report in (fxcast.report(), fxcast.explain(function, (x,))):
+        (note,) = (note for note in report.notes if "gave up on" in note)
+        assert report.graphs and note.startswith(start)
+
+
+def test_a_break_that_dynamo_resumes_from_is_not_reported():
+    def resumes(x):
+        y = x.sin() + 1
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    _compiled(resumes)(torch.randn(5, 3))
+    assert fxcast.report().notes == []
+
+
+def test_the_rest_of_another_backends_frame_is_not_reported():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FxcastWarning)
+        torch.compile(inner_loop, backend="eager")(torch.randn(5, 3))
+    assert "gave up on" not in " ".join(fxcast.report().notes)
