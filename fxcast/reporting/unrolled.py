@@ -45,6 +45,10 @@ class Reason(enum.Enum):
         "its list of outputs is needed as a list",
         "Append tensors of one shape, read none but the last, and stack or cat them afterwards",
     )
+    KIND_OF_OUTPUT = (
+        "what it adds to a list is neither tensors of one shape nor flat tuples of such tensors",
+        "Use one list for each tensor",
+    )
     OUTER_LIST = (
         "it adds to a list that was made outside the graph, or before a graph break",
         "Make the list just before the loop",

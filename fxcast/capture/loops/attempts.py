@@ -174,6 +174,8 @@ class Attempt:
         """How often each frame has branched on a symbolic size, by position."""
         self.unshared: set[Variable] = set()
         """The stacked outputs whose rows nothing but one list reaches, except for the last."""
+        self.copied_tuples: dict[Variable, Site] = {}
+        """Those that stand for the items of a list of outputs, so `is` cannot be answered."""
         self._watched: list[_Watched] = []
         self._checked: set[Node] = set()
         self._pending: list[_Pending] = []

@@ -85,6 +85,16 @@ def _copying(kind: type) -> Callable[..., Any]:
     return copy
 
 
+def transposed(outputs: Outputs) -> Variable | None:
+    """A tuple of what `zip(*outputs)` gives."""
+
+    def as_tuple(column: Outputs) -> Variable | None:
+        return _copying(tuple)(Call([column], lambda: dynamo.call(tuple, column)), column)
+
+    columns: list[Variable] = list(map(as_tuple, outputs.columns()))
+    return variables.TupleVariable(columns) if columns and None not in columns else None
+
+
 def length(sequence: Variable) -> Any:
     if symbolic(sequence, Outputs):
         return sequence.length()
@@ -110,6 +120,8 @@ def subscript(sequence: Variable, key: Variable) -> Any:
     if symbolic(sequence, Outputs):
         if not symbolic(index) or any(type(x) is lists.Earlier for x in sequence.parts):
             return sequence.item(index)
+        if columns := sequence.columns():
+            return lists.tuple_of(sequence.site, [subscript(x, key) for x in columns])
         return indexing.row_of(sequence.rows(), 0, index)
     items = sequence.current()
     ends = (index.first, index.last) if symbolic(index) else (index,)
@@ -354,6 +366,11 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 _BY_IDENTITY = {id(function): handler for function, handler in _FUNCTIONS.items()}
 
 
+def function_in(callee: Variable) -> Any:
+    fields = vars(callee := callee.realize())
+    return fields.get("fn", fields.get("value", getattr(type(callee), "_fn", None)))
+
+
 def intercept(callee: Variable, args: list[Variable], kwargs: dict[str, Variable]) -> Any:
     callee, args, owner = callee.realize(), list(args), []
     fields = vars(callee)
@@ -363,8 +380,7 @@ def intercept(callee: Variable, args: list[Variable], kwargs: dict[str, Variable
             [callee.obj],
         )
     else:
-        function = fields.get("fn", fields.get("value", getattr(type(callee), "_fn", None)))
-        handler = _BY_IDENTITY.get(id(function))
+        handler = _BY_IDENTITY.get(id(function_in(callee)))
     if handler is None:
         return None
     operands, kwargs = [*owner, *args], dict(kwargs)

@@ -104,9 +104,7 @@ class Carried:
         ):
             children = list(map(self._enter, branch.children, other.children))  # type: ignore[union-attr]
             return body.stand_in(branch.holding(children))
-        if (growth := _growth_of_copy(before, example)) and lists.are_alike(
-            growth.front or growth.back
-        ):
+        if (growth := _growth_of_copy(before, example)) and _is_stackable(growth):
             entered = Outputs(body.site, [])
             self._rebound[entered] = self._hold(entered, lists.parts_of(before), growth)  # type: ignore[arg-type]
             self._copied |= {before.unwrap(), entered}
@@ -147,8 +145,8 @@ class Carried:
 
     def _hold(self, variable: Variable, before: tuple[Part, ...], growth: Growth) -> _List:
         body, added = self._body, growth.front or growth.back
-        if not lists.are_alike(added):
-            raise body.misfit(Reason.OUTPUTS)
+        if not _is_stackable(growth):
+            raise body.misfit(Reason.KIND_OF_OUTPUT)
         held = _List(before, lists.length_of(added))
 
         def length() -> Variable:
@@ -160,6 +158,8 @@ class Carried:
             first = first.last if type(first) is Block else first  # type: ignore[union-attr]
             if first is None or not growth.back or not lists.are_tensors([first]):
                 raise body.misfit(Reason.OUTPUTS, Remedy.FIRST_APART)
+            if not lists.are_tensors(growth.back):
+                raise body.misfit(Reason.OUTPUTS)
             if held.last is None:
                 held.last = body.state(first, lists.example_of(growth.back[-1]).requires_grad)
             return held.last
@@ -291,32 +291,43 @@ class Carried:
 
     def _collect(self, held: _List, growth: Growth) -> Callable[[], tuple[Part, ...]]:
         added = growth.front or growth.back
-        if not lists.are_alike(added) or lists.length_of(added) != held.per_step:
+        if not _is_stackable(growth) or lists.length_of(added) != held.per_step:
             raise Unsettled
-        is_single = len(added) == 1 and type(added[0]) is not Block
-        for item in (part for part in added if type(part) is not Block):
-            self._check_plain(item)
-            self._results.note_item(item)
         if held.last is not None:
             if not growth.back or type(added[-1]) is Block:
                 raise self._body.misfit(Reason.OUTPUTS)
             self._carry_tensor(held.last, added[-1], is_kept=False)
+        block = self._block(growth)
+        return lambda: (block(), *held.before) if growth.front else (*held.before, block())
+
+    def _block(self, growth: Growth) -> Callable[[], Block]:
+        """What all the steps add to a list."""
+        added = growth.front or growth.back
+        if columns := lists.columns_of(added):
+            blocks = [
+                self._block(Growth(x, ()) if growth.front else Growth((), x)) for x in columns
+            ]
+            return lambda: lists.of_tuples(self._body.site, [block() for block in blocks])
+        is_single = len(added) == 1 and type(added[0]) is not Block
+        for item in (part for part in added if type(part) is not Block):
+            self._check_plain(item)
+            self._results.note_item(item)
         stacked = self._results.output(added[0] if is_single else lists.stack(added, 0))
 
-        def parts() -> tuple[Part, ...]:
+        def block() -> Block:
             rows = emit("flip", stacked(), 0) if growth.front else stacked()
             rows = rows if is_single else emit("flatten", rows, 0, 1)
             rows = lists.with_rows_like(added[-1], rows)
             attempts.current().watch(fake(rows), self._body.site)
             items = self._items_of(rows, growth)
             if growth.front:
-                return (Block(rows, at=items.at), *held.before)
+                return Block(rows, at=items.at)
             last = None if type(added[-1]) is Block else self._results.final_of(added[-1])
             if is_single and not items.is_shared:
                 attempts.current().unshared.add(rows)
-            return (*held.before, Block(rows, last, items.at))
+            return Block(rows, last, items.at)
 
-        return parts
+        return block
 
     def _items_of(self, rows: Variable, growth: Growth) -> StackedItems:
         added, results = growth.front or growth.back, self._results
@@ -329,6 +340,11 @@ class Carried:
         ]
         is_shared = any(type(x) is Block or not results.is_unshared(x) for x in added)
         return StackedItems(self._body.site, rows, per_step, bool(growth.front), is_shared, finals)
+
+
+def _is_stackable(growth: Growth) -> bool:
+    added = growth.front or growth.back
+    return lists.are_alike(added) or bool(lists.columns_of(added))
 
 
 def _is_list(variable: Variable) -> bool:

@@ -22,6 +22,7 @@ from fxcast.capture.loops import (
     lists,
     numbers,
     statements,
+    trees,
     unset,
 )
 from fxcast.capture.loops.attempts import Misfit
@@ -140,6 +141,9 @@ def _is(tx: Any, instruction: Any) -> bool:
     left, right = tx.stack[-2:]
     if (symbolic(left) and left.kind is not object) and dynamo.is_none(right):
         return _replace(tx, 2, dynamo.constant(bool(instruction.argval)))
+    for operand, other in ((left, right), (right, left)):
+        if (site := attempts.current().copied_tuples.get(operand)) and not dynamo.is_none(other):
+            raise Misfit(site, Reason.OUTPUTS)
     for body in attempts.current().bodies:
         body.check_identity_test(left, right)
     if dynamo.is_tensor(left) and dynamo.is_tensor(right):
@@ -248,6 +252,25 @@ def _list_extend(tx: Any, instruction: Any) -> bool:
     return True
 
 
+def _call_unpacking(tx: Any, instruction: Any) -> bool:
+    """`zip(*outputs)` becomes `iter(columns)`. All tuples have one length, so `strict` holds."""
+    has_keywords = instruction.argval != 0
+    place = -1 - has_keywords
+    if not symbolic(outputs := tx.stack[place], Outputs):
+        return False
+    callee = place - 1 - dynamo.is_null(tx.stack[place - 1])
+    is_given = has_keywords and not dynamo.is_null(tx.stack[-1])
+    keywords = trees.branch_of(tx.stack[-1]) if is_given else trees.Branch(dict, [], [])
+    is_zip = calls.function_in(tx.stack[callee]) is zip
+    if is_zip and keywords and keywords.keys in ([], ["strict"]):
+        if (columns := calls.transposed(outputs)) is not None:
+            tx.stack[callee] = variables.VariableTracker.build(tx, iter)
+            tx.stack[place] = variables.TupleVariable([columns])
+            if is_given:
+                tx.stack[-1] = trees.Branch(dict, [], []).holding([])
+    return False
+
+
 _HANDLERS: dict[str, Handler] = {
     "GET_ITER": _get_iter,
     "FOR_ITER": _for_iter,
@@ -268,6 +291,7 @@ _HANDLERS: dict[str, Handler] = {
     "FORMAT_SIMPLE": _format,
     "LIST_APPEND": _list_append,
     "LIST_EXTEND": _list_extend,
+    "CALL_FUNCTION_EX": _call_unpacking,
 }
 
 

@@ -29,6 +29,8 @@ class Block(NamedTuple):
     """The last item, where a variable has that very tensor."""
     at: Callable[[Size], Variable] | None = None
     """The item at a position from the start. None for a block that is only joined."""
+    columns: tuple["Block", ...] = ()
+    """Where the items are tuples, a block for each place in them. `rows` are then the first's."""
 
 
 class Earlier(NamedTuple):
@@ -53,6 +55,34 @@ def _item_of(part: Part, position: Size) -> Variable:
         return part
     _lent(part)
     return part.at(dynamo.simplified(position))  # type: ignore[misc]
+
+
+def of_tuples(site: Site, columns: Sequence[Block]) -> Block:
+    def at(position: Size) -> Variable:
+        return tuple_of(site, [_item_of(column, position) for column in columns])
+
+    return Block(columns[0].rows, at=at, columns=tuple(columns))
+
+
+def tuple_of(site: Site, tensors: list[Variable]) -> Variable:
+    """It stands for a tuple that a step has made."""
+    copy = variables.TupleVariable(tensors)
+    attempts.current().copied_tuples[copy] = site
+    return copy
+
+
+def _places(part: Part) -> Sequence[Part]:
+    if type(part) is Block:
+        return part.columns
+    is_tuple = type(part) is not Earlier and not symbolic(part)
+    return part.items if is_tuple and type(part.realize()) is variables.TupleVariable else ()
+
+
+def columns_of(parts: Sequence[Part]) -> list[tuple[Part, ...]]:
+    """What `zip(*parts)` gives, if they are tuples of one length, and alike in each place."""
+    places = list(map(_places, parts))
+    columns = list(zip(*places, strict=True)) if len(set(map(len, places))) == 1 else []
+    return columns if all(map(are_alike, columns)) else []
 
 
 class Outputs(Symbolic):
@@ -118,18 +148,28 @@ class Outputs(Symbolic):
         item, parts = self.item(index), list(self.parts)
         if type(end := parts.pop(index)) is Block and length_of([end]) > 1:
             self._check_gradients()
-            rows = emit(operator.getitem, _lent(end), slice(-1) if index else slice(1, None))
-            if index:
-                parts.append(Block(rows, at=end.at))
-            else:
-                parts.insert(0, Block(rows, end.last, lambda i: _item_of(end, i + 1)))
+            parts.insert(len(parts) if index else 0, self._without(end, index))
         self._become(parts)
         return item
+
+    def _without(self, block: Block, index: int) -> Block:
+        if block.columns:
+            return of_tuples(self.site, [self._without(x, index) for x in block.columns])
+        rows = emit(operator.getitem, _lent(block), slice(-1) if index else slice(1, None))
+        if index:
+            return Block(rows, at=block.at)
+        return Block(rows, block.last, lambda position: _item_of(block, position + 1))
 
     def copy(self) -> Variable:
         return Outputs(self.site, self.parts)
 
+    def columns(self) -> list["Outputs"]:
+        """Empty unless its items are tuples."""
+        return [Outputs(self.site, column) for column in columns_of(self.parts)]
+
     def _flipped(self, block: Block) -> Block:
+        if block.columns:
+            return of_tuples(self.site, list(map(self._flipped, block.columns)))
         rows, end = self._watched(emit("flip", _lent(block), 0)), length_of([block]) - 1
         return Block(rows, at=lambda position: _item_of(block, end - position))
 
@@ -139,7 +179,8 @@ class Outputs(Symbolic):
 
     def _check_gradients(self) -> None:
         """What is taken from a list without gradients keeps its history, unlike a view or copy."""
-        tensors = (x.rows if type(x) is Block else x for x in self.parts if type(x) is not Earlier)
+        parts = (x for part in self.parts for x in _places(part) or [part])
+        tensors = (x.rows if type(x) is Block else x for x in parts if type(x) is not Earlier)
         if not torch.is_grad_enabled() and any(
             dynamo.is_tensor(tensor) and dynamo.fake(tensor).requires_grad for tensor in tensors
         ):
@@ -185,10 +226,10 @@ class Outputs(Symbolic):
         """All the items, stacked, for reading only."""
         self._check_whole()
         blocks = [_lent(part) for part in self.parts if type(part) is Block]
-        if len(self.parts) == len(blocks) == 1:
-            return blocks[0]
         if not are_alike(self.parts):
             raise self.misfit()
+        if len(self.parts) == len(blocks) == 1:
+            return blocks[0]
         for item in (part for part in self.parts if type(part) is not Block):
             self._watched(item)
         rows = emit(torch.cat, _pieces(self.parts, 0), 0)
@@ -250,8 +291,10 @@ def length_of(parts: Sequence[Part]) -> Any:
 
 
 def are_tensors(parts: Sequence[Part]) -> bool:
-    items = (part for part in parts if type(part) is not Block)
-    return all(type(item) is not Earlier and dynamo.is_plain_tensor(item) for item in items)
+    return all(
+        not x.columns if type(x) is Block else type(x) is not Earlier and dynamo.is_plain_tensor(x)
+        for x in parts
+    )
 
 
 def example_of(part: Part) -> torch.Tensor:

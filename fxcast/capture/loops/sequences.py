@@ -10,7 +10,7 @@ from torch._dynamo import variables
 from fxcast.capture.loops import attempts, dynamo, indexing, numbers
 from fxcast.capture.loops.attempts import Misfit, Remedy, Site
 from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, symbolic
-from fxcast.capture.loops.lists import Outputs
+from fxcast.capture.loops.lists import Outputs, tuple_of
 from fxcast.reporting.unrolled import Reason, Unrolled
 from fxcast.torch_internals import memory
 
@@ -90,6 +90,10 @@ def rows(tensor: Variable, dim: int, width: int = 0) -> Items:
 
 
 def collected(outputs: Outputs) -> Items:
+    if columns := list(map(collected, outputs.columns())):
+        return Items(
+            columns[0].length, lambda i: tuple_of(outputs.site, [x.at(i) for x in columns])
+        )
     stacked, as_now = outputs.rows(), outputs.copy()
     length, row_at, _ = rows(stacked, 0)
     return Items(length, lambda i: row_at(i) if symbolic(i) else as_now.at(i), lambda: stacked)

@@ -439,3 +439,35 @@ def around_a_checkpoint_and_no_grad(cell, x):
             scale = x[t].abs()
         h = checkpoint(cell, x[t] * scale, h, use_reentrant=False)
     return h
+
+
+@into(FORMS)
+def tuples_that_are_zipped(cell, x):
+    h, steps = x[0], []
+    for t in range(len(x)):
+        h = cell(x[t], h)
+        steps.append((h, h.sum(1), x[t]))
+    states, sums, _ = zip(*steps)  # noqa: B905
+    stacks = tuple(torch.stack(column) for column in zip(*steps, strict=True))
+    return stacks, torch.cat(states, 1), sum(sums), len(sums), states[-1] is h
+
+
+@into(FORMS, loops=3)
+def tuples_that_later_loops_read(cell, x):
+    h, steps = x[0], []
+    for step in x:
+        steps.append((h := cell(step, h), step.sin()))
+    for t in range(len(steps)):
+        h = h / 2 + steps[t][1]
+    return torch.stack([a * b for a, b in steps]), h
+
+
+@into(FORMS, lengths=(7, 11))
+def tuples_around_the_scan_and_one_by_one(cell, x):
+    h, steps = x[0], [(x[0], x[1, 0])]
+    for t in range(len(x)):
+        h = cell(x[t], h) if t else -h
+        steps.insert(0, (h, h.mean(0)))
+    ends = steps[0], steps.pop(), steps.pop(0)
+    steps.reverse()
+    return ends, steps[2][1], [torch.stack(column) for column in zip(*steps, strict=True)]

@@ -94,6 +94,40 @@ def returned_list_of_views(cell, x):
     return outputs, h
 
 
+@into(MISFITS, reason=Reason.OUTPUTS)
+def returned_list_of_tuples(cell, x):
+    h, steps = x[0], []
+    for step in x:
+        steps.append((h := cell(step, h), h.sin()))
+    return steps
+
+
+@into(MISFITS, reason=Reason.OUTPUTS)
+def asks_whether_the_last_tuple_is_its_state(cell, x):
+    state, steps = (x[0], x[1]), []
+    for step in x:
+        steps.append(state := (cell(step, state[0]), state[1].sin()))
+    return state[0] + (steps[-1] is state)
+
+
+@into(MISFITS, reason=Reason.ALIAS)
+def column_that_is_written_before_its_stack(cell, x):
+    h, steps = x[0], []
+    for step in x:
+        steps.append((step.sin(), h := cell(step, h) + 1))
+    _, states = zip(*steps, strict=True)
+    h.mul_(2)
+    return torch.stack(states)
+
+
+@into(MISFITS, reason=Reason.KIND_OF_OUTPUT)
+def nested_tuples(cell, x):
+    h, steps = x[0], []
+    for step in x:
+        steps.append((h := cell(step, h), (h, step)))
+    return torch.stack([h for h, _ in steps])
+
+
 @into(MISFITS, reason=Reason.OUTER_LIST)
 def list_on_the_module(cell, x):
     h = x[0]
