@@ -471,3 +471,46 @@ def tuples_around_the_scan_and_one_by_one(cell, x):
     ends = steps[0], steps.pop(), steps.pop(0)
     steps.reverse()
     return ends, steps[2][1], [torch.stack(column) for column in zip(*steps, strict=True)]
+
+
+def _updates_and_copies(cell, step, state):
+    state["h"] = cell(step, state["h"])
+    state = state.copy()
+    state["c"] = state["c"] / 2 + state["h"]
+    return state
+
+
+@into(FORMS)
+def dict_that_is_updated_and_then_copied(cell, x):
+    state, outputs = {"h": x[0], "c": x[1]}, []
+    for step in x:
+        state = _updates_and_copies(cell, step, state)
+        outputs.append(state["h"].sin())
+    return torch.stack(outputs), state
+
+
+@into(FORMS, lengths=(6, 11))
+def first_dict_that_sees_the_first_update_alone(cell, x):
+    first = state = {"h": x[0], "c": x[1]}
+    for step in x:
+        state = same = _updates_and_copies(cell, step, state)
+    return first, state, same is state
+
+
+@into(FORMS, lengths=(6, 11))
+def dict_before_the_last_that_sees_the_last_update(cell, x):
+    states = [{"h": x[0], "c": x[1]}, {"h": x[1], "c": x[0]}]
+    for step in x:
+        for layer in range(2):
+            earlier = states[layer]
+            states[layer] = _updates_and_copies(cell, step, earlier)
+    return earlier["c"] + earlier["h"], states
+
+
+@into(FORMS)
+def list_that_is_updated_and_then_copied(cell, x):
+    state = [x[0], x[1]]
+    for step in x:
+        state[0] = cell(step, state[0])
+        state = [state[1] * step, state[0]]
+    return state

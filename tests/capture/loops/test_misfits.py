@@ -133,6 +133,70 @@ def test_a_container_on_the_module_is_changed_at_every_step(store, change):
     check(changing, cell, lengths=(5,))
 
 
+def _advance(cell, x, state):
+    for step in x:
+        state["h"] = cell(step, state["h"])
+        state = state.copy()
+    return state
+
+
+def _held_by_the_caller(cell, x):
+    first = {"h": x[0]}
+    return first, _advance(cell, x, first)
+
+
+def _held_by_the_module(cell, x):
+    cell.first = {"h": x[0]}
+    return _advance(cell, x, cell.first)
+
+
+def _held_by_a_view(cell, x):
+    values = (first := {"h": x[0]}).values()
+    first = [first]
+    return _advance(cell, x, first.pop()), list(values)
+
+
+def _from_outside(cell, x):
+    return _advance(cell, x, cell.first)
+
+
+def _written_by_its_first_name(cell, x):
+    first = state = {"h": x[0]}
+    for step in x:
+        first["h"] = first["h"] + step
+        state = {"h": cell(step, state["h"])}
+    return first, state
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _held_by_the_caller,
+        _held_by_the_module,
+        _held_by_a_view,
+        _from_outside,
+        _written_by_its_first_name,
+    ],
+)
+def test_a_write_to_a_first_dict_is_seen_by_all_its_names(function):
+    cell = _model()
+    cell.first = {"h": torch.ones(3, 4, dtype=torch.float64)}
+    assert check(function, cell, lengths=(5,), has_gradients=False).loops == 1
+
+
+def test_an_outer_loop_sees_the_write_of_an_inner_one():
+    def nested(cell, x):
+        state, other = {"h": x[0]}, {"h": x[1]}
+        for _ in x:
+            for step in x:
+                state["h"] = cell(step, state["h"])
+                state = state.copy()
+            state = other = {"h": state["h"] + other["h"]}
+        return state
+
+    check(nested, _model(), lengths=(5,), has_gradients=False)
+
+
 def test_the_last_row_of_a_view_is_still_a_view():
     def clears_it(cell, x):
         h = x[0].clone()
