@@ -20,6 +20,7 @@ from fxcast.torch_internals.fakes import size_hint
 
 _ZERO, _ONE, _FALSE = dynamo.constant(0), dynamo.constant(1), dynamo.constant(False)
 _FEWEST_WIDE_PIECES = 8
+_IN_PLACE_VIEWS = ("squeeze_", "swapaxes_", "swapdims_", "t_", "transpose_", "unsqueeze_")
 _MATH = ("cos", "exp", "log", "sin", "sqrt", "tanh")
 _BINARY_OPS = ("add", "sub", "mul", "div", "lt", "le", "eq", "ne", "gt", "ge")
 
@@ -144,6 +145,13 @@ def _variable(
     call: Call, data: Variable, requires_grad: Variable = _FALSE, volatile: Variable = _FALSE
 ) -> Any:
     return legacy_variable.wrapping(data, requires_grad, volatile)
+
+
+def _reshaping_in_place(call: Call, tensor: Variable, *args: Variable, **kwargs: Variable) -> Any:
+    """Before torch 2.15, Dynamo would go on answering with the shape that the tensor had."""
+    result = call.stock()
+    tensor.synchronize_attributes(dynamo.translator())
+    return result
 
 
 def _int(call: Call, number: Variable) -> Any:
@@ -334,6 +342,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "masked_fill_": _setting("masked_fill_"),
     "new_full": _filling(2),
     "new_tensor": _filling(1),
+    **dict.fromkeys(_IN_PLACE_VIEWS, _reshaping_in_place),
 }
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     range: _range,

@@ -34,6 +34,20 @@ def test_the_result_is_another_tensor_with_the_same_memory_and_no_history():
     assert (found[1].data_ptr(), found[2].data_ptr()) == (found[0].data_ptr(), x.data_ptr())
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("reshape", [lambda x: x.unsqueeze_(0), lambda x: x.t_()])
+def test_the_result_can_be_reshaped_in_place(reshape, dynamic):
+    def reshapes(x):
+        alias = Variable(x * 2)
+        reshape(alias)
+        layout = alias.shape, alias.dim(), alias.ndim, alias.stride(), alias.is_contiguous()
+        return alias * len(alias) * alias.size(1), layout
+
+    x = torch.randn(3, 2)
+    (found, layout), expected = Compiled(reshapes, dynamic=dynamic)(x), reshapes(x)
+    assert torch.equal(found, expected[0]) and layout == expected[1]
+
+
 def test_every_tensor_is_an_instance():
     def repackaged(state):
         if isinstance(state, (str, Variable)):
