@@ -116,6 +116,29 @@ def test_a_state_in_a_buffer_is_carried_and_one_elsewhere_gets_a_warning():
     assert all(error(run(x), model(x)) < 2e-3 for x in (X, X[:1].expand_as(X), X * 0))
 
 
+@pytest.mark.parametrize(
+    ("start", "refusal"),
+    [
+        (None, pytest.warns(FxcastWarning, match="gives state a first value.*call the model once")),
+        (torch.zeros(0), pytest.raises(ValueError, match=r"state, of shape \[0\].*model once")),
+    ],
+)
+def test_a_buffer_that_gets_its_shape_in_the_first_call_needs_that_call(start, refusal):
+    def forward(self, x):
+        is_unset = self.state is None or not self.state.numel()
+        self.state = self.fc(x) + (0 if is_unset else self.state / 2)
+        return self.state.tanh()
+
+    model = Net(forward, fc=nn.Linear(16, 8))
+    model.register_buffer("state", start)
+    with refusal:
+        fxcast.export(model, X)
+    with torch.no_grad():
+        model(X)
+    run = fxcast.export(model, X).module()
+    assert all(error(run(X), model(X)) < 2e-3 for _ in range(3))
+
+
 def test_tied_weights_stay_tied_and_one_that_float32_reads_stays_whole():
     def forward(self, x):
         x = checkpoint(self.second, self.first(x), use_reentrant=False)

@@ -171,8 +171,13 @@ def _by_dynamo(request: Request, recorder: _Recorder, keeps_ones: bool) -> Trace
     with _undone_afterwards(request):
         outputs, structure = _record(recorder, keeps_ones)
         _warn_of_lost_state(recorder, others)
-        now = model.named_buffers(remove_duplicate=False)
-        assigned = {name: x for name, x in now if buffers.get(name, x) is not x}
+        now = dict(model.named_buffers(remove_duplicate=False))
+        assigned = {name: x for name, x in now.items() if buffers.get(name, x) is not x}
+    if unset := [name for name in now if name not in buffers]:
+        warn(
+            f"The model gives {', '.join(unset)} a first value, and so does each call of the "
+            "program. To carry a state from call to call, call the model once before you export it."
+        )
     notes = list(dict.fromkeys(unrolled.notes_on(recorder.module)))
     request.check_required(recorder.fakes, notes)
     return Traced(
