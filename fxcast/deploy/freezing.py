@@ -60,7 +60,7 @@ def freeze(
         for note in notes:
             warn(note)
     _prepare(root, Frozen(chosen, notes))
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), frozen_modules.aliases_following(root):
         _convert(root, keys, chosen.dtype)
     return model
 

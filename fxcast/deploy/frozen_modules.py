@@ -11,12 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fxcast.runtime import frozen
 from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import nn_modules, python_dispatch
 
 Place = tuple[nn.Module, str]
+_ALIAS_DEPTH = 4
+"""Of nested containers, which may hold themselves."""
 _IS_ADAPTED = "fxcast_has_frozen_weights"
 
 
@@ -33,6 +36,33 @@ def replace(where: list[Place], weight: Tensor) -> None:
     parameter = frozen.as_parameter(weight)
     for module, name in where:
         nn_modules.replace_parameter(module, name, parameter)
+
+
+def _rebound(value: Any, places: WeakIdKeyDictionary, depth: int) -> Any:
+    """Lists and dicts are changed in place, since they may have other names."""
+    if isinstance(value, nn.Parameter) and value in places:
+        return getattr(*places[value])
+    if depth and type(value) in (list, dict, tuple):
+        items = value.items() if type(value) is dict else enumerate(value)
+        new = {key: x for key, old in items if (x := _rebound(old, places, depth - 1)) is not old}
+        if new and type(value) is tuple:
+            return tuple(new.get(index, old) for index, old in enumerate(value))
+        for key, item in new.items():
+            value[key] = item
+    return value
+
+
+@contextlib.contextmanager
+def aliases_following(model: nn.Module) -> Iterator[None]:
+    """An attribute that holds a parameter unregistered, as in a list, gets what replaces it."""
+    before = WeakIdKeyDictionary()
+    for place, *_ in places(model).values():
+        before[getattr(*place)] = place
+    try:
+        yield
+    finally:
+        for module in model.modules():
+            _rebound(vars(module), before, _ALIAS_DEPTH)
 
 
 def _frozen_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, FrozenWeight]]:
@@ -104,13 +134,15 @@ def adapt(module: nn.Module) -> None:
 @contextlib.contextmanager
 def thawed(model: nn.Module) -> Iterator[list[Tensor]]:
     """Inside, the weights of a frozen model are these plain float32 ones."""
-    plain = []
-    with contextlib.ExitStack() as undo:
-        for where in places(model).values():
-            if isinstance(weight := getattr(*where[0]), FrozenWeight):
+    weights = ((getattr(*where[0]), where) for where in places(model).values())
+    were_frozen = [(x, where) for x, where in weights if isinstance(x, FrozenWeight)]
+    try:
+        with aliases_following(model), torch.inference_mode(False):
+            for weight, where in were_frozen:
+                replace(where, weight.float_values())
+        yield [getattr(*where[0]) for _, where in were_frozen]
+    finally:
+        with aliases_following(model):
+            for weight, where in were_frozen:
                 for place in where:
-                    undo.callback(nn_modules.replace_parameter, *place, weight)
-                with torch.inference_mode(False):
-                    replace(where, weight.float_values())
-                plain.append(getattr(*where[0]))
-        yield plain
+                    nn_modules.replace_parameter(*place, weight)

@@ -17,7 +17,7 @@ from fxcast import formats
 from fxcast.formats import PLAIN, Flat, Key, Panels
 from fxcast.kernels.cpu import native
 from fxcast.ops import linear
-from fxcast.torch_internals import aten, exporting, python_dispatch
+from fxcast.torch_internals import aten, exporting, python_dispatch, regions
 from fxcast.torch_internals.python_dispatch import Op
 
 NO_TRAINING = (
@@ -32,6 +32,7 @@ NO_TORCHSCRIPT = (
 _ops = torch.ops.aten
 
 
+@regions.with_untraced_methods  # Or Dynamo would compile them where it has skipped their caller.
 class FrozenWeight(python_dispatch.Wrapper):
     """A whole weight, or a view of one."""
 

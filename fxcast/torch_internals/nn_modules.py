@@ -45,6 +45,8 @@ load_own_state = torch.nn.Module._load_from_state_dict
 def replace_parameter(module: torch.nn.Module, name: str, new: torch.Tensor | None) -> None:
     """An `nn.RNNBase` has a second list of its parameters, and weak references to them."""
     setattr(module, name, new)
+    # opacus' `__setattr__` goes on to register the old one again, from another of its places.
+    module._parameters[name] = new  # type: ignore[assignment]
     if isinstance(module, torch.nn.RNNBase):
         module._flat_weight_refs = [
             x if x is None else weakref.ref(x) for x in module._flat_weights

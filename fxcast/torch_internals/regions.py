@@ -18,6 +18,7 @@ from fxcast.torch_internals.backends import is_ours
 from fxcast.torch_internals.patches import Patch
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Instance = TypeVar("Instance")
 
 _eval_frame = torch._C._dynamo.eval_frame
 
@@ -38,6 +39,15 @@ def untraced(function: Function) -> Function:
     """Between graphs, run `function` and all that it calls as plain Python."""
     set_frame_actions(function.__code__, "SKIP", "SKIP")
     return function
+
+
+def with_untraced_methods(cls: type[Instance]) -> type[Instance]:
+    """`untraced` for each function that a class defines, those of its properties too."""
+    for member in vars(cls).values():
+        parts = (getattr(member, name, member) for name in ("__func__", "fget", "fset"))
+        for function in filter(inspect.isfunction, parts):
+            untraced(function)
+    return cls
 
 
 def at_trace_time(function: Function) -> Function:
