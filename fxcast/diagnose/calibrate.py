@@ -40,7 +40,7 @@ def calibrate(
     The model, the batches and the random generators are left as they were.
 
     Args:
-        model: a module or a function, as it will be given to `torch.compile`.
+        model: a module or a function, as it will be given to `torch.compile`, or already enabled.
         batches: a few inputs, from any finite iterable. A batch is a tensor, a tuple of positional
             arguments or a dict of keywords.
         policy: where to start. By default, that of a compiled or enabled model, or `Policy()`.
@@ -62,6 +62,7 @@ def calibrate(
     with tracing(model) as tracer, tqdm(desc="calibrating", unit=" runs") as progress:
         calibration = _Calibration(Subject(tracer), calls, start, progress)
         calibration.fit_range(headroom)
+        tracer.warn_of_unchecked()
         calibration.reach(tolerance)
     return calibration.policy
 

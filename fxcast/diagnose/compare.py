@@ -50,6 +50,7 @@ def compare(
             if attempt.failure or list(wide) == list(narrow):
                 break
         probes.warn_of_unmatched(tracer.model)
+        tracer.warn_of_unchecked()
         failure, in_float32 = attempt.failure, float32.failure(tracer.model, call, expected, wide)
         checked = problem = None
         if gradients and not failure:

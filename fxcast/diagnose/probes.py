@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from fxcast.analysis import nodes, operands
@@ -23,6 +23,8 @@ from fxcast.policy import Policy, lists
 from fxcast.reporting import Row, coverage
 from fxcast.reporting.records import unmatched_in_all
 from fxcast.torch_internals import dispatcher, fx_graphs
+
+_ALLOCATIONS = ("empty", "empty_like", "empty_permuted", "empty_strided")
 
 
 @dataclasses.dataclass(eq=False)
@@ -130,6 +132,7 @@ class Probes:
     def _instrument(self, graph: Traced, inputs: Sequence[Any]) -> tuple[GraphModule, GraphModule]:
         wide, narrow = (graph.rewrite(inputs, self._policy, half) for half in (False, True))
         twins, ops = dict(_nodes(narrow)), dict[Node, Op]()
+        allocations = [x for _, x in (*_nodes(wide), *twins.items()) if _is_uninitialized(x)]
 
         def probe(index: int, result: Any, rounded: list[Any]) -> None:
             self._read(index, result, rounded)
@@ -151,10 +154,21 @@ class Probes:
                     with result.graph.inserting_before(_next_call(result)):
                         result.graph.call_function(probe, (len(self._ops), result, extra))
             self._ops.append(ops[node])
+        for node in allocations:  # Or the two runs would differ by what the memory held before.
+            with node.graph.inserting_after(node):
+                node.graph.call_function(_clear, (node,))
         for module in (*wide.modules(), *narrow.modules()):
             if isinstance(module, GraphModule):
                 module.recompile()
         return wide, round_activations(narrow) if self.is_strict else narrow
+
+
+def _is_uninitialized(node: Node) -> bool:
+    return nodes.op_name(node).removeprefix("new_") in _ALLOCATIONS
+
+
+def _clear(tensor: Tensor) -> None:
+    tensor.detach().zero_()
 
 
 def _is_measured(node: Node) -> bool:

@@ -15,6 +15,7 @@ from fxcast import pipeline
 from fxcast.analysis import frozen_models
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.facts import Target
+from fxcast.analysis.methods import is_product_layer
 from fxcast.analysis.scopes import Scopes
 from fxcast.diagnose.closures import parts_of
 from fxcast.diagnose.snapshot import Snapshot
@@ -149,6 +150,8 @@ class Tracer:
         self.snapshot.add(model, depth=1)
         self._graphs: list[Traced] = []
         self._products: dict[object, Traced] = {}
+        self._read: set[int] = set()
+        """The `id` of each parameter that a graph takes."""
         self._current = threading.local()
         self.give_ups: list[GiveUp] = []
 
@@ -165,6 +168,7 @@ class Tracer:
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
         traced = Traced(gm, scopes_of_frame(), current.region())
         self._graphs.append(traced)
+        self._read.update(id(x) for x in examples if isinstance(x, nn.Parameter))
         for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):
             source = fx_graphs.dynamo_source(node)
             if isinstance(example, nn.Parameter) or source.startswith("G[") or "_buffers" in source:
@@ -178,6 +182,18 @@ class Tracer:
 
     def gave_up(self, give_up: GiveUp) -> None:
         self.give_ups.append(give_up._replace(is_covered=current.running is not None))
+
+    def warn_of_unchecked(self) -> None:
+        """`torch.compile` leaves such code in float32 too, but `enable` does not."""
+        modules = (part for part in parts_of(self.model) if isinstance(part, nn.Module))
+        layers = filter(is_product_layer, modules)
+        skipped = next((x for x in self.give_ups if not x.is_covered), None)
+        if skipped and any(self._read.isdisjoint(map(id, x.parameters())) for x in layers):
+            warn(
+                f"Dynamo gave up on {skipped.function} ({skipped.source}), and layers that reached "
+                "no graph are not checked. If you will use fxcast.enable, which runs them in half, "
+                "call it first."
+            )
 
     def _run_product(self, product: Product, operands: Sequence[Any]) -> Any:
         key = product.place, product.call, tuple(getattr(x, "shape", None) for x in operands)

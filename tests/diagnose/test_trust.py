@@ -2,12 +2,14 @@
 
 import functools
 import math
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 import fxcast
+from fxcast.errors import FxcastWarning
 from tests.programs import compiled, dtypes, inductor, net, rows, traced
 
 
@@ -91,6 +93,7 @@ def test_an_attribute_is_not_taken_for_the_global_of_its_name(monkeypatch):
     assert fxcast.compare(lambda x: [fc(x) for _ in "a"], rows()).dtype == torch.bfloat16  # noqa: F821
 
 
+@pytest.mark.filterwarnings("error::fxcast.errors.FxcastWarning")
 def test_sizes_that_grow_are_no_divergence():
     model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 20))
 
@@ -235,3 +238,34 @@ def test_control_characters_in_a_name_are_shown_and_not_sent(capsys):
     )
     for text in texts:
         assert r"\x1b[2J" in text and text.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("diagnose", [fxcast.compare, lambda f, x: fxcast.calibrate(f, [x])])
+def test_layers_that_only_enable_would_run_in_half_are_said_to_be_unchecked(diagnose):
+    def skipped(self, x):
+        for layer in (self.fc, self.fc):
+            if (x := layer(x)).isnan().any():
+                break
+        return x
+
+    model = net(lambda self, x: self.block(self.fc(x)), block=net(skipped))
+    with pytest.warns(FxcastWarning, match="gave up on .*skipped.* not checked.*enable"):
+        diagnose(model, rows())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FxcastWarning)
+        diagnose(fxcast.enable(model), rows())
+
+
+@pytest.mark.parametrize("allocate", [torch.empty_like, lambda x: x.new_empty(x.shape)])
+def test_memory_that_is_not_written_yet_is_no_problem(allocate):
+    def forward(self, x):
+        hidden = self.fc(x)
+        output = allocate(hidden)
+        output[:2] = hidden[:2].tanh()
+        torch._dynamo.graph_break()
+        output[2:] = hidden[2:].relu()
+        return output
+
+    comparison = fxcast.compare(net(forward), rows(64))
+    allocation = next(row for row in comparison.rows if "empty" in row.op)
+    assert comparison.first_problem is None and allocation.peak == allocation.error == 0
