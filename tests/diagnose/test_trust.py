@@ -95,7 +95,7 @@ def test_an_attribute_is_not_taken_for_the_global_of_its_name(monkeypatch):
 
 @pytest.mark.filterwarnings("error::fxcast.errors.FxcastWarning")
 def test_sizes_that_grow_are_no_divergence():
-    model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 20))
+    model = net(lambda self, ids: self.fc(self.words(ids)), words=nn.Embedding(20, 16))
 
     def generate(ids):
         for _ in range(4):
@@ -106,6 +106,7 @@ def test_sizes_that_grow_are_no_divergence():
 
     result = fxcast.compare(generate, torch.arange(5))
     assert result.error == 0 and result.first_problem is None
+    assert {row.dtype for row in result.rows if row.op == "linear"} == {"float16"}
 
 
 def test_a_failure_of_float32_does_not_hide_an_overflow():
