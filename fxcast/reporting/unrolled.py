@@ -33,10 +33,6 @@ class Reason(enum.Enum):
         "each step changes Python state other than tensors, local counters and lists of outputs",
         "Keep that state in a tensor, or change it outside the loop",
     )
-    SHARED_STATE = (
-        "each step writes to a dict or list that has another name too, and then replaces it",
-        "Copy it before writing to it",
-    )
     ITERATOR = (
         "its steps can reach an iterator or a generator",
         "Take the items before the loop, and stack them",

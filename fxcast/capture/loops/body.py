@@ -132,9 +132,6 @@ class Body:
     def stand_in(self, variable: Variable) -> Variable:
         return self._stand_ins.setdefault(dynamo.identity(variable), variable)
 
-    def has_stand_in(self, variable: Variable) -> bool:
-        return dynamo.identity(variable) in self._stand_ins
-
     def row(
         self,
         key: Hashable,

@@ -18,7 +18,6 @@ from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, fake, sy
 from fxcast.capture.loops.items import StackedItems
 from fxcast.capture.loops.lists import Block, Earlier, Outputs, Part
 from fxcast.capture.loops.numbers import Affine, Running
-from fxcast.capture.loops.replaced import Replaced
 from fxcast.capture.loops.results import Results
 from fxcast.capture.loops.snapshot import Changes, Growth, Slot, Snapshot
 from fxcast.ops.scan.layouts import order_of
@@ -74,13 +73,7 @@ class Carried:
         """For each `outputs = outputs + [h]`, by what stands for the list."""
         self._copied: set[Variable] = set()
         """Those lists and the first ones, which no step may change."""
-        self._branches: dict[Variable, tuple[trees.Branch, list[Variable]]] = {}
-        """By stand-in, the first container and the stand-in's items, before the step writes."""
-        self._replaced = Replaced(body)
-        # Containers come first, since a place in one that is replaced needs nothing of its own.
-        for slot, example in sorted(known.slots.items(), key=lambda x: not _is_container(x[1])):
-            if not start.has(slot) or self._replaced.holds(slot):
-                continue
+        for slot, example in known.slots.items():
             before = start.value_of(slot)
             if slot.owner is not None and (before is None or dynamo.is_tensor(slot.owner)):
                 raise body.misfit(Reason.SIDE_EFFECT, Remedy.FIRST_APART)
@@ -110,11 +103,7 @@ class Carried:
             other := trees.branch_of(example)
         ):
             children = list(map(self._enter, branch.children, other.children))  # type: ignore[union-attr]
-            entered = body.stand_in(branch.holding(children))
-            self._branches[entered] = branch, children
-            if branch.kind in (list, dict):
-                self._replaced.firsts[entered] = before.unwrap()
-            return entered
+            return body.stand_in(branch.holding(children))
         if (growth := _growth_of_copy(before, example)) and _is_stackable(growth):
             entered = Outputs(body.site, [])
             self._rebound[entered] = self._hold(entered, lists.parts_of(before), growth)  # type: ignore[arg-type]
@@ -181,10 +170,12 @@ class Carried:
     def leave(self, changes: Changes, is_kept: Callable[[Slot], bool]) -> None:
         """Check the traced step against its replacements, and choose what it returns."""
         start, finals = self._start, {}
-        left_out = set(filter(self._replaced.holds, changes.slots))
-        changed = {slot: after for slot, after in changes.slots.items() if slot not in left_out}
-        for slot in changed:
-            if not start.has(slot):
+        for slot in changes.slots:
+            if (
+                slot.owner is not None
+                and not slot.is_attribute
+                and slot.owner not in start.variables
+            ):
                 raise self._body.misfit(Reason.SIDE_EFFECT)
             is_bound = slot.owner is not None or start.value_of(slot) is not None
             if slot not in self._entered and is_bound and self._is_read(slot):
@@ -200,14 +191,13 @@ class Carried:
         for slot, entered in self._entered.items():
             after = changes.slots.get(slot, entered)
             finals[slot] = self._carry(start.value_of(slot), entered, after, is_kept(slot))
-        self._replaced.check_writes(left_out)
         self._blocks = {
             x: self._collect(self._lists[x], growth) for x, growth in changes.lists.items()
         }
-        for slot, after in changed.items():
+        for slot, after in changes.slots.items():
             if slot not in finals and after is not None and is_kept(slot):
                 finals[slot] = self._last_value(after)
-        slots = {**self._entered, **changed}
+        slots = {**self._entered, **changes.slots}
         self._finals = {slot: finals.get(slot) if is_kept(slot) else None for slot in slots}
 
     def finish(self) -> None:
@@ -250,16 +240,15 @@ class Carried:
             return lambda: _Lost(body, Reason.FLOAT)
         if dynamo.is_tensor(entered):
             return self._carry_tensor(entered, after, is_kept)
-        (branch, children), other = self._branches[entered], trees.branch_of(after)
-        if not other or not branch.is_like(other):
+        branch, other = trees.branch_of(entered), trees.branch_of(after)
+        if not branch or not other or not branch.is_like(other):
             raise body.misfit(Reason.STATE, Remedy.FIRST_APART)
-        if branch.kind in (list, dict):
-            if after.unwrap() in self.entry.variables:
-                raise body.misfit(Reason.SIDE_EFFECT)
-            self._replaced.nexts[entered] = after.unwrap()
+        if branch.kind in (list, dict) and after.unwrap() in self.entry.variables:
+            raise body.misfit(Reason.SIDE_EFFECT)
+        befores = trees.branch_of(before).children  # type: ignore[union-attr]
         carry = functools.partial(self._carry, is_kept=is_kept)
         return self._rebuilt(
-            after, other, list(map(carry, branch.children, children, other.children))
+            after, other, list(map(carry, befores, branch.children, other.children))
         )
 
     def _carry_tensor(self, entered: Variable, after: Variable, is_kept: bool) -> Final:
@@ -358,10 +347,6 @@ def _is_stackable(growth: Growth) -> bool:
     return lists.are_alike(added) or bool(lists.columns_of(added))
 
 
-def _is_container(variable: Variable | None) -> bool:
-    return variable is not None and not symbolic(variable) and "items" in vars(variable.unwrap())
-
-
 def _is_list(variable: Variable) -> bool:
     return type(variable.unwrap()) in (Outputs, variables.ListVariable)
 
@@ -376,5 +361,12 @@ def _growth_of_copy(before: Variable, after: Variable) -> Growth | None:
 
 
 def _is_being_iterated(variable: Variable) -> bool:
-    """An iterator would not see a list turn into `Outputs`."""
-    return variable.is_iterated if symbolic(variable) else snapshot.is_being_iterated(variable)
+    """Dynamo's iterators share a list's items, and would not see it turn into `Outputs`."""
+    if symbolic(variable):
+        return variable.is_iterated
+    frames, tx = [], dynamo.translator()
+    while tx is not None:
+        frames += [tx.stack, tx.symbolic_locals]
+        tx = tx.parent
+    others = (x for x in snapshot.reachable(frames) if x is not variable)
+    return any(vars(other).get("items") is variable.items for other in others)

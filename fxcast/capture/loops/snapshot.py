@@ -114,29 +114,6 @@ def reachable(roots: Any) -> Iterator[Variable]:
         variables.VariableTracker.visit(found.append, attributes.get(variable), seen)
 
 
-def _in_frames() -> list[Any]:
-    frames, tx = [], dynamo.translator()
-    while tx is not None:
-        frames += [tx.stack, tx.symbolic_locals]
-        tx = tx.parent
-    return frames
-
-
-def is_being_iterated(container: Variable) -> bool:
-    """Dynamo's iterators share a list's items, and do not hold the list."""
-    others = (x for x in reachable(_in_frames()) if x is not container)
-    return any(vars(other).get("items") is container.items for other in others)
-
-
-def may_be_reached(container: Variable) -> bool:
-    """By any code that is still to run. What a generator holds cannot be seen."""
-    roots = [_in_frames(), list(_modified()), dynamo.output().side_effects.tensor_hooks]
-    return any(
-        vars(x).get("items") is container.items or _is_a(x, LocalGeneratorObjectVariable)
-        for x in reachable(roots)
-    )
-
-
 class Snapshot:
     def __init__(self, site: Site) -> None:
         tx, stored = dynamo.translator(), dynamo.output().side_effects.store_attr_mutations
@@ -163,10 +140,6 @@ class Snapshot:
         if slot.is_attribute:
             return self._attributes.get(slot.owner, {}).get(slot.key)
         return self._containers[slot.owner][2][slot.key]
-
-    def has(self, slot: Slot) -> bool:
-        """False for a place in a container that has been made since."""
-        return slot.owner is None or slot.is_attribute or slot.owner in self.variables
 
     def parts_of(self, variable: Variable) -> tuple[Part, ...]:
         return tuple(self._containers[variable][2])

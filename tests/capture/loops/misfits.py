@@ -51,24 +51,6 @@ def pythons_random_numbers(cell, x):
     return h
 
 
-@into(MISFITS, reason=Reason.SHARED_STATE)
-def writes_a_dict_that_it_reads_by_another_name(cell, x):
-    state = same = {"h": x[0]}
-    for step in x:
-        state["h"] = cell(step, state["h"])
-        state = same = {"h": state["h"] + same["h"]}
-    return state
-
-
-@into(MISFITS, reason=Reason.SHARED_STATE)
-def dicts_that_become_one(cell, x):
-    state, other = {"h": x[0]}, {"h": x[1]}
-    for step in x:
-        state["h"] = cell(step, state["h"])
-        state = other = {"h": state["h"] + other["h"]}
-    return state
-
-
 @into(MISFITS, reason=Reason.ITERATOR)
 def next_of_a_generator(cell, x):
     h, scales = x[0], (0.5 * i for i in (1, 2, 3, 4, 5, 6))

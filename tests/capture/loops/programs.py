@@ -26,7 +26,7 @@ outputs = {outputs}
 same, others = outputs, []
 out, n, rate, gain = {out}, 0, 1.0, 0.5
 pair, table = [x[0].cos(), x[1]], {{"a": x[0], "n": 0}}
-same_pair, records = pair, []
+same_pair = pair
 cell.state = x[0].sin()
 numbers, rows = iter(range(100)), iter(x)
 def bump(value):
@@ -104,9 +104,6 @@ USUAL = [
     "others.append(s / (h.square() + 1))",
     "c = (h.square() + 1).sqrt()",
     "total += (h.cos() + 2).log().mean()",
-    "records.append((h, s.sin()))",
-    "table['a'] = table['a'].sin() + h\ntable = table.copy()",
-    "pair[1] = pair[1] / 2 + s\npair = list(pair)",
 ]
 AWKWARD = [
     "h += s",
@@ -133,8 +130,6 @@ AWKWARD = [
     "h = h + first_total",
     "h = h + same_pair[0]",
     "pair.reverse()",
-    "same_pair = pair",
-    "records.insert(0, (s, h))",
     "h = h * len(outputs)",
     "outputs.append(h)\nh = h + outputs[0]",
     "outputs = [h]",
@@ -193,8 +188,6 @@ AFTERWARDS = [
     "torch._dynamo.graph_break()\nh.add_(1)",
     "torch._dynamo.graph_break()\nfor o in outputs + others:\n    o.add_(1)",
     "outputs = [h, *outputs]",
-    "if records:\n    records[-1][0].add_(1)",
-    "for a, b in records:\n    h = h / 2 + a * b",
     "if len(outputs) > 2:\n    h = h + outputs.pop()\n    del outputs[0]",
     "outputs, others = outputs[1:], others[:-1]",
     "if len(others) > 2:\n    h, others = h + others[1] * others[-2], []",
@@ -218,8 +211,6 @@ def source_of(seed):
     returned = ["h", *choose.sample(RETURNED, 6), "out"]
     if "others.append(t)" not in used:
         returned.append("torch.stack(others) if others else None")
-    if "records" in used:
-        returned.append("[torch.stack(column) for column in zip(*records)]")
     prelude = PRELUDE.format(**{name: choose.choice(x) for name, x in FIRSTS.items()})
     lines = [prelude, choose.choice(HEADERS), textwrap.indent("\n".join(body), "    "), *afterwards]
     lines.append(f"return {', '.join(returned)}")
