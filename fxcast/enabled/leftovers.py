@@ -128,7 +128,7 @@ def call_in(running: Running, function: Function, args: Any, kwargs: dict[str, A
 def _leave(outer: Running | None, was_in_graph: bool, was_active: bool) -> None:
     """Right however much of a call was set up, or has been undone."""
     current.running, current.is_in_graph = outer, was_in_graph
-    if not was_active and modes.is_innermost(_MODE):
+    if not was_active and modes.is_active(_MODE):
         modes.pop()
     if outer is None:
         autocast_queries.ANSWERS.release()
@@ -139,9 +139,21 @@ def resumed_in(running: Running, generator: Generator[Any, Any, Any]) -> Generat
     """A generator's body runs after its method has returned, and its consumer in between."""
     resume: Function = generator.send
     given: Any = None
+    entered: list[TorchFunctionMode] = []
+
+    def resume_in_own_modes() -> Any:
+        outer = modes.depth()
+        while entered:
+            modes.push(entered.pop())
+        try:
+            return resume(given)
+        finally:
+            while modes.depth() > outer and not modes.is_innermost(_MODE):
+                entered.append(modes.pop())
+
     while True:
         try:
-            item = call_in(running, resume, (given,), {})
+            item = call_in(running, resume_in_own_modes, (), {})
         except StopIteration as end:
             return end.value
         try:

@@ -11,18 +11,19 @@ from fxcast.torch_internals import patches
 
 push = torch._C._push_on_torch_function_stack
 pop = torch._C._pop_torch_function_stack
+depth = torch._C._len_torch_function_stack
 without_dispatch_modes = _disable_current_modes
 
-_depth = torch._C._len_torch_function_stack
 _at = torch._C._get_function_stack_at
 
 
 def is_active(mode: TorchFunctionMode) -> bool:
-    return _depth() > 0 and any(_at(index) is mode for index in range(_depth()))
+    count = depth()
+    return count > 0 and (_at(count - 1) is mode or any(_at(i) is mode for i in range(count)))
 
 
 def is_innermost(mode: TorchFunctionMode) -> bool:
-    return _depth() > 0 and _at(_depth() - 1) is mode
+    return depth() > 0 and _at(depth() - 1) is mode
 
 
 def autocast_depth() -> int:
@@ -30,8 +31,8 @@ def autocast_depth() -> int:
     try:
         torch.autocast_increment_nesting()
     finally:  # Even on Ctrl-C, or autocast would never again drop its copies of weights.
-        depth = torch.autocast_decrement_nesting()
-    return depth
+        outer = torch.autocast_decrement_nesting()
+    return outer
 
 
 def hiding_from_dynamo(mode: TorchFunctionMode) -> patches.Patch:

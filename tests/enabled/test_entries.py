@@ -217,6 +217,20 @@ def test_other_threads_and_later_code_are_untouched_after_an_exception():
     assert not torch._C._len_torch_function_stack()
 
 
+def test_a_generator_keeps_the_mode_in_which_it_yields_to_itself():
+    class Streaming(Coder):
+        def devices(self):
+            with torch.device("meta"):
+                for _ in range(2):
+                    yield torch.zeros(1).device.type
+            yield torch.zeros(1).device.type
+
+    stream = enabled(Streaming()).devices()
+    found = [(device, torch._C._len_torch_function_stack()) for device in stream]
+    assert found == [("meta", 0), ("meta", 0), ("cpu", 0)]
+    assert not torch._C._len_torch_function_stack()
+
+
 def test_the_consumer_of_a_generator_is_untouched():
     model, x = Coder(), rows()
     expected, stream = x @ model.codes, enabled(model).stream(x)

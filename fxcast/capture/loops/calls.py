@@ -114,7 +114,8 @@ def subscript(sequence: Variable, key: Variable) -> Any:
     if _is_iterator(sequence) or symbolic(key, indexing.Window):
         return None
     if not symbolic(key) and isinstance(key, variables.SliceVariable):
-        call = Call([sequence], lambda: dynamo.call(operator.getitem, sequence, key))
+        # In torch 2.15 `getitem` is Python, and would bring a lazy sequence back here.
+        call = Call([sequence], lambda: dynamo.call(operator.getitem, sequence.realize(), key))
         return call.defer(sequence.kind, sequences.items_of(sequence).sliced(*key.items))  # type: ignore[union-attr]
     if (index := key if symbolic(key, numbers.Affine) else dynamo.size_in(key)) is None:
         return None

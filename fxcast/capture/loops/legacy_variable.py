@@ -25,4 +25,6 @@ def is_instance(instance: Variable, classes: Variable) -> bool:
         return False
     if type(classes := classes.realize()) is variables.TupleVariable:
         return any(is_instance(instance, cls) for cls in classes.items)
-    return vars(classes).get("value") is CLASS and dynamo.is_tensor(instance)
+    if vars(classes).get("value") is not CLASS or not dynamo.is_tensor(instance):
+        return False
+    return not isinstance(instance.realize(), variables.NumpyNdarrayVariable)

@@ -120,6 +120,15 @@ def column_that_is_written_before_its_stack(cell, x):
     return torch.stack(states)
 
 
+@into(MISFITS, reason=Reason.OUTPUTS)
+def columns_of_a_slice(cell, x):
+    h, steps = x[0], []
+    for step in x:
+        steps.append((h := cell(step, h), step))
+    states, _ = zip(*steps[1:], strict=True)
+    return torch.stack(states)
+
+
 @into(MISFITS, reason=Reason.KIND_OF_OUTPUT)
 def nested_tuples(cell, x):
     h, steps = x[0], []

@@ -63,6 +63,15 @@ def test_every_tensor_is_an_instance():
     assert check(truncates, Cell()).loops == 1
 
 
+def test_an_array_is_no_instance():
+    def scaled(x, factor):
+        factor = factor if isinstance(factor, Variable) else Variable(torch.from_numpy(factor))
+        return x * factor.float()
+
+    x = torch.randn(3)
+    assert torch.equal(Compiled(scaled)(x, x.numpy()), x * x)
+
+
 def test_a_leaf_that_is_asked_for_gets_its_gradient():
     def wraps(x):
         leaf = Variable(x * 2, requires_grad=True)
