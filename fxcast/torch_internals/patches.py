@@ -150,18 +150,23 @@ class Swap:
 
     def __init__(self, module: ModuleType, values: dict[str, Any]) -> None:
         self._attributes, self._values, self._threads = vars(module), values, set[int]()
-        self._replaced: dict[str, Any] = {}
+        self._replaced, self._is_swapped = self._present(), False
+
+    def _present(self) -> dict[str, Any]:
+        return {name: self._attributes[name] for name in self._values}
 
     def hold(self) -> None:
         with _lock:
             self._threads.add(threading.get_ident())
-            if not self._replaced:
-                self._replaced = {name: self._attributes[name] for name in self._values}
-                self._attributes.update(self._values)
+            if not self._is_swapped:
+                if not self._replaced.items() <= self._attributes.items():  # Quicker than a copy.
+                    self._replaced = self._present()
+                self._is_swapped = True
+                self._attributes |= self._values
 
     def release(self) -> None:
         with _lock:
             self._threads.discard(threading.get_ident())
-            if not self._threads:
-                self._attributes.update(self._replaced)
-                self._replaced = {}
+            if self._is_swapped and not self._threads:
+                self._attributes |= self._replaced
+                self._is_swapped = False

@@ -159,3 +159,18 @@ def test_inductors_lowerings_come_back(withdrawn):
     with patch.held():
         assert lowerings[op] is not stock
     assert lowerings[op] is stock
+
+
+def test_a_swap_puts_back_what_it_found_when_its_last_thread_lets_go():
+    module = types.SimpleNamespace(value="stock")
+    swap = patches.Swap(module, {"value": "ours"})
+    module.value = "another library's"
+    swap.hold()
+    (other := threading.Thread(target=lambda: (swap.hold(), swap.release()))).start()
+    other.join()
+    assert module.value == "ours"
+    swap.release()
+    assert module.value == "another library's"
+    module.value = "later"
+    swap.release()
+    assert module.value == "later"
