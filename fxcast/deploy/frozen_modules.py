@@ -6,6 +6,7 @@ name them, so none may move or be renamed.
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,8 +19,6 @@ from fxcast.runtime.frozen import FrozenWeight
 from fxcast.torch_internals import nn_modules, python_dispatch
 
 Place = tuple[nn.Module, str]
-_ALIAS_DEPTH = 4
-"""Of nested containers, which may hold themselves."""
 _IS_ADAPTED = "fxcast_has_frozen_weights"
 
 
@@ -38,17 +37,19 @@ def replace(where: list[Place], weight: Tensor) -> None:
         nn_modules.replace_parameter(module, name, parameter)
 
 
-def _rebound(value: Any, places: WeakIdKeyDictionary, depth: int) -> Any:
+def _rebound(value: Any, places: WeakIdKeyDictionary, seen: set[int]) -> Any:
     """Lists and dicts are changed in place, since they may have other names."""
     if isinstance(value, nn.Parameter) and value in places:
         return getattr(*places[value])
-    if depth and type(value) in (list, dict, tuple):
-        items = value.items() if type(value) is dict else enumerate(value)
-        new = {key: x for key, old in items if (x := _rebound(old, places, depth - 1)) is not old}
-        if new and type(value) is tuple:
-            return tuple(new.get(index, old) for index, old in enumerate(value))
-        for key, item in new.items():
-            value[key] = item
+    if isinstance(value, list | dict) and id(value) not in seen:
+        seen.add(id(value))
+        for key, old in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (new := _rebound(old, places, seen)) is not old:
+                value[key] = new
+    elif type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
+        items = [_rebound(old, places, seen) for old in value]
+        if any(map(operator.is_not, items, value)):
+            return getattr(value, "_make", tuple)(items)
     return value
 
 
@@ -61,8 +62,7 @@ def aliases_following(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module in model.modules():
-            _rebound(vars(module), before, _ALIAS_DEPTH)
+        _rebound([vars(module) for module in model.modules()], before, set())
 
 
 def _frozen_weights(module: nn.Module, prefix: str) -> Iterator[tuple[str, FrozenWeight]]:

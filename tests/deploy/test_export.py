@@ -139,6 +139,17 @@ def test_a_buffer_that_gets_its_shape_in_the_first_call_needs_that_call(start, r
     assert all(error(run(X), model(X)) < 2e-3 for _ in range(3))
 
 
+def test_a_buffer_of_one_value_may_be_replaced_by_a_scalar():
+    def forward(self, x):
+        self.peak = (output := self.fc(x) + self.peak).max()
+        return output
+
+    model = Net(forward, fc=nn.Linear(16, 8))
+    model.register_buffer("peak", torch.zeros(1))
+    run = fxcast.export(model, X).module()
+    assert all(error(run(X), model(X)) < 2e-3 for _ in range(3))
+
+
 def test_tied_weights_stay_tied_and_one_that_float32_reads_stays_whole():
     def forward(self, x):
         x = checkpoint(self.second, self.first(x), use_reentrant=False)

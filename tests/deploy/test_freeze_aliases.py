@@ -1,5 +1,7 @@
 """Every way by which a model reaches a weight leads to the frozen one."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,8 @@ import fxcast
 from fxcast.torch_internals import regions
 from tests.deploy.frozen import frozen_names, quick_collections  # noqa: F401
 from tests.programs import error, net, rows
+
+Held = collections.namedtuple("Held", "weight")
 
 
 def listing():
@@ -21,6 +25,12 @@ def nesting():
     model = net(lambda self, x: F.linear(x, self.held["layers"][0][1]))
     model.held = {"layers": [("fc", model.fc.weight)]}
     model.held["itself"] = model.held
+    return model
+
+
+def subclassing():
+    model = net(lambda self, x: F.linear(x, self.held["fc"].weight))
+    model.held = collections.OrderedDict(fc=Held(model.fc.weight))
     return model
 
 
@@ -39,7 +49,7 @@ class Renaming(nn.Module):
         return self.fc(x)
 
 
-@pytest.mark.parametrize("make", [listing, nesting, Renaming])
+@pytest.mark.parametrize("make", [listing, nesting, subclassing, Renaming])
 def test_a_state_dict_reaches_the_weight_that_is_read(make):
     x, other = rows(), make()
     model = fxcast.freeze(make(), (x,))

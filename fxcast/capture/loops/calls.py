@@ -150,9 +150,9 @@ def _variable(
 
 def _reshaping_in_place(call: Call, tensor: Variable, *args: Variable, **kwargs: Variable) -> Any:
     """Before torch 2.15, Dynamo would go on answering with the shape that the tensor had."""
-    result = call.stock()
+    call.stock()
     tensor.synchronize_attributes(dynamo.translator())
-    return result
+    return tensor
 
 
 def _int(call: Call, number: Variable) -> Any:

@@ -43,7 +43,8 @@ def _fill(shell: nn.Module, model: nn.Module, dtypes: Mapping[Tensor, torch.dtyp
 
 
 def _assign(name: str, buffer: Tensor, new: Tensor) -> None:
-    if (shape := list(map(fakes.size_hint, new.shape))) != list(buffer.shape):
+    shape = list(map(fakes.size_hint, new.shape))
+    if [1] * (buffer.dim() - new.dim()) + shape != list(buffer.shape):
         raise ValueError(
             f"the model replaces the buffer {name}, of shape {list(buffer.shape)}, by a value of "
             f"shape {shape}, but a program's buffer keeps its shape. Call the model once before "

@@ -35,7 +35,7 @@ def test_the_result_is_another_tensor_with_the_same_memory_and_no_history():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("reshape", [lambda x: x.unsqueeze_(0), lambda x: x.t_()])
+@pytest.mark.parametrize("reshape", [lambda x: x.unsqueeze_(0).unsqueeze_(2), lambda x: x.t_()])
 def test_the_result_can_be_reshaped_in_place(reshape, dynamic):
     def reshapes(x):
         alias = Variable(x * 2)
