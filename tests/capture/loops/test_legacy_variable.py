@@ -64,12 +64,14 @@ def test_every_tensor_is_an_instance():
 
 
 def test_an_array_is_no_instance():
+    """That question is left to Dynamo, which in torch 2.15 breaks the graph to ask it."""
+
     def scaled(x, factor):
         factor = factor if isinstance(factor, Variable) else Variable(torch.from_numpy(factor))
         return x * factor.float()
 
     x = torch.randn(3)
-    assert torch.equal(Compiled(scaled)(x, x.numpy()), x * x)
+    assert torch.equal(Compiled(scaled, fullgraph=False)(x, x.numpy()), x * x)
 
 
 def test_a_leaf_that_is_asked_for_gets_its_gradient():
