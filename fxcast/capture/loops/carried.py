@@ -73,6 +73,8 @@ class Carried:
         """For each `outputs = outputs + [h]`, by what stands for the list."""
         self._copied: set[Variable] = set()
         """Those lists and the first ones, which no step may change."""
+        self._watched: list[Variable] = []
+        """Each stands for a list or dict, whose other names would miss a write to it."""
         for slot, example in known.slots.items():
             before = start.value_of(slot)
             if slot.owner is not None and (before is None or dynamo.is_tensor(slot.owner)):
@@ -103,7 +105,11 @@ class Carried:
             other := trees.branch_of(example)
         ):
             children = list(map(self._enter, branch.children, other.children))  # type: ignore[union-attr]
-            return body.stand_in(branch.holding(children))
+            entered = branch.holding(children)
+            if branch.is_mutable:
+                trees.watch(entered)
+                self._watched.append(entered)
+            return body.stand_in(entered)
         if (growth := _growth_of_copy(before, example)) and _is_stackable(growth):
             entered = Outputs(body.site, [])
             self._rebound[entered] = self._hold(entered, lists.parts_of(before), growth)  # type: ignore[arg-type]
@@ -170,13 +176,9 @@ class Carried:
     def leave(self, changes: Changes, is_kept: Callable[[Slot], bool]) -> None:
         """Check the traced step against its replacements, and choose what it returns."""
         start, finals = self._start, {}
+        if any(map(trees.was_written, self._watched)):
+            raise self._body.misfit(Reason.SIDE_EFFECT)
         for slot in changes.slots:
-            if (
-                slot.owner is not None
-                and not slot.is_attribute
-                and slot.owner not in start.variables
-            ):
-                raise self._body.misfit(Reason.SIDE_EFFECT)
             is_bound = slot.owner is not None or start.value_of(slot) is not None
             if slot not in self._entered and is_bound and self._is_read(slot):
                 raise Unsettled
@@ -243,7 +245,7 @@ class Carried:
         branch, other = trees.branch_of(entered), trees.branch_of(after)
         if not branch or not other or not branch.is_like(other):
             raise body.misfit(Reason.STATE, Remedy.FIRST_APART)
-        if branch.kind in (list, dict) and after.unwrap() in self.entry.variables:
+        if branch.is_mutable and after.unwrap() in self.entry.variables:
             raise body.misfit(Reason.SIDE_EFFECT)
         befores = trees.branch_of(before).children  # type: ignore[union-attr]
         carry = functools.partial(self._carry, is_kept=is_kept)

@@ -4,6 +4,8 @@ It gives a detached alias with the same version counter, as `detach` does. But t
 plain tensor, and no `__torch_function__` sees the call.
 """
 
+import types
+
 import torch
 from torch._dynamo import variables
 
@@ -25,6 +27,8 @@ def is_instance(instance: Variable, classes: Variable) -> bool:
         return False
     if type(classes := classes.realize()) is variables.TupleVariable:
         return any(is_instance(instance, cls) for cls in classes.items)
-    if vars(classes).get("value") is not CLASS or not dynamo.is_tensor(instance):
+    named = vars(classes).get("value")
+    members = named.__args__ if type(named) is types.UnionType else [named]
+    if not any(cls is CLASS for cls in members) or not dynamo.is_tensor(instance):
         return False
     return not isinstance(instance.realize(), variables.NumpyNdarrayVariable)

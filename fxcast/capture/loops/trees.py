@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch._dynamo import variables
-from torch._dynamo.variables.base import ValueMutationNew
+from torch._dynamo.variables.base import ValueMutationExisting, ValueMutationNew
 from torch.utils._pytree import is_namedtuple_class
 
 from fxcast.capture.loops import dynamo
@@ -15,6 +15,10 @@ class Branch(NamedTuple):
     kind: type
     keys: list[Any]
     children: list[Variable]
+
+    @property
+    def is_mutable(self) -> bool:
+        return self.kind in (list, dict)
 
     def is_like(self, other: "Branch | None") -> bool:
         return other is not None and (self.kind, self.keys) == (other.kind, other.keys)
@@ -28,6 +32,16 @@ class Branch(NamedTuple):
         if self.kind is tuple:
             return variables.TupleVariable(list(children))
         return dynamo.call(self.kind, *children)
+
+
+def watch(container: Variable) -> None:
+    """Dynamo notes the writes to a container that it takes to be older than the frame."""
+    container.mutation_type = ValueMutationExisting()
+
+
+def was_written(watched: Variable) -> bool:
+    """Even if it holds again what it held."""
+    return watched.mutation_type.is_modified
 
 
 def _unpacked(variable: Variable) -> list[Variable]:

@@ -43,6 +43,29 @@ def counter_on_the_module(cell, x):
     return h
 
 
+@into(MISFITS, reason=Reason.SIDE_EFFECT)
+def write_to_a_dict_that_is_read_by_another_name_and_taken_back(cell, x):
+    state = alias = {"h": x[0]}
+    for step in x:
+        old = state["h"]
+        state["h"] = cell(step, old)
+        new = alias["h"] * 2
+        state["h"] = old
+        state = alias = {"h": new}
+    return state["h"]
+
+
+@into(MISFITS, reason=Reason.SIDE_EFFECT)
+def item_that_is_pushed_read_by_another_name_and_popped(cell, x):
+    states = alias = [x[0]]
+    for step in x:
+        states.append(cell(step, states[0]))
+        new = alias[-1] * 2
+        states.pop()
+        states = alias = [new]
+    return states[0]
+
+
 @into(MISFITS, reason=Reason.SIDE_EFFECT, is_slow=True)
 def pythons_random_numbers(cell, x):
     h = x[0]

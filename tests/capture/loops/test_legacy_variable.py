@@ -63,6 +63,13 @@ def test_every_tensor_is_an_instance():
     assert check(truncates, Cell()).loops == 1
 
 
+def test_a_tensor_is_an_instance_of_a_union_that_has_the_class():
+    def asks(x):
+        return x * 2, isinstance(x, Variable | int), isinstance(x, str | int)
+
+    assert Compiled(asks)(torch.ones(3))[1:] == (True, False)
+
+
 def test_an_array_is_no_instance():
     """That question is left to Dynamo, which in torch 2.15 breaks the graph to ask it."""
 
