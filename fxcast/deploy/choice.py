@@ -75,8 +75,13 @@ def tables_to_round(
 
 
 def _matrices(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Vectors stay: they are small, and Inductor adds a bias in float32."""
-    weights = model.named_parameters()
+    """Vectors stay: they are small, and Inductor adds a bias in float32.
+
+    So do a script's weights, since TorchScript cannot hold a frozen one.
+    """
+    scripts = (x for x in model.modules() if isinstance(x, torch.jit.ScriptModule))
+    scripted = {id(x) for script in scripts for x in script.parameters(recurse=False)}
+    weights = ((name, x) for name, x in model.named_parameters() if id(x) not in scripted)
     return {name: x for name, x in weights if not cache.why_not_cached(x) and x.dim() > 1}
 
 

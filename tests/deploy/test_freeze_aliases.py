@@ -60,6 +60,15 @@ def test_a_state_dict_reaches_the_weight_that_is_read(make):
     assert 0 < error(model(x), other(x)) < 2e-3
 
 
+def test_a_weight_that_is_tied_into_a_script_stays_float32():
+    model, twin, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), nn.Linear(16, 16), rows()
+    twin.weight = model[0].weight
+    model[0].head = torch.jit.script(twin)
+    expected = twin(x)
+    assert list(frozen_names(fxcast.freeze(model, (x,)))) == ["1.weight"]
+    assert torch.equal(model[0].head(x), expected)
+
+
 READS = {
     "op": lambda weight: weight * 2,
     "data": lambda weight: weight.data * 2,
