@@ -164,7 +164,8 @@ class Probes:
 
 
 def _is_uninitialized(node: Node) -> bool:
-    return nodes.op_name(node).removeprefix("new_") in _ALLOCATIONS
+    """Dynamo names a call of NumPy's `empty` after its wrapper."""
+    return nodes.op_name(node).removeprefix("new_").removeprefix("wrapped_") in _ALLOCATIONS
 
 
 def _clear(tensor: Tensor) -> None:

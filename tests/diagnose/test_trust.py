@@ -4,6 +4,7 @@ import functools
 import math
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -257,7 +258,14 @@ def test_layers_that_only_enable_would_run_in_half_are_said_to_be_unchecked(diag
         diagnose(fxcast.enable(model), rows())
 
 
-@pytest.mark.parametrize("allocate", [torch.empty_like, lambda x: x.new_empty(x.shape)])
+@pytest.mark.parametrize(
+    "allocate",
+    [
+        torch.empty_like,
+        lambda x: x.new_empty(x.shape),
+        lambda x: torch.from_numpy(np.empty(tuple(x.shape), np.float32)),
+    ],
+)
 def test_memory_that_is_not_written_yet_is_no_problem(allocate):
     def forward(self, x):
         hidden = self.fc(x)
