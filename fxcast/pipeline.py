@@ -53,7 +53,7 @@ from fxcast.policy import Policy, PolicyOrPath, auto, names, resolve
 from fxcast.reporting import coverage, unrolled
 from fxcast.reporting.records import GraphRecord, Row, attach_record, record_of
 from fxcast.runtime.frozen import FrozenWeight
-from fxcast.torch_internals import fx_graphs
+from fxcast.torch_internals import fx_graphs, memory
 
 _log = logging.getLogger(__name__)
 
@@ -188,7 +188,7 @@ def _is_cast(row: Row) -> bool:
 
 def records_gradients(graph: Graph) -> bool:
     traced = [nodes.value(node) for node in graph.nodes if nodes.is_call(node)]
-    return any(tensor.grad_fn is not None for tensor in nodes.tensors_in(traced))
+    return any(map(memory.has_history, nodes.tensors_in(traced)))
 
 
 def _run(context: Context) -> GraphRecord:

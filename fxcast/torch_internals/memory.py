@@ -25,12 +25,19 @@ def is_parameter_or_view(tensor: torch.Tensor) -> bool:
     return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
 
 
+def has_history(tensor: torch.Tensor) -> bool:
+    try:
+        return tensor.grad_fn is not None
+    except RuntimeError:  # It is a view from under `no_grad`, and its base has been written.
+        return False
+
+
 def parameter_transposed_by(tensor: torch.Tensor) -> torch.Tensor | None:
     """The parameter whose `t()` would serve in the place of `tensor`, gradient included."""
     base = tensor._base
     if not isinstance(base, torch.nn.Parameter) or base.dim() != 2 or base.dtype != tensor.dtype:
         return None
     place = tensor.shape[::-1], tensor.stride()[::-1], tensor.storage_offset()
-    is_cut_off = torch.is_grad_enabled() and base.requires_grad and tensor.grad_fn is None
+    is_cut_off = torch.is_grad_enabled() and base.requires_grad and not has_history(tensor)
     is_whole = place == (base.shape, base.stride(), base.storage_offset())
     return base if is_whole and not is_cut_off else None

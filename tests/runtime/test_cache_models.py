@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import fxcast
 from fxcast.runtime import cache
 from fxcast.torch_internals import inductor
+from tests.programs import assert_same_program, dtypes, net, rows
 
 
 @pytest.fixture(autouse=True)
@@ -327,3 +328,18 @@ def test_a_warm_call_needs_no_lookup_in_python_and_still_sees_each_write(write, 
     write(model[0].weight)
     assert_equal(function(x), transformed(model, weight_cache="off")(x))
     assert cache.statistics([model[2].weight])[:2] == (2, 1)
+
+
+@pytest.mark.parametrize("records", [False, True])
+@pytest.mark.parametrize(
+    "part", [lambda x: x.bias[4:8], lambda x: x.weight[3], lambda x: x.weight.t()]
+)
+def test_a_forward_may_write_to_a_view_of_a_parameter(part, records):
+    def forward(self, x):
+        with torch.no_grad():
+            part(self.fc).add_(1)
+        return self.fc(x)
+
+    with torch.set_grad_enabled(records):
+        report = assert_same_program(net(forward), (rows(),))
+    assert dtypes(report, "linear") == ["float16"]
