@@ -8,11 +8,12 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import random
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -22,17 +23,14 @@ Undo = Callable[[], None]
 
 
 def _random_state() -> Undo:
-    python, cpu = random.getstate(), torch.get_rng_state()
-    numpy = sys.modules.get("numpy.random")
-    numpy_state = numpy.get_state() if numpy else None
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
 
     def undo() -> None:
         random.setstate(python)
         torch.set_rng_state(cpu)
         torch.cuda.set_rng_state_all(cuda)
-        if numpy:
-            numpy.set_state(numpy_state)
+        np.random.set_state(numpy)
 
     return undo
 
@@ -88,6 +86,33 @@ def _is_same(now: Tensor, before: Tensor) -> bool:
     )
 
 
+def _array_state(array: np.ndarray) -> Undo:
+    before = array.copy()
+
+    def undo() -> None:
+        if array.shape == before.shape and array.tobytes() != before.tobytes():
+            array[...] = before
+
+    return undo
+
+
+def _filled_slots(owner: object) -> dict[Any, Any]:
+    """The values by their descriptors, which a frozen dataclass does not guard."""
+    members = (vars(cls).values() for cls in type(owner).__mro__ if "__slots__" in vars(cls))
+    filled = {}
+    for slot in filter(inspect.ismemberdescriptor, itertools.chain(*members)):
+        with contextlib.suppress(AttributeError):
+            filled[slot] = slot.__get__(owner)
+    return filled
+
+
+def _put_back_slots(owner: object, before: dict[Any, Any]) -> None:
+    for slot in _filled_slots(owner).keys() - before.keys():
+        slot.__delete__(owner)
+    for slot, value in before.items():
+        slot.__set__(owner, value)
+
+
 def _contents(container: Any) -> list[Any]:
     if isinstance(container, dict):
         return [part for item in container.items() for part in item]
@@ -130,6 +155,8 @@ class Snapshot:
         if isinstance(value, Tensor):
             self._undo.append(_tensor_state(value, self._keeps_weights))
             held = [value.grad] if value.is_leaf else []
+        elif type(value) is np.ndarray and value.flags.writeable:
+            self._undo.append(_array_state(value))
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
         elif type(value) is random.Random:
@@ -147,8 +174,11 @@ class Snapshot:
             held, depth = [vars(value)], 0
         elif isinstance(value, closures.Function):
             held = closures.reached_by(value)
-        elif depth and hasattr(value, "__dict__") and not inspect.ismodule(value):
-            held, depth = [vars(value)], depth - 1
+        elif depth and not inspect.ismodule(value):
+            slots = _filled_slots(value)
+            if hasattr(type(value), "__slots__"):
+                self._undo.append(functools.partial(_put_back_slots, value, slots))
+            held, depth = [getattr(value, "__dict__", None), *slots.values()], depth - 1
         for item in held:
             self.add(item, depth)
 

@@ -1,5 +1,6 @@
 """Cases in which a diagnosis could look clean, or speak of another program than the user's."""
 
+import dataclasses
 import functools
 import math
 import warnings
@@ -278,3 +279,26 @@ def test_memory_that_is_not_written_yet_is_no_problem(allocate):
     comparison = fxcast.compare(net(forward), rows(64))
     allocation = next(row for row in comparison.rows if "empty" in row.op)
     assert comparison.first_problem is None and allocation.peak == allocation.error == 0
+
+
+@dataclasses.dataclass(slots=True)
+class Stream:
+    hidden: torch.Tensor
+    total: torch.Tensor
+    last: torch.Tensor = dataclasses.field(init=False)
+
+
+@pytest.mark.parametrize("tool", [fxcast.explain, fxcast.compare, fxcast.freeze])
+def test_a_state_in_slots_or_in_an_array_is_put_back(tool):
+    def forward(self, x):
+        output = self.fc(x + self.stream.hidden + torch.from_numpy(self.array))
+        self.stream.hidden = self.stream.last = output.detach()
+        self.stream.total.add_(1)
+        self.array[:] = output.detach().numpy()
+        return output
+
+    model, hidden = net(forward), rows()
+    model.stream, model.array = Stream(hidden, torch.zeros(())), np.zeros((4, 16), np.float32)
+    tool(model, rows())
+    assert model.stream.hidden is hidden and not hasattr(model.stream, "last")
+    assert model.stream.total == 0 and not model.array.any()
