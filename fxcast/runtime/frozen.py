@@ -7,6 +7,7 @@ gives its copy to the passes' casts. Any other op gets float32 values, so every 
 import copy
 import functools
 from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -129,9 +130,8 @@ class FrozenWeight(python_dispatch.Wrapper):
         return load, (self.half_values(), self.key, isinstance(self, nn.Parameter))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        rounded = copy.deepcopy(self.rounded, memo)
-        result = FrozenWeight(rounded, self.key, self.whole_shape, self.view_layout)
-        return as_parameter(result) if isinstance(self, nn.Parameter) else result
+        rebuild, parts = _as_it_lies(self)
+        return rebuild(*copy.deepcopy(parts, memo))
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         values = self.rounded if _is_traced(self) else self.half_values()
@@ -179,6 +179,19 @@ class FrozenWeight(python_dispatch.Wrapper):
 
 def as_parameter(weight: Tensor) -> nn.Parameter:
     return nn.Parameter(weight, requires_grad=False)
+
+
+def _rebuilt(is_parameter: bool, *parts: Any) -> Tensor:
+    return as_parameter(FrozenWeight(*parts)) if is_parameter else FrozenWeight(*parts)
+
+
+def _as_it_lies(weight: FrozenWeight) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+    parts = weight.rounded, weight.key, weight.whole_shape, weight.view_layout
+    return _rebuilt, (isinstance(weight, nn.Parameter), *parts)
+
+
+# Another process then shares the copy's memory, as it does a plain weight's.
+ForkingPickler.register(FrozenWeight, _as_it_lies)
 
 
 def load(values: Tensor, key: Key, is_parameter: bool) -> Tensor:

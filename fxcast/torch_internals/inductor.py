@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import operator
+import os
 import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +14,16 @@ from typing import Any
 import torch
 
 _CACHEABLE = "unsafe_marked_cacheable_functions"
+
+
+def _forget_compile_threads() -> None:
+    """A forked child that compiles, such as a loader's worker, would wait for its parent's."""
+    if module := sys.modules.get("torch._inductor.async_compile"):
+        module.AsyncCompile.pool.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_compile_threads)
 
 
 def backend(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from torch import nn
 import fxcast
 from fxcast.torch_internals import regions
 from tests.deploy.frozen import frozen_names, quick_collections  # noqa: F401
+from tests.marks import needs_torchscript
 from tests.programs import error, net, rows
 
 Held = collections.namedtuple("Held", "weight")
@@ -60,6 +61,7 @@ def test_a_state_dict_reaches_the_weight_that_is_read(make):
     assert 0 < error(model(x), other(x)) < 2e-3
 
 
+@needs_torchscript
 def test_a_weight_that_is_tied_into_a_script_stays_float32():
     model, twin, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), nn.Linear(16, 16), rows()
     twin.weight = model[0].weight
