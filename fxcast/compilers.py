@@ -16,6 +16,7 @@ from fxcast.ops.scan.step import Settings
 from fxcast.policy.options import Options
 from fxcast.runtime.casts import HALF_DTYPES
 from fxcast.torch_internals import (
+    assigned_data,
     backends,
     checkpoints,
     dispatcher,
@@ -105,7 +106,11 @@ def _inductor(
     # Or the tuple that it returns would be an input of a CUDA graph, which takes only tensors.
     inductor.keep_sizes_out_of_cuda_graphs(compiler, "fxcast::order_rows")
     patches.install(
-        _DIRECT_CALLS, wrappers.NO_PROFILER_MARK, recomputation.PATCH, dynamic_convolutions.PATCH
+        _DIRECT_CALLS,
+        wrappers.NO_PROFILER_MARK,
+        recomputation.PATCH,
+        dynamic_convolutions.PATCH,
+        assigned_data.PATCH,
     )
     try:
         return wrappers.without_idle_wrappers(compiler(module, example_inputs))
@@ -113,8 +118,8 @@ def _inductor(
         if "InvalidCxxCompiler" not in str(error):
             raise
         raise RuntimeError(
-            "Inductor found no C++ compiler. Install one, or do without Inductor by passing "
-            'options={"compiler": "eager"} to torch.compile'
+            "Inductor found no C++ compiler. Install one, or name its program alone in CXX. Or do "
+            'without Inductor by passing options={"compiler": "eager"} to torch.compile'
         ) from error
 
 

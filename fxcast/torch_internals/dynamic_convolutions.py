@@ -4,13 +4,15 @@ Inductor guards on the value of each stride there, only to learn their order. So
 convolves over time would be compiled again for each length, up to the recompile limit.
 """
 
-import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from fxcast.torch_internals import patches
-from fxcast.torch_internals.inductor import compiles_for_fxcast
+from fxcast.torch_internals.lowering import lower_for_fxcast
+
+_BACKWARD = torch.ops.aten.convolution_backward.default
 
 
 def _would_fix_sizes(graph: Any) -> bool:
@@ -20,26 +22,19 @@ def _would_fix_sizes(graph: Any) -> bool:
     return not becomes_channels_last and any(isinstance(x, torch.SymInt) for x in sizes)
 
 
-def _apply(undo: contextlib.ExitStack) -> None:
+def _lower(usual: Callable[..., Any], *args: Any) -> Any:
     from torch._inductor import lowering, virtualized
 
-    op = torch.ops.aten.convolution_backward.default
-    usual, by_aten = lowering.lowerings[op], lowering.fallback_handler(op, False)
-
-    def lower(*args: Any) -> Any:
-        graph = virtualized.V.graph
-        if not (compiles_for_fxcast() and _would_fix_sizes(graph)):
-            return usual(*args)
-        as_traced, _ = lowering.constrain_to_fx_strides(graph.current_node, *args)
-        return by_aten(*as_traced)
-
-    undo.callback(lowering.lowerings.__setitem__, op, usual)
-    lowering.lowerings[op] = lower
+    graph = virtualized.V.graph
+    if not _would_fix_sizes(graph):
+        return usual(*args)
+    as_traced, _ = lowering.constrain_to_fx_strides(graph.current_node, *args)
+    return lowering.fallback_handler(_BACKWARD, False)(*as_traced)
 
 
 PATCH = patches.Patch(
     "Inductor: keep a convolution's sizes dynamic",
     "training a convolution may compile again for each size",
-    _apply,
+    lambda undo: lower_for_fxcast(undo, _BACKWARD, _lower),
     [f"torch._inductor.lowering:{x}" for x in ("constrain_to_fx_strides", "fallback_handler")],
 )

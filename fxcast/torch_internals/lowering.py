@@ -53,8 +53,7 @@ def _may_skip_op(args: Any, device: str) -> bool:
     graph = inductor.virtualized.V.graph
     places = (x.get_device() for x in tree_leaves(args) if isinstance(x, inductor.ir.IRNode))
     return (
-        compiles_for_fxcast()
-        and {getattr(place, "type", None) for place in places} | {"cpu"} == {"cpu", device}
+        {getattr(place, "type", None) for place in places} | {"cpu"} == {"cpu", device}
         and inductor.config.size_asserts
         and not (graph.cpp_wrapper or graph.fx_wrapper)
     )
@@ -69,17 +68,24 @@ def _lowering(op: Any) -> Callable[..., Any]:
     return lowering.lowerings[op]
 
 
-def _lower_with(
-    undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any], device: str = "cpu"
-) -> None:
+def lower_for_fxcast(undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any]) -> None:
     """`lower` takes the lowering that it replaces, and then the op's arguments."""
     from torch._inductor import lowering
 
-    call_op = _lowering(op)
-    undo.callback(lowering.lowerings.update, {op: call_op})
+    usual = _lowering(op)
+    undo.callback(lowering.lowerings.update, {op: usual})
     lowering.lowerings[op] = lambda *args: (
-        lower(call_op, *args) if _may_skip_op(args, device) else call_op(*args)
+        lower(usual, *args) if compiles_for_fxcast() else usual(*args)
     )
+
+
+def _lower_with(
+    undo: contextlib.ExitStack, op: Any, lower: Callable[..., Any], device: str = "cpu"
+) -> None:
+    def unless_op_is_needed(call_op: Callable[..., Any], *args: Any) -> Any:
+        return lower(call_op, *args) if _may_skip_op(args, device) else call_op(*args)
+
+    lower_for_fxcast(undo, op, unless_op_is_needed)
 
 
 def _call_function(op: Any, function: str, call_op: Callable[..., Any], *args: Any) -> Any:
