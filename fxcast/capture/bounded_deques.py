@@ -23,6 +23,17 @@ def _wrap(wrap: Callable[..., Any], builder: Any, value: Any) -> Any:
     return variable
 
 
+def _call(call: Callable[..., Any], deque: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Before torch 2.15 a copy has no bound, and a bound of zero keeps everything."""
+    result = call(deque, tx, name, args, kwargs)
+    if backends.is_ours(tx.output.compiler_fn):
+        if name == "copy":
+            result.maxlen = deque.maxlen
+        elif deque.maxlen.as_python_constant() == 0:
+            deque.items.clear()
+    return result
+
+
 def _write_back(
     write: Callable[..., None], effects: Any, codegen: Any, *args: Any, **options: Any
 ) -> None:
@@ -41,6 +52,7 @@ def _write_back(
 
 _HOOKS: dict[str, Callable[..., Any]] = {
     "torch._dynamo.variables.builder:VariableBuilder.wrap_listlike": _wrap,
+    "torch._dynamo.variables.lists:DequeVariable.call_method": _call,
     "torch._dynamo.side_effects:SideEffects.codegen_update_mutated": _write_back,
 }
 
@@ -54,5 +66,5 @@ PATCH = patches.Patch(
     "Dynamo: keep a deque's maxlen",
     "a deque that compiled code appends to may outgrow its maxlen there",
     _apply,
-    [*_HOOKS, "torch._dynamo.variables.lists:DequeVariable"],
+    list(_HOOKS),
 )

@@ -24,6 +24,12 @@ def extends_and_pops(window, x):
     return window.popleft(), len(window)
 
 
+def appends_to_a_copy(window, x):
+    window.append(x * 2)
+    (longer := window.copy()).append(x)
+    return sum(longer)
+
+
 def waits_until_it_is_full(window, x):
     window.append(x * 2)
     return sum(window) if len(window) == window.maxlen else x
@@ -49,6 +55,7 @@ def appends_around_a_graph_break(window, x):
         appends,
         prepends,
         extends_and_pops,
+        appends_to_a_copy,
         waits_until_it_is_full,
         appends_at_each_step,
         appends_around_a_graph_break,
@@ -65,8 +72,8 @@ def test_a_window_drops_its_oldest_item_at_once(use):
 
 
 def test_windows_that_differ_only_in_their_bounds_share_no_graph():
-    call, x = Compiled(appends), torch.randn(2)
-    for maxlen in (None, 2, 3):
+    call, x = Compiled(appends_to_a_copy), torch.randn(2)
+    for maxlen in (None, 0, 2, 3):
         window = collections.deque(torch.randn(2, 2), maxlen)
-        expected = appends(copy.copy(window), x)
+        expected = appends_to_a_copy(copy.copy(window), x)
         torch.testing.assert_close(call(window, x), expected)
