@@ -20,6 +20,8 @@ from torch import Tensor, nn
 from fxcast.diagnose import closures
 
 Undo = Callable[[], None]
+_LARGEST_STATE_IN_NUMPY = 16 << 20
+"""In bytes. A larger array is taken for data, and not copied."""
 
 
 def _random_state() -> Undo:
@@ -91,7 +93,8 @@ def _array_state(array: np.ndarray) -> Undo:
 
     def undo() -> None:
         if array.shape == before.shape and array.tobytes() != before.tobytes():
-            array[...] = before
+            if array.flags.writeable:
+                array[...] = before
 
     return undo
 
@@ -101,7 +104,7 @@ def _filled_slots(owner: object) -> dict[Any, Any]:
     members = (vars(cls).values() for cls in type(owner).__mro__ if "__slots__" in vars(cls))
     filled = {}
     for slot in filter(inspect.ismemberdescriptor, itertools.chain(*members)):
-        with contextlib.suppress(AttributeError):
+        with contextlib.suppress(AttributeError, TypeError):  # It is empty, or another type's.
             filled[slot] = slot.__get__(owner)
     return filled
 
@@ -155,7 +158,7 @@ class Snapshot:
         if isinstance(value, Tensor):
             self._undo.append(_tensor_state(value, self._keeps_weights))
             held = [value.grad] if value.is_leaf else []
-        elif type(value) is np.ndarray and value.flags.writeable:
+        elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_STATE_IN_NUMPY:
             self._undo.append(_array_state(value))
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]

@@ -302,3 +302,9 @@ def test_a_state_in_slots_or_in_an_array_is_put_back(tool):
     tool(model, rows())
     assert model.stream.hidden is hidden and not hasattr(model.stream, "last")
     assert model.stream.total == 0 and not model.array.any()
+
+
+def test_a_large_array_of_data_is_not_copied():
+    model = nn.Linear(16, 16)
+    model.windows = np.lib.stride_tricks.as_strided(np.zeros(2 << 20), (1 << 20, 1 << 20), (8, 8))
+    assert 0 < fxcast.compare(model, rows()).error < 2e-3
