@@ -45,7 +45,9 @@ def _rebound(value: Any, places: WeakIdKeyDictionary, seen: set[int]) -> Any:
         seen.add(id(value))
         for key, old in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if (new := _rebound(old, places, seen)) is not old:
-                value[key] = new
+                # A subclass may be read-only, as FX's are.
+                base: Any = dict if isinstance(value, dict) else list
+                base.__setitem__(value, key, new)
     elif type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
         items = [_rebound(old, places, seen) for old in value]
         if any(map(operator.is_not, items, value)):

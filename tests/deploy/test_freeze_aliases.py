@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 import fxcast
 from fxcast.torch_internals import regions
@@ -35,6 +36,12 @@ def subclassing():
     return model
 
 
+def read_only():
+    model = net(lambda self, x: F.linear(x, self.held["fc"][0]))
+    model.held = immutable_dict(fc=immutable_list([model.fc.weight]))
+    return model
+
+
 class Renaming(nn.Module):
     """As opacus' recurrent layers do, it registers a child's weight anew at each assignment."""
 
@@ -50,7 +57,7 @@ class Renaming(nn.Module):
         return self.fc(x)
 
 
-@pytest.mark.parametrize("make", [listing, nesting, subclassing, Renaming])
+@pytest.mark.parametrize("make", [listing, nesting, subclassing, read_only, Renaming])
 def test_a_state_dict_reaches_the_weight_that_is_read(make):
     x, other = rows(), make()
     model = fxcast.freeze(make(), (x,))
