@@ -1,6 +1,7 @@
 """`fxcast.export`: what its programs compute, hold and refuse."""
 
 import copy
+import io
 import subprocess
 import sys
 import warnings
@@ -148,6 +149,38 @@ def test_a_buffer_of_one_value_may_be_replaced_by_a_scalar():
     model.register_buffer("peak", torch.zeros(1))
     run = fxcast.export(model, X).module()
     assert all(error(run(X), model(X)) < 2e-3 for _ in range(3))
+
+
+def test_a_buffer_of_one_row_may_not_lose_its_first_dimension():
+    def forward(self, x):
+        self.mean = (output := self.fc(x) + self.mean[0]).flatten(0, -2).mean(0)
+        return output
+
+    model = Net(forward, fc=nn.Linear(16, 8))
+    model.register_buffer("mean", torch.zeros(1, 8))
+    with pytest.raises(ValueError, match="keeps its shape"):
+        fxcast.export(model, X)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_loop_may_read_tensors_that_are_plain_attributes(kernels):
+    def forward(self, x):
+        h = self.first
+        for step in x:
+            h = self.fc(step * self.gain + h + self.held[0]).tanh()
+        for row in self.table:
+            h = self.fc(h * row).tanh()
+        return h
+
+    model, x = Net(forward, fc=nn.Linear(16, 16)), torch.randn(20, 4, 16)
+    model.first, model.gain = torch.randn(4, 16), torch.tensor(0.5)
+    model.held, model.table = [torch.randn(16)], torch.randn(6, 16)
+    program = fxcast.export(
+        model, x, dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}], kernels=kernels
+    )
+    torch.export.save(program, file := io.BytesIO())
+    run = torch.export.load(file).module()
+    assert all(0 < error(run(x[:length]), model(x[:length])) < 2e-3 for length in (20, 7))
 
 
 def test_tied_weights_stay_tied_and_one_that_float32_reads_stays_whole():

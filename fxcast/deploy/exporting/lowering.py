@@ -55,6 +55,11 @@ def _scan_of_any_length(
     return [*results[:count], *(x.narrow(0, 0, length) for x in results[count:])]
 
 
+def _as_traced(operand: Any) -> Any:
+    """A model's tensor that is no parameter or buffer is real until an op takes it."""
+    return operand.detach() if type(operand) is Tensor else operand
+
+
 def _scan(
     step: GraphModule,
     length: Any,
@@ -82,7 +87,8 @@ def _scan(
         # Inductor fails on a scan that has a single result.
         return [*results, results[0].new_zeros(())] if result_count == 1 else results
 
-    operands = states, [*rows, *counter], list(passed.values())
+    groups = states, [*rows, *counter], passed.values()
+    operands = [list(map(_as_traced, group)) for group in groups]
     if is_fixed(length) or length.node.expr.is_Symbol:
         return tuple(exporting.scan(call, *operands))[:result_count]
     return tuple(_scan_of_any_length(call, length, *operands))[:result_count]

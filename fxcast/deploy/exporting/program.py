@@ -42,17 +42,6 @@ def _fill(shell: nn.Module, model: nn.Module, dtypes: Mapping[Tensor, torch.dtyp
         exporting.make_persistent_as(twin, module)
 
 
-def _assign(name: str, buffer: Tensor, new: Tensor) -> None:
-    shape = list(map(fakes.size_hint, new.shape))
-    if [1] * (buffer.dim() - new.dim()) + shape != list(buffer.shape):
-        raise ValueError(
-            f"the model replaces the buffer {name}, of shape {list(buffer.shape)}, by a value of "
-            f"shape {shape}, but a program's buffer keeps its shape. Call the model once before "
-            "you export it, or pass the state in and out"
-        )
-    buffer.copy_(new)
-
-
 def _shell(request: Request, traced: Traced, dtypes: Mapping[Tensor, torch.dtype]) -> nn.Module:
     """A module that looks like the model from outside, and runs the graph."""
     model = request.model
@@ -82,7 +71,7 @@ def _shell(request: Request, traced: Traced, dtypes: Mapping[Tensor, torch.dtype
             # What is returned or assigned may be a view of a buffer that is about to be written.
             outputs = [x.clone() if isinstance(x, Tensor) else x for x in outputs]
             for name, new in [(name, read(x).clone()) for name, x in traced.assignments.items()]:
-                _assign(name, self.get_buffer(name), new)
+                self.get_buffer(name).copy_(new)
         return exporting.unflatten(outputs, traced.structure)
 
     parameters = inspect.signature(model.forward).parameters.values()

@@ -26,6 +26,7 @@ from fxcast.diagnose.snapshot import Snapshot
 from fxcast.errors import warn
 from fxcast.reporting import unrolled
 from fxcast.torch_internals import exporting, fx_graphs
+from fxcast.torch_internals.fakes import size_hint
 
 
 class Argument(NamedTuple):
@@ -73,6 +74,8 @@ class _Recorder:
         self.compiler_fn = backend.fxcast  # By which the capture hooks know a backend.
         self.request = request
         self.outputs: list[Any] = []
+        self.traced_values: dict[int, Any] = {}
+        """By the `id` of each output."""
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
         self.module, self.examples = fx_graphs.copy_graph_module(gm), list(examples)
@@ -83,6 +86,7 @@ class _Recorder:
         for node in nodes.nodes_in(gm.graph.output_node().args):
             is_tensor = isinstance(nodes.value(node), Tensor)
             self.outputs.append(torch.empty(0) if is_tensor else _Number())
+            self.traced_values[id(self.outputs[-1])] = nodes.value(node)
         return lambda *inputs: tuple(self.outputs)
 
     def sources(self, values: Sequence[Any]) -> list[Any]:
@@ -165,6 +169,17 @@ def _warn_of_lost_state(recorder: _Recorder, before: dict[str, Tensor]) -> None:
         )
 
 
+def _check_replacement(name: str, buffer: Tensor, new: Tensor) -> None:
+    """Before `torch.export` runs: in torch 2.11 an error there leaves a hook on all buffers."""
+    shape = list(map(size_hint, new.shape))
+    if shape != list(buffer.shape) and (shape or buffer.numel() != 1):
+        raise ValueError(
+            f"the model replaces the buffer {name}, of shape {list(buffer.shape)}, by a value of "
+            f"shape {shape}, but a program's buffer keeps its shape. Call the model once before "
+            "you export it, or pass the state in and out"
+        )
+
+
 def _by_dynamo(request: Request, recorder: _Recorder, keeps_ones: bool) -> Traced:
     model = request.model
     buffers, others = dict(model.named_buffers(remove_duplicate=False)), _tensor_attributes(model)
@@ -173,6 +188,8 @@ def _by_dynamo(request: Request, recorder: _Recorder, keeps_ones: bool) -> Trace
         _warn_of_lost_state(recorder, others)
         now = dict(model.named_buffers(remove_duplicate=False))
         assigned = {name: x for name, x in now.items() if buffers.get(name, x) is not x}
+    for name, new in assigned.items():
+        _check_replacement(name, buffers[name], recorder.traced_values.get(id(new), new))
     if unset := [name for name in now if name not in buffers]:
         warn(
             f"The model gives {', '.join(unset)} a first value, and so does each call of the "
