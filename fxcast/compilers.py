@@ -23,6 +23,7 @@ from fxcast.torch_internals import (
     dynamic_convolutions,
     inductor,
     lowering,
+    overwritten_inputs,
     patches,
     recomputation,
     wrappers,
@@ -111,9 +112,11 @@ def _inductor(
         recomputation.PATCH,
         dynamic_convolutions.PATCH,
         assigned_data.PATCH,
+        overwritten_inputs.PATCH,
     )
     try:
-        return wrappers.without_idle_wrappers(compiler(module, example_inputs))
+        with inductor.guarding_floats_of(module.graph):
+            return wrappers.without_idle_wrappers(compiler(module, example_inputs))
     except Exception as error:
         if "InvalidCxxCompiler" not in str(error):
             raise

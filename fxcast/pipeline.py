@@ -27,6 +27,7 @@ from fxcast.passes.check_operands import check_operands
 from fxcast.passes.choose_formats import choose_formats
 from fxcast.passes.context import Context
 from fxcast.passes.defer_weight_gradients import defer_weight_gradients
+from fxcast.passes.drop_self_assignments import drop_self_assignments
 from fxcast.passes.fold_rows import fold_rows
 from fxcast.passes.hoist_casts import hoist_casts
 from fxcast.passes.hoist_weights import hoist_weights
@@ -61,6 +62,7 @@ Pass = Callable[[Graph, Context], None]
 
 
 PLANNING: list[Pass] = [
+    drop_self_assignments,
     open_modules,
     mark_rules,
     open_attention,

@@ -37,6 +37,14 @@ def operator_schema(target: object) -> torch.FunctionSchema | None:
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
 
 
+def changes_layout(name: str) -> bool:
+    """Whether the op of this name, such as `t_`, changes its operand's shape or memory."""
+    packet = getattr(torch.ops.aten, name, None) if has_operator("aten", name) else None
+    return packet is not None and any(
+        torch.Tag.inplace_view in getattr(packet, x).tags for x in packet.overloads()
+    )
+
+
 def is_higher_order(target: object) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 

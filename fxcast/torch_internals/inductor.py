@@ -1,5 +1,6 @@
 """Inductor's options, disk cache and CUDA graphs."""
 
+import contextlib
 import ctypes
 import inspect
 import operator
@@ -62,6 +63,16 @@ def keep_sizes_out_of_cuda_graphs(inductor: Any, op: str) -> None:
 
     option = "cudagraph_unsafe_unbacked_ops"
     inductor.config[option] = sorted({*inductor.config.get(option, getattr(config, option)), op})
+
+
+def guarding_floats_of(graph: torch.fx.Graph) -> contextlib.AbstractContextManager[object]:
+    """Inductor may fix the value of a float argument, which AOTAutograd's cache would not know."""
+    from torch._functorch import config
+
+    reads = (x for x in graph.nodes if x.target == "item" and x.args[0].op == "placeholder")
+    if any(isinstance(x.meta.get("example_value"), torch.SymFloat) for x in reads):
+        return config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+    return contextlib.nullcontext()
 
 
 def compiles_for_fxcast() -> bool:
