@@ -112,7 +112,7 @@ def _inductor(
         recomputation.PATCH,
         dynamic_convolutions.PATCH,
         assigned_data.PATCH,
-        overwritten_inputs.PATCH,
+        *overwritten_inputs.PATCHES,
     )
     try:
         with inductor.guarding_floats_of(module.graph):

@@ -37,6 +37,14 @@ def replace(where: list[Place], weight: Tensor) -> None:
         nn_modules.replace_parameter(module, name, parameter)
 
 
+def _put(container: Any, key: Any, value: Any) -> None:
+    try:
+        container[key] = value
+    except TypeError:  # It is read-only, as FX's are.
+        base: Any = dict if isinstance(container, dict) else list
+        base.__setitem__(container, key, value)
+
+
 def _rebound(value: Any, places: WeakIdKeyDictionary, seen: set[int]) -> Any:
     """Lists and dicts are changed in place, since they may have other names."""
     if isinstance(value, nn.Parameter) and value in places:
@@ -45,9 +53,7 @@ def _rebound(value: Any, places: WeakIdKeyDictionary, seen: set[int]) -> Any:
         seen.add(id(value))
         for key, old in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if (new := _rebound(old, places, seen)) is not old:
-                # A subclass may be read-only, as FX's are.
-                base: Any = dict if isinstance(value, dict) else list
-                base.__setitem__(value, key, new)
+                _put(value, key, new)
     elif type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_make")):
         items = [_rebound(old, places, seen) for old in value]
         if any(map(operator.is_not, items, value)):

@@ -159,7 +159,7 @@ class Snapshot:
             self._undo.append(_tensor_state(value, self._keeps_weights))
             held = [value.grad] if value.is_leaf else []
         elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_STATE_IN_NUMPY:
-            self._undo.append(_array_state(value))
+            self._undo.append(_array_state(np.asarray(value)))
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
         elif type(value) is random.Random:

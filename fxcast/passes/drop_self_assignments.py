@@ -19,7 +19,12 @@ _BOOKKEEPING = "_lower_version_count_by_1"
 
 def _before_writes(node: Any) -> Any:
     while isinstance(node, Node) and node.args and effects.is_in_place(node):
-        if len(node.users) > 1 or aten.changes_layout(spelling(node)):
+        # A tensor has no `@=` of its own, so that makes a new one.
+        if (
+            len(node.users) > 1
+            or spelling(node) == "imatmul"
+            or aten.changes_layout(spelling(node))
+        ):
             break
         node = node.args[0]
     return node

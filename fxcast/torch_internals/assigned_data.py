@@ -1,4 +1,4 @@
-"""Have Inductor assign `state.data = h` as eager code does.
+"""Keep Inductor from mixing up the old and new values of `state.data = h`.
 
 Left alone, it may read the state's old values after the assignment. And it may compute `h` right
 into its place in a `stack` or a `cat`, and hand that buffer on to the next result of its size.

@@ -42,6 +42,19 @@ def read_only():
     return model
 
 
+class Mirrored(dict):
+    def __setitem__(self, key, value):
+        super().__setitem__(key, value)
+        setattr(self, key, value)
+
+
+def mirroring():
+    model = net(lambda self, x: F.linear(x, self.held.fc))
+    model.held = Mirrored()
+    model.held["fc"] = model.fc.weight
+    return model
+
+
 class Renaming(nn.Module):
     """As opacus' recurrent layers do, it registers a child's weight anew at each assignment."""
 
@@ -57,7 +70,7 @@ class Renaming(nn.Module):
         return self.fc(x)
 
 
-@pytest.mark.parametrize("make", [listing, nesting, subclassing, read_only, Renaming])
+@pytest.mark.parametrize("make", [listing, nesting, subclassing, read_only, mirroring, Renaming])
 def test_a_state_dict_reaches_the_weight_that_is_read(make):
     x, other = rows(), make()
     model = fxcast.freeze(make(), (x,))

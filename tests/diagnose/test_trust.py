@@ -307,4 +307,5 @@ def test_a_state_in_slots_or_in_an_array_is_put_back(tool):
 def test_a_large_array_of_data_is_not_copied():
     model = nn.Linear(16, 16)
     model.windows = np.lib.stride_tricks.as_strided(np.zeros(2 << 20), (1 << 20, 1 << 20), (8, 8))
+    model.missing = np.ma.masked
     assert 0 < fxcast.compare(model, rows()).error < 2e-3

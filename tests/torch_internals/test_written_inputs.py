@@ -65,8 +65,50 @@ def augments_data(self, x):
     return self.fc(x) + self.h
 
 
+def shifts_by_copies(self, x):
+    output = self.fc(x) + self.h - self.other
+    self.other.copy_(self.h)
+    self.h.copy_(output[0].detach())
+    return output
+
+
+def shifts_by_a_clone(self, x):
+    output = self.fc(x) + self.h - self.other
+    self.other.data = self.h.clone()
+    self.h[:] = output[0].detach()
+    return output
+
+
+def assigns_what_backward_reads(self, x):
+    output = (self.fc(x) * self.h).tanh()
+    self.h.data = self.h / 2
+    return output
+
+
+class NotesPeak(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, peaks):
+        ctx.save_for_backward(peaks)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.saved_tensors[0][1].copy_(grad.abs().amax((0, 1)))
+        return grad * 2, None
+
+
+def writes_in_backward_too(self, x):
+    self.h[0] = (output := self.fc(x)).detach().abs().amax((0, 1))
+    return NotesPeak.apply(output, self.h)
+
+
+def rotates_data(self, x):
+    self.h.data @= self.square / 4
+    return self.fc(x) + self.h
+
+
 def transposes_data_in_place(self, x):
-    self.square.data = self.square.data.t_()
+    self.square.data = self.square.data.mul_(2).t_()
     return self.fc(x) * self.square[0]
 
 
@@ -87,6 +129,10 @@ PROGRAMS = [
     multiplies_by_a_root,
     steps_with_parts_of_a_clone,
     augments_data,
+    shifts_by_copies,
+    shifts_by_a_clone,
+    assigns_what_backward_reads,
+    writes_in_backward_too,
 ]
 
 
@@ -111,7 +157,7 @@ def test_results_states_and_gradients_are_those_of_eager_code(forward, lengths):
     assert_as_in_float64(forward, inductor, lengths)
 
 
-@pytest.mark.parametrize("forward", [transposes_data_in_place, restores_data])
+@pytest.mark.parametrize("forward", [rotates_data, transposes_data_in_place, restores_data])
 def test_an_assignment_that_changes_something_stays(forward):
     assert_as_in_float64(forward, compiled, (2, 2))
 

@@ -6,6 +6,7 @@ never run. What Dynamo cannot trace, `torch.export` often can, by running the Py
 
 import contextlib
 import dataclasses
+import math
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -172,7 +173,8 @@ def _warn_of_lost_state(recorder: _Recorder, before: dict[str, Tensor]) -> None:
 def _check_replacement(name: str, buffer: Tensor, new: Tensor) -> None:
     """Before `torch.export` runs: in torch 2.11 an error there leaves a hook on all buffers."""
     shape = list(map(size_hint, new.shape))
-    if shape != list(buffer.shape) and (shape or buffer.numel() != 1):
+    is_one_value = buffer.numel() == math.prod(shape) == 1 and len(shape) <= buffer.dim()
+    if shape != list(buffer.shape) and not is_one_value:
         raise ValueError(
             f"the model replaces the buffer {name}, of shape {list(buffer.shape)}, by a value of "
             f"shape {shape}, but a program's buffer keeps its shape. Call the model once before "
