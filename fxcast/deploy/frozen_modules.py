@@ -144,6 +144,9 @@ def thawed(model: nn.Module) -> Iterator[list[Tensor]]:
     """Inside, the weights of a frozen model are these plain float32 ones."""
     weights = ((getattr(*where[0]), where) for where in places(model).values())
     were_frozen = [(x, where) for x, where in weights if isinstance(x, FrozenWeight)]
+    if not were_frozen:
+        yield []
+        return
     try:
         with aliases_following(model), torch.inference_mode(False):
             for weight, where in were_frozen:

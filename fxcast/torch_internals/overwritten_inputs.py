@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from fxcast.torch_internals import patches
@@ -20,6 +20,7 @@ from fxcast.torch_internals.assigned_data import ASSIGNMENTS, base_of
 from fxcast.torch_internals.inductor import compiles_for_fxcast
 
 aten = torch.ops.aten
+_WRITES = (aten.copy_.default, *ASSIGNMENTS)
 
 
 def _call(graph: Graph, op: Any, args: Any, kwargs: Any) -> Node:
@@ -44,15 +45,17 @@ def _written_afterwards(graph: Graph) -> set[Node]:
 
 
 def _writes(graph: Graph) -> list[Node]:
-    return [x for x in graph.nodes if x.target in (aten.copy_.default, *ASSIGNMENTS)]
+    return [x for x in graph.nodes if x.target in _WRITES]
 
 
 def _written_inside(graph: Graph) -> set[Node]:
     return {base_of(write.args[0]) for write in _writes(graph)}
 
 
-def _save_copies(graph: Graph, first_saved: int, backward: Graph) -> None:
-    overwritten = _written_inside(graph) | _written_afterwards(graph)
+def _save_copies(forward: GraphModule, first_saved: int, backward: Graph) -> None:
+    graph = forward.graph
+    if not (overwritten := _written_inside(graph) | _written_afterwards(graph)):
+        return
     # Backward must have the tensor itself to write to it.
     destinations = {x.name for x in _written_inside(backward)}
 
@@ -68,18 +71,20 @@ def _save_copies(graph: Graph, first_saved: int, backward: Graph) -> None:
     results: Any = output.args[0]
     with graph.inserting_before(min([*_writes(graph), output])):
         output.args = ((*results[:first_saved], *map_arg(results[first_saved:], lasting)),)
+    forward.recompile()
 
 
 def _partition(partition: Callable[..., Any], *args: Any, **options: Any) -> Any:
     forward, backward = partition(*args, **options)
     if compiles_for_fxcast():
-        _save_copies(forward.graph, options["num_fwd_outputs"], backward.graph)
-        forward.recompile()
+        _save_copies(forward, options["num_fwd_outputs"], backward.graph)
     return forward, backward
 
 
 def _may_copy(node: Node, inputs: set[Node]) -> bool:
     """Of an op that only copies, the last tensor is the source."""
+    if not callable(node.target) or node.target in _WRITES:
+        return False
     tensors = [x for x in node.all_input_nodes if isinstance(x.meta.get("val"), torch.Tensor)]
     return bool(tensors) and base_of(node) is node and base_of(tensors[-1]) in inputs
 
@@ -88,10 +93,9 @@ def _remove_idle_ops(remove: Callable[[Graph], None], graph: Graph) -> None:
     overwritten = _written_inside(graph) if compiles_for_fxcast() else set()
     with contextlib.ExitStack() as undo:
         for node in graph.nodes if overwritten else ():
-            if callable(node.target) and _may_copy(node, overwritten):
-                if node.target not in (aten.copy_.default, *ASSIGNMENTS):
-                    undo.callback(setattr, node, "target", node.target)
-                    node.target = functools.partial(node.target)  # The pass knows no such op.
+            if _may_copy(node, overwritten):
+                undo.callback(setattr, node, "target", node.target)
+                node.target = functools.partial(node.target)  # The pass knows no such op.
         remove(graph)
 
 
