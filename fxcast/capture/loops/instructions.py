@@ -26,6 +26,8 @@ from fxcast.capture.loops import (
     unset,
 )
 from fxcast.capture.loops.attempts import Misfit
+from fxcast.capture.loops.calls import iterables
+from fxcast.capture.loops.calls.call import Call
 from fxcast.capture.loops.dynamo import Variable, symbolic
 from fxcast.capture.loops.lists import Outputs
 from fxcast.capture.loops.numbers import Number
@@ -53,8 +55,8 @@ def _replace(tx: Any, count: int, result: Variable | None) -> bool:
 
 def _get_iter(tx: Any, instruction: Any) -> bool:
     iterable = tx.stack[-1]
-    call = calls.Call([iterable], lambda: dynamo.call(iter, iterable))
-    return _is_users(tx) and _replace(tx, 1, calls.iterate(call, iterable))
+    call = Call([iterable], lambda: dynamo.call(iter, iterable))
+    return _is_users(tx) and _replace(tx, 1, iterables.iterate(call, iterable))
 
 
 def _for_iter(tx: Any, instruction: Any) -> bool:
@@ -129,7 +131,7 @@ def _truth(tx: Any, instruction: Any) -> bool:
     top = tx.stack[-1]
     if type(top.unwrap()) is variables.SymNodeVariable and _is_users(tx):
         statements.branch_on_size(tx)
-    number = top if symbolic(top, Number) else calls.length(top)
+    number = top if symbolic(top, Number) else iterables.length(top)
     if number is not None:
         truth = number if symbolic(number, Number) and number.kind is bool else None
         truth = numbers.combine(operator.ne, number, 0) if truth is None else truth
@@ -161,7 +163,7 @@ def _build_slice(tx: Any, instruction: Any) -> bool:
 def _get_item(tx: Any, instruction: Any) -> bool:
     container, key = tx.stack[-2:]
     if symbolic(container, Lazy) or symbolic(container, Outputs):
-        return _replace(tx, 2, calls.subscript(container, key))
+        return _replace(tx, 2, iterables.subscript(container, key))
     if not _resolve_key(tx, container, key):
         return False
     return tx.stack[-1] is None and _replace(tx, 2, tx.stack[-2])
@@ -263,7 +265,7 @@ def _call_unpacking(tx: Any, instruction: Any) -> bool:
     keywords = trees.branch_of(tx.stack[-1]) if is_given else trees.Branch(dict, [], [])
     is_zip = calls.function_in(tx.stack[callee]) is zip
     if is_zip and keywords and keywords.keys in ([], ["strict"]):
-        if (columns := calls.transposed(outputs)) is not None:
+        if (columns := iterables.transposed(outputs)) is not None:
             tx.stack[callee] = variables.VariableTracker.build(tx, iter)
             tx.stack[place] = variables.TupleVariable([columns])
             if is_given:
