@@ -4,6 +4,7 @@ Everything is put back in place, because a copy of the model would lose its ties
 globals and arguments that share its tensors.
 """
 
+import array
 import collections
 import contextlib
 import functools
@@ -20,7 +21,7 @@ from torch import Tensor, nn
 from fxcast.diagnose import closures
 
 Undo = Callable[[], None]
-_LARGEST_STATE_IN_NUMPY = 16 << 20
+_LARGEST_ARRAY = 16 << 20
 """In bytes. A larger array is taken for data, and not copied."""
 
 
@@ -88,15 +89,19 @@ def _is_same(now: Tensor, before: Tensor) -> bool:
     )
 
 
-def _array_state(array: np.ndarray) -> Undo:
-    before = array.copy()
+def _array_state(values: np.ndarray) -> Undo:
+    before = values.copy()
 
     def undo() -> None:
-        if array.shape == before.shape and array.tobytes() != before.tobytes():
-            if array.flags.writeable:
-                array[...] = before
+        if values.shape == before.shape and values.tobytes() != before.tobytes():
+            if values.flags.writeable:
+                values[...] = before
 
     return undo
+
+
+def _buffer_state(values: Any) -> Undo:
+    return functools.partial(values.__setitem__, slice(None), values[:])
 
 
 def _filled_slots(owner: object) -> dict[Any, Any]:
@@ -158,8 +163,11 @@ class Snapshot:
         if isinstance(value, Tensor):
             self._undo.append(_tensor_state(value, self._keeps_weights))
             held = [value.grad] if value.is_leaf else []
-        elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_STATE_IN_NUMPY:
+        elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY:
             self._undo.append(_array_state(np.asarray(value)))
+        elif isinstance(value, array.array | bytearray):
+            if memoryview(value).nbytes <= _LARGEST_ARRAY:
+                self._undo.append(_buffer_state(value))
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
         elif type(value) is random.Random:
@@ -172,18 +180,21 @@ class Snapshot:
         elif isinstance(value, tuple):
             held = value
         elif isinstance(value, nn.Module):
-            held, depth = [vars(value)], 1
+            held, depth = self._attributes(value), 1
         elif isinstance(value, closures.Trainer):
             held, depth = [vars(value)], 0
         elif isinstance(value, closures.Function):
             held = closures.reached_by(value)
         elif depth and not inspect.ismodule(value):
-            slots = _filled_slots(value)
-            if hasattr(type(value), "__slots__"):
-                self._undo.append(functools.partial(_put_back_slots, value, slots))
-            held, depth = [getattr(value, "__dict__", None), *slots.values()], depth - 1
+            held, depth = self._attributes(value), depth - 1
         for item in held:
             self.add(item, depth)
+
+    def _attributes(self, owner: object) -> list[Any]:
+        slots = _filled_slots(owner)
+        if hasattr(type(owner), "__slots__"):
+            self._undo.append(functools.partial(_put_back_slots, owner, slots))
+        return [getattr(owner, "__dict__", None), *slots.values()]
 
     def restore(self) -> None:
         for undo in self._undo:

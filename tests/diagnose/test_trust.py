@@ -1,5 +1,6 @@
 """Cases in which a diagnosis could look clean, or speak of another program than the user's."""
 
+import array
 import dataclasses
 import functools
 import math
@@ -302,6 +303,26 @@ def test_a_state_in_slots_or_in_an_array_is_put_back(tool):
     tool(model, rows())
     assert model.stream.hidden is hidden and not hasattr(model.stream, "last")
     assert model.stream.total == 0 and not model.array.any()
+
+
+class Ring(nn.Linear):
+    __slots__ = ("history", "last")
+
+    def forward(self, x):
+        self.last = super().forward(x + self.history.mean())
+        self.history[:] = self.last.detach()[0]
+        return self.last
+
+
+@pytest.mark.parametrize("kind", [bytearray, functools.partial(array.array, "f")])
+def test_a_modules_own_slots_and_pythons_arrays_are_put_back(kind):
+    model = Ring(16, 16)
+    model.samples = kind(bytes(64))
+    model.history = torch.zeros(16)
+    model.register_forward_hook(torch.compiler.disable(lambda ring, *_: ring.samples.append(1)))
+    assert 0 < fxcast.compare(model, rows()).error < 2e-3
+    assert not model.history.any() and not hasattr(model, "last")
+    assert model.samples == kind(bytes(64))
 
 
 def test_a_large_array_of_data_is_not_copied():
