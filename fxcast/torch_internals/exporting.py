@@ -39,6 +39,14 @@ def is_called_by_jit_trace() -> bool:
         return torch._C._dispatch_tls_is_dispatch_key_included(_TRACER)
 
 
+def attributes_read() -> set[str]:
+    """The names of those that the graph in compilation depends on, or on whose absence it does."""
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    present = (getattr(x.originating_source, "member", None) for x in guards)
+    sought = (getattr(x.create_fn, "keywords", {}).get("attr") for x in guards)
+    return set(filter(None, (*present, *sought)))
+
+
 def check_values(holds: Tensor, message: str) -> None:
     """An assertion that stays in the graph."""
     torch._assert_async(holds, message)

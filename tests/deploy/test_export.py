@@ -117,6 +117,18 @@ def test_a_state_in_a_buffer_is_carried_and_one_elsewhere_gets_a_warning():
     assert all(error(run(x), model(x)) < 2e-3 for x in (X, X[:1].expand_as(X), X * 0))
 
 
+@pytest.mark.parametrize("start", [{}, {"state": None}])
+@pytest.mark.parametrize("layer", [nn.GRU, nn.LSTM])
+def test_a_state_that_starts_as_nothing_gets_the_warning_and_a_kept_output_none(layer, start):
+    def forward(self, x):
+        self.kept, self.state = self.rnn(x, getattr(self, "state", None))
+        return self.kept
+
+    model = Net(forward, rnn=layer(16, 8), kept=None, **start)
+    with pytest.warns(FxcastWarning, match=r"replaces state(\[0], state\[1])?, but"):
+        fxcast.export(model, X)
+
+
 @pytest.mark.parametrize(
     ("start", "refusal"),
     [

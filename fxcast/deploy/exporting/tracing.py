@@ -84,6 +84,7 @@ class _Recorder:
         fakes = {id(x): nodes.value(node) for x, node in zip(examples, placeholders, strict=True)}
         self.fakes = [fakes.get(id(leaf), leaf) for leaf in self.request.leaves]
         self.guard = exporting.guards_on([x.size_in(self.fakes) for x in self.request.free])
+        self.attributes_read = exporting.attributes_read()
         for node in nodes.nodes_in(gm.graph.output_node().args):
             is_tensor = isinstance(nodes.value(node), Tensor)
             self.outputs.append(torch.empty(0) if is_tensor else _Number())
@@ -163,7 +164,14 @@ def _record(recorder: _Recorder, keeps_ones: bool) -> tuple[list[Any], Any]:
 def _warn_of_lost_state(recorder: _Recorder, before: dict[str, Tensor]) -> None:
     now = _tensor_attributes(recorder.request.model)
     read, made = (set(map(id, x)) for x in (recorder.examples, recorder.outputs))
-    if lost := [x for x in now if id(now[x]) in made and id(before.get(x)) in read]:
+
+    def was_read(name: str) -> bool:
+        if name in before:
+            return id(before[name]) in read
+        # A state that starts as None, or unset, is no input.
+        return name.rpartition(".")[2].partition("[")[0] in recorder.attributes_read
+
+    if lost := [name for name in now if id(now[name]) in made and was_read(name)]:
         warn(
             f"The model replaces {', '.join(lost)}, but each call of the program starts from the "
             "present value. Register a state as a buffer, or pass it in and out."
