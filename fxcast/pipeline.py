@@ -33,6 +33,7 @@ from fxcast.passes.hoist_casts import hoist_casts
 from fxcast.passes.hoist_weights import hoist_weights
 from fxcast.passes.infer_values import infer_values
 from fxcast.passes.insert_casts import insert_casts
+from fxcast.passes.keep_negative_bases import keep_negative_bases
 from fxcast.passes.legalize import legalize
 from fxcast.passes.lower import lower
 from fxcast.passes.mark_rules import mark_module, mark_rules
@@ -89,6 +90,7 @@ REWRITING: list[Pass] = [
     open_steps,
     check_operands,
     track_dual_levels,
+    keep_negative_bases,
 ]
 
 

@@ -100,6 +100,12 @@ class Affine(Number):
         return values if is_zero else emit(operator.add, values, self.first)
 
 
+def _whole_quotient(dividend: Any, divisor: Any) -> Variable:
+    """Inductor floors the rounded quotient, so its `0.5 // 0.1` is 5 where Python's is 4."""
+    multiple = emit(operator.sub, dividend, emit(operator.mod, dividend, divisor))
+    return emit("round", emit(operator.truediv, multiple, divisor))
+
+
 class _Computed(Number):
     def __init__(self, body: Body, kind: type, function: Operator, *operands: Any) -> None:
         super().__init__(body, kind)
@@ -113,6 +119,8 @@ class _Computed(Number):
         operands = (
             emit("to", x.values(device), dtype) if symbolic(x) else x for x in self.operands
         )
+        if has_floats and self.function is operator.floordiv:
+            return _whole_quotient(*operands)
         return emit(self.function, *operands)
 
     def settle(self) -> Variable:

@@ -42,81 +42,6 @@ def rule(names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _pointwise(op: str, call: Call, *operands: Any, **options: Any) -> Value:
-    if any(option is not None for option in options.values()):
-        raise Unsupported(f"with {', '.join(options)}")
-    return call.apply(op, *operands)
-
-
-def _in_common_dtype(op: str, call: Call, x: Any, y: Any) -> Value:
-    """Torch rounds both operands to it first, which an op that jumps makes plain to see."""
-    dtype = torch.result_type(_stand_in(x), _stand_in(y))
-    if dtype in (torch.float16, torch.bfloat16):
-        x, y = (values.rounded(call.inputs.scalar(operand), dtype) for operand in (x, y))
-    return call.apply(op, x, y)
-
-
-def _stand_in(x: Any) -> Any:
-    return torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Value) else x
-
-
-RULES.update({name: functools.partial(_pointwise, name) for name in pointwise.OPS})
-for _op in ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "logical_xor", "fmod"):
-    RULES[_op] = functools.partial(_in_common_dtype, _op)
-
-
-def sum_of_two(op: str, call: Call, x: Any, y: Any, alpha: Any = 1) -> Value:
-    is_plain = alpha == 1 and not isinstance(alpha, Varying)
-    return call.apply(op, x, y if is_plain else call.apply("mul", y, alpha))
-
-
-def _logical(op: str, call: Call, *operands: Any) -> Value:
-    if call.result.dtype != torch.bool:
-        raise Unsupported("on integers")
-    return call.apply(op, *operands)
-
-
-RULES.update({op: functools.partial(sum_of_two, op) for op in ("add", "sub")})
-for _op in ("and", "or", "xor", "not"):
-    RULES[f"bitwise_{_op}"] = functools.partial(_logical, f"logical_{_op}")
-
-
-@rule("pow")
-def _power(call: Call, x: Any, exponent: Any) -> Value:
-    if isinstance(exponent, Value) or exponent not in (-2, -1, -0.5, 0.5, 1, 2, 3):
-        return call.apply("pow", x, exponent)
-    if abs(exponent) == 0.5:
-        return apply("sqrt" if exponent > 0 else "rsqrt", x)
-    product = functools.reduce(functools.partial(apply, "mul"), [x] * int(abs(exponent)))
-    return product if exponent > 0 else apply("reciprocal", product)
-
-
-@rule("clamp")
-def _clamp(call: Call, x: Value, min: Any = None, max: Any = None) -> Value:
-    x = x if min is None else call.apply("maximum", x, min)
-    return x if max is None else call.apply("minimum", x, max)
-
-
-@rule("threshold_backward")
-def _threshold_backward(call: Call, grad: Value, x: Value, threshold: Any) -> Value:
-    """Torch's decomposition would round the threshold, which that of forward does not."""
-    return call.apply("where", call.apply("le", x, threshold), 0, grad)
-
-
-@rule("sign")
-def _sign(call: Call, x: Value) -> Value:
-    return apply("sub", apply("gt", x, 0.0), apply("lt", x, 0.0))
-
-
-@rule("frexp")
-def _frexp(call: Call, x: Value) -> list[Value]:
-    exponent = apply("frexp_exponent", x)
-    mantissa = x
-    for part in ("floor", "ceil"):  # The whole power could overflow.
-        mantissa = apply("mul", mantissa, apply("exp2", apply(part, apply("mul", exponent, -0.5))))
-    return [mantissa, values.retyped(exponent, torch.int32)]
-
-
 @rule("_to_copy _unsafe_view alias clone convert_element_type detach lift_fresh_copy view_of")
 @rule("copy_strided reshape squeeze unsqueeze view")
 def _same_values(call: Call, x: Value, *args: Any, **options: Any) -> Value:
@@ -276,7 +201,8 @@ def _var_mean(
     call: Call, x: Value, dim: Any = None, *, correction: Any = None, keepdim: Any = False
 ) -> list[Value]:
     mean = _average(call, x, dim)
-    squares = _power(call, apply("sub", x, mean), 2)
+    deviations = apply("sub", x, mean)
+    squares = apply("mul", deviations, deviations)
     return [_average(call, squares, dim, 1 if correction is None else correction), mean]
 
 

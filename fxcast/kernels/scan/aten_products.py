@@ -4,7 +4,8 @@ import math
 from typing import Any, NamedTuple
 
 from fxcast.kernels.scan import values
-from fxcast.kernels.scan.aten_ops import Call, rule, sum_of_two
+from fxcast.kernels.scan.aten_ops import Call, rule
+from fxcast.kernels.scan.aten_pointwise import sum_of_two
 from fxcast.kernels.scan.program import Unsupported
 from fxcast.kernels.scan.values import Value, apply
 

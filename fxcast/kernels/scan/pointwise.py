@@ -60,11 +60,10 @@ OPS = {
     "sigmoid": Op(torch.sigmoid, "sigmoid({0})", "tl.sigmoid({0})"),
     "relu": Op(torch.relu, "relu({0})", "tl.where({0} < 0, 0.0, {0})"),
     "round": Op(torch.round, "each_lane(nearbyintf, {0})", "libdevice.nearbyint({0})"),
-    "pow": _libm("pow", 2),
-    "atan2": _libm("atan2", 2),
-    "fmod": _libm("fmod", 2),
-    **{name: _libm(name) for name in "acos asin atan ceil cos cosh erfc exp2".split()},  # noqa: SIM905
-    **{name: _libm(name) for name in "floor log10 log2 sin sinh tan trunc".split()},  # noqa: SIM905
+    **{name: _libm(name, 2) for name in ("atan2", "copysign", "fmod", "hypot", "pow")},
+    **{name: _libm(name) for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh")},
+    **{name: _libm(name) for name in ("ceil", "cos", "cosh", "erfc", "exp2")},
+    **{name: _libm(name) for name in ("floor", "log10", "log2", "sin", "sinh", "tan", "trunc")},
     "eq": _truth(torch.eq, "{0} == {1}"),
     "ne": _truth(torch.ne, "{0} != {1}"),
     "lt": _truth(torch.lt, "{0} < {1}"),

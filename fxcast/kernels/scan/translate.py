@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from fxcast.kernels.scan import aten_draws, aten_ops, values  # noqa: F401
+from fxcast.kernels.scan import aten_draws, aten_ops, aten_pointwise, values  # noqa: F401
 from fxcast.kernels.scan.aten_products import Weight
 from fxcast.kernels.scan.inputs import Inputs, Traced
 from fxcast.kernels.scan.program import Unsupported
@@ -34,6 +34,11 @@ def rule_name(target: object) -> str | None:
     library, _, name = (aten.operator_name(target) or "").partition("::")
     is_known = library == "fxcast" if name in _OURS else library in ("aten", "prims")
     return name if is_known and name in aten_ops.RULES else None
+
+
+def _refuse_wide(traced: Any, preamble: str) -> None:
+    if isinstance(traced, Traced) and (traced.dtype.is_complex or traced.dtype == torch.float64):
+        raise Unsupported(f"{preamble} {str(traced.dtype).removeprefix('torch.')}")
 
 
 def _as_stored(value: Value, traced: Traced) -> Value:
@@ -72,8 +77,7 @@ class Translation:
     def _argument(self, traced: Any, place: int) -> Any:
         if not isinstance(traced, Traced):
             return traced
-        if traced.dtype.is_complex or traced.dtype == torch.float64:
-            raise Unsupported(f"it computes in {str(traced.dtype).removeprefix('torch.')}")
+        _refuse_wide(traced, "it computes in")
         return self.inputs.add(traced, place)
 
     def _visit(self, node: Node) -> Any:
@@ -91,6 +95,7 @@ class Translation:
         try:
             if (name := rule_name(node.target)) is None:
                 raise Unsupported
+            _refuse_wide(result, "in")
             found = aten_ops.RULES[name](
                 aten_ops.Call(node.target, result, self.inputs), *args, **kwargs
             )

@@ -146,7 +146,8 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
     if dtype not in _INTEGERS:
         raise Unsupported(f"in {str(dtype).removeprefix('torch.')}")
     if value.dtype.is_floating_point:
-        return retyped(apply("trunc", value), dtype, is_exact=False)
+        without_negative_zero = apply("add", apply("trunc", value), 0.0)
+        return retyped(without_negative_zero, dtype, is_exact=False)
     return retyped(value, dtype, value.is_exact)
 
 

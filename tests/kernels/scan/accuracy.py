@@ -25,7 +25,16 @@ SPECIAL = [
     math.nan,
 ]
 BINARY = "add sub mul div maximum minimum pow atan2 fmod eq ne lt le gt ge".split()  # noqa: SIM905
-BINARY += ["logical_and", "logical_or", "logical_xor"]
+BINARY += [
+    "logical_and",
+    "logical_or",
+    "logical_xor",
+    "copysign",
+    "hypot",
+    "fmax",
+    "fmin",
+    "remainder",
+]
 
 
 def assert_ops_match_torch(device, samples, rtol):

@@ -14,6 +14,7 @@ from fxcast.kernels.scan.units import find_units
 from fxcast.ops import dispatch, fallback, scan
 from fxcast.runtime.loops import loop
 from tests.kernels.scan import bodies
+from tests.kernels.scan.accuracy import SPECIAL
 from tests.kernels.scan.bodies import assert_matches_float64, obstacles, random_case, register
 
 pytestmark = pytest.mark.generates
@@ -187,6 +188,50 @@ def test_what_is_compared_with_half_is_rounded_to_it(dtype):
     rows = [torch.tensor([0.1, 2049, 70_001]).repeat(2, 2, 1).to(dtype)]
     constants = [torch.tensor(0.1), torch.tensor([0, 2049, 70_001])]
     assert_matches_eager(step, [torch.ones(2, 3, dtype=dtype)], rows, constants)
+
+
+@pytest.mark.parametrize(
+    "divide",
+    [torch.remainder, torch.floor_divide]
+    + [functools.partial(torch.div, rounding_mode=mode) for mode in ("floor", "trunc")],
+)
+def test_a_division_that_rounds_is_eagers_at_every_edge(divide):
+    def step(h, x, y):
+        return h, divide(h * x, y), divide(h * x, 0.1), divide(h * x, -3)
+
+    # Torch's vectors give NaN where the quotient overflows.
+    edges = [x for x in SPECIAL if x not in (1e-40, 3e38)]
+    numbers = torch.tensor([*edges, 0.1, -0.1, 0.3, -7, 1e7, *(torch.arange(60) / 100)])
+    rows = [x[None] for x in torch.broadcast_tensors(numbers, numbers[:, None])]
+    operands = [torch.ones_like(rows[0][0])], rows, []
+    key = register(step, *operands)
+    assert not obstacles(key)
+    expected = list(loop(step, 1, *operands))
+    found = list(scan.call(key, 1, *operands))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_phase_that_wraps_has_gradients():
+    def step(h, x, period):
+        return ((h + x) % (1 + period.abs()) + torch.fmax(h, x).hypot(x).asinh().copysign(x),)
+
+    assert_matches_float64(step, randn((4, 6)), randn((3, 4, 6)), randn((6,)))
+
+
+def test_an_integer_has_no_negative_zero():
+    def step(h, x):
+        whole = (h * x).long()
+        return h, 1 / whole.float(), 1 / (-(h * x > 0).long()).float()
+
+    assert_matches_eager(step, [torch.ones(2, 3)], [torch.full((2, 2, 3), -0.5)], [])
+
+
+@pytest.mark.parametrize(
+    "wave", [lambda h: torch.randn(2, 3, dtype=torch.complex64), lambda h: (1j * h).exp()]
+)
+def test_a_step_that_makes_complex_numbers_gets_no_kernel(wave):
+    key = register(lambda h: (h + wave(h).abs(),), [torch.ones(2, 3)], [], [])
+    assert "in complex64" in str(obstacles(key))
 
 
 def test_a_half_value_on_a_bound_gets_eagers_gradient():
