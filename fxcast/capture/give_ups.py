@@ -1,4 +1,7 @@
-"""Tell fxcast's backend of each frame that Dynamo gives up on, whole or from some line on."""
+"""Tell fxcast's backend of each frame that Dynamo gives up on, whole or from some line on.
+
+A frame that only raises an error is given up for that call alone.
+"""
 
 import contextvars
 import dataclasses
@@ -16,6 +19,9 @@ from fxcast.reporting.records import GiveUp
 from fxcast.torch_internals import backends, patches
 
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_RAISES = "Observed exception"
+_MOST_ERRORS = 8
+"""Each takes a trace. Dynamo may also see an error that Python does not raise, in every call."""
 
 
 @dataclasses.dataclass
@@ -48,6 +54,11 @@ def _describe(code: CodeType, error: Exception, line: int | None = None) -> Give
             "remove the cause, which TORCH_LOGS=recompiles shows, or raise "
             "torch._dynamo.config.recompile_limit"
         )
+    elif kind == _RAISES:
+        reason = "it raised an error while it was traced, so that call ran as plain Python"
+        way_out = (
+            f"check such input before the call. After {_MOST_ERRORS} errors it gets no new graphs"
+        )
     else:
         place = " in a loop" if "loop" in kind and "loop" not in cause else ""
         place += f" at line {line}" if line else ""
@@ -78,6 +89,15 @@ def _tell(listener: Callable[[GiveUp], None], frame: Any, give_up: GiveUp) -> No
     _explained.update(_comprehensions_in(frame.f_code))
 
 
+def _keep_graphs(error: Any, frame_state: dict[str, Any]) -> None:
+    """After one input that a function refuses, Dynamo would never run it compiled again."""
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    errors = frame_state["fxcast_errors"] = frame_state.get("fxcast_errors", 0) + 1
+    action = FrameAction.DEFAULT if errors < _MOST_ERRORS else FrameAction.RUN_ONLY
+    error.frame_exec_strategy = FrameExecStrategy(action, FrameAction.DEFAULT)
+
+
 def _convert(
     convert: Callable[..., Any], converter: Any, frame: Any, *rest: Any, **options: Any
 ) -> Any:
@@ -91,6 +111,8 @@ def _convert(
         is_soft = isinstance(error, exc.Unsupported | exc.UserError)
         is_raised = converter._one_graph or converter._box.error_on_graph_break
         if listener and not is_raised and (is_soft or torch._dynamo.config.suppress_errors):
+            if getattr(error, "gb_type", None) == _RAISES:
+                _keep_graphs(error, frame_state=rest[2])
             _tell(listener, frame, _describe(frame.f_code, error))
         raise
     finally:
@@ -120,10 +142,14 @@ _LOSS = "the report misses the frames that Dynamo gives up on"
 PATCHES = (
     patches.wrapping(
         "Dynamo: hear of frames given up",
-        _LOSS,
+        f"{_LOSS}, and a function that has raised an error stays uncompiled",
         "torch._dynamo.convert_frame:ConvertFrameAssert.__call__",
         _convert,
-        ["torch._dynamo.exc:UserError", "torch._dynamo.convert_frame:ConvertFrameBox"],
+        [
+            "torch._dynamo.exc:UserError",
+            "torch._dynamo.convert_frame:ConvertFrameBox",
+            "torch._dynamo.types:FrameExecStrategy",
+        ],
     ),
     patches.wrapping(
         "Dynamo: hear of graph breaks", _LOSS, f"{_TRANSLATOR}.log_graph_break", _log_break

@@ -8,6 +8,7 @@ import torch
 
 import fxcast
 from fxcast.errors import FxcastWarning
+from tests.programs import compiled, error, net
 
 
 class Names:
@@ -80,3 +81,37 @@ def test_the_rest_of_another_backends_frame_is_not_reported():
         warnings.simplefilter("error", FxcastWarning)
         torch.compile(inner_loop, backend="eager")(torch.randn(5, 3))
     assert "gave up on" not in " ".join(fxcast.report().notes)
+
+
+def refuses(self, x):
+    if not len(x):
+        raise ValueError("the input is empty")
+    return self.fc(x)
+
+
+def takes_the_last(self, x):
+    return [self.fc(step) for step in x][-1]
+
+
+@pytest.mark.parametrize(("forward", "kind"), [(refuses, ValueError), (takes_the_last, IndexError)])
+def test_an_input_that_raises_costs_later_ones_nothing(forward, kind):
+    model = net(forward)
+    call = compiled(model)
+    with pytest.warns(FxcastWarning, match="raised an error.*that call"), pytest.raises(kind):
+        call(torch.randn(0, 3, 16))
+    for x in (torch.randn(5, 3, 16), torch.randn(1, 16)):
+        assert 0 < error(call(x), model(x)) < 2e-3
+
+
+def test_a_function_that_keeps_raising_keeps_its_graphs_and_is_traced_no_more():
+    model, x = net(refuses), torch.randn(5, 16)
+    call = compiled(model)
+    call(x)
+    frames = torch._dynamo.utils.counters["frames"]
+    before = frames["total"]
+    with pytest.warns(FxcastWarning, match="After 8 errors"):
+        for _ in range(20):
+            with pytest.raises(ValueError, match="empty"):
+                call(x[:0])
+    assert 8 <= frames["total"] - before < 20
+    assert 0 < error(call(x), model(x)) < 2e-3
