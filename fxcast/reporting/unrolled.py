@@ -51,7 +51,7 @@ class Reason(enum.Enum):
     )
     OUTER_LIST = (
         "it adds to a list that was made outside the graph, or before a graph break",
-        "Make the list just before the loop",
+        "Make the list just before the loop, and take a length out of a tensor before that",
     )
     TEST = (
         "it ends by another test than that of a counter against a bound",

@@ -10,7 +10,7 @@ from torch._dynamo import variables
 
 from fxcast.capture.loops import attempts, dynamo, numbers
 from fxcast.capture.loops.attempts import Misfit
-from fxcast.capture.loops.dynamo import Symbolic, Variable, emit, symbolic
+from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, symbolic
 from fxcast.capture.loops.numbers import Affine, Number
 from fxcast.reporting.unrolled import Reason
 from fxcast.torch_internals import memory
@@ -23,7 +23,7 @@ class Window(Symbolic):
 
     kind = slice
 
-    def __init__(self, start: Affine, width: int) -> None:
+    def __init__(self, start: Affine, width: Size) -> None:
         super().__init__()
         self.start, self.width, self.body = start, width, start.body
 
@@ -36,7 +36,7 @@ def window(start: Variable, stop: Variable) -> Window:
     if all(symbolic(end, Affine) for end in ends):
         width = numbers.combine(operator.sub, ends[1], ends[0])
         if not symbolic(width) and width > 0:
-            return Window(ends[0], int(width))
+            return Window(ends[0], width)
     raise next(end for end in ends if symbolic(end)).body.misfit(Reason.INDEX)
 
 
@@ -59,7 +59,7 @@ class _Rows:
     whole: Variable
     dim: int
     index: Number
-    width: int
+    width: Size
     """Zero for an index, which drops its dimension."""
 
     def __post_init__(self) -> None:
@@ -72,17 +72,18 @@ class _Rows:
             raise self.index.body.misfit(Reason.INDEX)
         if not self.width and high < 0:
             low, high = low + size, high + size
-        self.is_disjoint = bool(low >= 0) and self.width <= abs(self.index.slope)
+        stride = self.index.slope if self.index.slope > 0 else -self.index.slope
+        self.is_disjoint = bool(low >= 0 and self.width <= stride)
         self.is_slice = self.is_disjoint and not self.width
         is_all = dynamo.are_equal([low, high + 1], [0, size])
-        self._slice = slice(low, high + 1, abs(self.index.slope))
-        self._is_all = is_all and abs(self.index.slope) == 1
+        self._slice = slice(low, high + 1, stride)
+        self._is_all = is_all and dynamo.are_equal([stride], [1])
 
     def identity(self, steps_ago: int = 0) -> Hashable:
         place: Any = self.index
         if symbolic(place, Affine):
-            place = str(place.first - steps_ago * place.slope), place.slope
-        return id(dynamo.fake(self.whole)), self.dim, place, self.width
+            place = str(place.first - steps_ago * place.slope), str(place.slope)
+        return id(dynamo.fake(self.whole)), self.dim, place, str(self.width)
 
     def as_state(self) -> Variable:
         body, key = self.index.body, self.identity()
@@ -133,7 +134,7 @@ class _Rows:
         self.whole.requires_grad = whole.requires_grad
 
 
-def row_of(whole: Variable, dim: int, index: Number, width: int = 0) -> Variable:
+def row_of(whole: Variable, dim: int, index: Number, width: Size = 0) -> Variable:
     """`whole.select(dim, index)`, or with a width `whole.narrow(dim, index, width)`."""
     body, whole = index.body, whole.realize()
     if index.kind is not int or body not in attempts.current().bodies:

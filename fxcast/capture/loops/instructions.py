@@ -91,9 +91,9 @@ def _repeated_number(items: Variable, count: Variable) -> Variable | None:
 def _on_stock_values(tx: Any, symbol: str) -> bool:
     """In a step."""
     left, right = tx.stack[-2:]
-    if numbers.is_float_of_length(left) and dynamo.is_tensor(right) and not symbol.endswith("="):
+    if numbers.is_float_of_ints(left) and dynamo.is_tensor(right) and not symbol.endswith("="):
         tx.stack[-2] = numbers.float_beside(left, right)
-    elif numbers.is_float_of_length(right) and dynamo.is_tensor(left):
+    elif numbers.is_float_of_ints(right) and dynamo.is_tensor(left):
         tx.stack[-1] = numbers.float_beside(right, left)
     return symbol == "*" and _replace(tx, 2, _repeated_number(left, right))
 

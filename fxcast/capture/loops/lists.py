@@ -192,13 +192,18 @@ class Outputs(Symbolic):
             raise self.misfit()
 
     def item(self, index: Any) -> Variable:
-        """One that is a known distance from either end."""
         from_end = numbers.combine(operator.sub, index, self.length())
         is_known = not symbolic(from_end) and dynamo.is_static(from_end)
         if is_known and from_end < 0 and (symbolic(index) or index >= 0):
             index = from_end
-        if symbolic(index) or not dynamo.is_static(index):
+        if symbolic(index):
             raise self.misfit()
+        if not dynamo.is_static(index):
+            self._check_whole()
+            position = index + self.length() if index < 0 else index
+            if position < 0:
+                raise self.misfit()
+            return self.at(position)
         for part in self.parts[:: -1 if index < 0 else 1]:
             if type(part) is Earlier:
                 if index != -1:

@@ -83,9 +83,9 @@ class Number(Symbolic):
 class Affine(Number):
     """`first + slope * i` at the step `i`. The slope is never zero."""
 
-    def __init__(self, body: Body, first: Size, slope: int) -> None:
+    def __init__(self, body: Body, first: Size, slope: Size) -> None:
         super().__init__(body, int)
-        self.first, self.slope = dynamo.simplified(first), slope
+        self.first, self.slope = dynamo.simplified(first), dynamo.simplified(slope)
 
     @property
     def last(self) -> Size:
@@ -94,7 +94,7 @@ class Affine(Number):
     def values(self, device: torch.device) -> Variable:
         self._check_fit(self)
         values = emit(torch.arange, self.body.length, device=device)
-        if self.slope != 1:
+        if not dynamo.are_equal([self.slope], [1]):
             values = emit(operator.mul, values, self.slope)
         is_zero = dynamo.is_static(self.first) and self.first == 0
         return values if is_zero else emit(operator.add, values, self.first)
@@ -179,12 +179,10 @@ class Running(Number):
         return emit("to", emit(_ACCUMULATIONS[self._function], changes, 0), device)
 
 
-def is_float_of_length(variable: Variable) -> bool:
+def is_float_of_ints(variable: Variable) -> bool:
     """Such as `1 / length`. To ask for its value would take a graph for each length."""
-    if (number := dynamo.symbolic_float_in(variable)) is None:
-        return False
-    lengths = [body.length for body in attempts.current().bodies if body.length is not None]
-    return bool(free_symbols(number) & free_symbols(lengths))
+    number = dynamo.symbolic_float_in(variable)
+    return number is not None and any(symbol.is_integer for symbol in free_symbols(number))
 
 
 def float_beside(number: Variable, tensor: Variable) -> Variable:
@@ -222,7 +220,7 @@ def operands_of(function: Operator, left: Variable, right: Variable) -> list[Any
     body = (left if symbolic(left, Number) else right).body
 
     def operand(x: Variable) -> Any:
-        stays = function in _ACCUMULATIONS and is_float_of_length(x) and body.is_outside(x)
+        stays = function in _ACCUMULATIONS and is_float_of_ints(x) and body.is_outside(x)
         return x if stays else operand_in(x)
 
     operands = [operand(left), operand(right)]
@@ -233,8 +231,8 @@ def as_variable(number: Any) -> Variable:
     return number if symbolic(number) else dynamo.of_size(dynamo.simplified(number))
 
 
-def _affine(body: Body, first: Size, slope: int) -> Any:
-    return Affine(body, first, slope) if slope else dynamo.simplified(first)
+def _affine(body: Body, first: Size, slope: Size) -> Any:
+    return Affine(body, first, slope) if slope != 0 else dynamo.simplified(first)
 
 
 def _magnitude(integer: Any) -> Size:
@@ -274,7 +272,7 @@ def combine(function: Operator, left: Any, right: Any) -> Any:
         if function in (operator.add, operator.sub):
             return _affine(body, function(*firsts), function(*slopes))
         if function is operator.mul and len(varying) == 1:
-            factor = int(right if symbolic(left) else left)
+            factor = right if symbolic(left) else left
             return _affine(body, varying[0].first * factor, varying[0].slope * factor)
     # Where Python would raise, or reach for a complex or a huge number, a tensor would not.
     if (function is operator.pow and not _is_safe_power(left, right)) or (
