@@ -1,8 +1,9 @@
 """Tell fxcast's backend of each frame that Dynamo gives up on, whole or from some line on.
 
-A frame that only raises an error is given up for that call alone.
+A frame that raises an error, or that has a graph already, is given up for that call alone.
 """
 
+import collections
 import contextvars
 import dataclasses
 import re
@@ -19,9 +20,9 @@ from fxcast.reporting.records import GiveUp
 from fxcast.torch_internals import backends, patches
 
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
-_RAISES = "Observed exception"
-_MOST_ERRORS = 8
-"""Each takes a trace. Dynamo may also see an error that Python does not raise, in every call."""
+_ERRORS = ("Observed exception", "Assertion failed on symbolic shapes")
+_MOST_FAILURES = 8
+"""In a row. Each takes a trace, and the cause may be one that every call has."""
 
 
 @dataclasses.dataclass
@@ -34,6 +35,8 @@ class _Progress:
 
 
 _progress = contextvars.ContextVar[_Progress | None]("fxcast_progress", default=None)
+_failures = weakref.WeakKeyDictionary[Any, collections.Counter[CodeType]]()
+"""By converter, so that a diagnosis does not count against the compiled model."""
 _explained = weakref.WeakSet[CodeType]()
 """The comprehensions in the frames that have been told of."""
 
@@ -54,10 +57,10 @@ def _describe(code: CodeType, error: Exception, line: int | None = None) -> Give
             "remove the cause, which TORCH_LOGS=recompiles shows, or raise "
             "torch._dynamo.config.recompile_limit"
         )
-    elif kind == _RAISES:
-        reason = "it raised an error while it was traced, so that call ran as plain Python"
-        way_out = (
-            f"check such input before the call. After {_MOST_ERRORS} errors it gets no new graphs"
+    elif kind in _ERRORS:
+        reason, way_out = (
+            "it raised an error while it was traced",
+            "check such input before the call",
         )
     else:
         place = " in a loop" if "loop" in kind and "loop" not in cause else ""
@@ -89,13 +92,22 @@ def _tell(listener: Callable[[GiveUp], None], frame: Any, give_up: GiveUp) -> No
     _explained.update(_comprehensions_in(frame.f_code))
 
 
-def _keep_graphs(error: Any, frame_state: dict[str, Any]) -> None:
-    """After one input that a function refuses, Dynamo would never run it compiled again."""
+def _sparing_other_calls(give_up: GiveUp, error: Any, failures: int) -> GiveUp:
+    """After one input that it cannot trace, Dynamo would never run a function compiled again."""
     from torch._dynamo.types import FrameAction, FrameExecStrategy
 
-    errors = frame_state["fxcast_errors"] = frame_state.get("fxcast_errors", 0) + 1
-    action = FrameAction.DEFAULT if errors < _MOST_ERRORS else FrameAction.RUN_ONLY
+    is_last = failures >= _MOST_FAILURES
+    action = FrameAction.RUN_ONLY if is_last else FrameAction.DEFAULT
     error.frame_exec_strategy = FrameExecStrategy(action, FrameAction.DEFAULT)
+    extent = f"new graphs, after {failures} failures, for" if is_last else "a call of"
+    return give_up._replace(function=f"{extent} {give_up.function}")
+
+
+def _may_serve_other_calls(error: Exception, cache_entry: Any) -> bool:
+    has_own_plan = getattr(error, "frame_exec_strategy", None) is not None
+    return not has_own_plan and (
+        cache_entry is not None or getattr(error, "gb_type", "") in _ERRORS
+    )
 
 
 def _convert(
@@ -103,6 +115,7 @@ def _convert(
 ) -> Any:
     listener = backends.listener_of(converter, "gave_up")
     _explained.difference_update(_comprehensions_in(frame.f_code))
+    failures = _failures.setdefault(converter, collections.Counter())
     token = _progress.set(progress := _Progress())
     try:
         result = convert(converter, frame, *rest, **options)
@@ -111,12 +124,15 @@ def _convert(
         is_soft = isinstance(error, exc.Unsupported | exc.UserError)
         is_raised = converter._one_graph or converter._box.error_on_graph_break
         if listener and not is_raised and (is_soft or torch._dynamo.config.suppress_errors):
-            if getattr(error, "gb_type", None) == _RAISES:
-                _keep_graphs(error, frame_state=rest[2])
-            _tell(listener, frame, _describe(frame.f_code, error))
+            give_up = _describe(frame.f_code, error)
+            if is_soft and _may_serve_other_calls(error, cache_entry=rest[0]):
+                failures[frame.f_code] += 1
+                give_up = _sparing_other_calls(give_up, error, failures[frame.f_code])
+            _tell(listener, frame, give_up)
         raise
     finally:
         _progress.reset(token)
+    del failures[frame.f_code]
     if listener and progress.rest:
         _tell(listener, frame, progress.rest)
     return result

@@ -101,7 +101,13 @@ def _array_state(values: np.ndarray) -> Undo:
 
 
 def _buffer_state(values: Any) -> Undo:
-    return functools.partial(values.__setitem__, slice(None), values[:])
+    before = values[:]
+
+    def undo() -> None:
+        if bytes(values) != bytes(before):
+            values[:] = before
+
+    return undo
 
 
 def _filled_slots(owner: object) -> dict[Any, Any]:
@@ -165,7 +171,7 @@ class Snapshot:
             held = [value.grad] if value.is_leaf else []
         elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY:
             self._undo.append(_array_state(np.asarray(value)))
-        elif isinstance(value, array.array | bytearray):
+        elif type(value) in (array.array, bytearray):
             if memoryview(value).nbytes <= _LARGEST_ARRAY:
                 self._undo.append(_buffer_state(value))
         elif isinstance(value, torch.Generator):

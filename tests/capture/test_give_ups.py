@@ -1,4 +1,7 @@
-"""Where Dynamo compiles the start of a frame and leaves the rest to Python, the user is told."""
+"""Where Dynamo compiles the start of a frame and leaves the rest to Python, the user is told.
+
+PYTEST_DONT_REWRITE, because Dynamo must see the models' own `assert`s.
+"""
 
 import inspect
 import warnings
@@ -97,7 +100,7 @@ def takes_the_last(self, x):
 def test_an_input_that_raises_costs_later_ones_nothing(forward, kind):
     model = net(forward)
     call = compiled(model)
-    with pytest.warns(FxcastWarning, match="raised an error.*that call"), pytest.raises(kind):
+    with pytest.warns(FxcastWarning, match="a call of.*raised an error"), pytest.raises(kind):
         call(torch.randn(0, 3, 16))
     for x in (torch.randn(5, 3, 16), torch.randn(1, 16)):
         assert 0 < error(call(x), model(x)) < 2e-3
@@ -109,9 +112,51 @@ def test_a_function_that_keeps_raising_keeps_its_graphs_and_is_traced_no_more():
     call(x)
     frames = torch._dynamo.utils.counters["frames"]
     before = frames["total"]
-    with pytest.warns(FxcastWarning, match="After 8 errors"):
+    with pytest.warns(FxcastWarning, match="a call of"):
         for _ in range(20):
             with pytest.raises(ValueError, match="empty"):
                 call(x[:0])
+    assert any("new graphs, after 8 failures" in note for note in fxcast.report().notes)
     assert 8 <= frames["total"] - before < 20
     assert 0 < error(call(x), model(x)) < 2e-3
+
+
+def asserts_a_width(self, x):
+    assert x.shape[-1] == 16
+    return self.fc(x)
+
+
+def asserts_in_a_loop(self, x):
+    for step in x:
+        assert len(step) == 16, f"a step of {len(step)}"
+        output = self.fc(step)
+    return output
+
+
+def loops(self, x):
+    for step in x:
+        output = self.fc(step)
+    return output
+
+
+@pytest.mark.parametrize(
+    ("forward", "bad"),
+    [(asserts_a_width, torch.ones(3, 7)), (asserts_in_a_loop, torch.ones(3, 7)), (loops, [None])],
+)
+def test_a_bad_input_after_a_good_one_costs_later_ones_nothing(forward, bad):
+    model = net(forward)
+    call = compiled(model)
+    call(torch.randn(3, 16))
+    with pytest.warns(FxcastWarning, match="a call of"), pytest.raises((AssertionError, TypeError)):
+        call(bad)
+    for x in (torch.randn(3, 16), torch.randn(1, 16)):
+        assert 0 < error(call(x), model(x)) < 2e-3
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo gave up")
+def test_diagnoses_that_raise_do_not_count_against_the_compiled_model():
+    model, x = net(refuses), torch.randn(5, 16)
+    for _ in range(9):
+        with pytest.raises(ValueError, match="empty"):
+            fxcast.explain(model, x[:0])
+    assert 0 < error(compiled(model)(x), model(x)) < 2e-3

@@ -129,6 +129,19 @@ def test_a_state_that_starts_as_nothing_gets_the_warning_and_a_kept_output_none(
         fxcast.export(model, X)
 
 
+def test_a_table_that_is_built_once_and_a_logged_value_are_no_states():
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(x.size(-1)).cos()
+        self.eps = x.mean()  # The norm reads an attribute of that name.
+        return self.norm(self.fc(x + self.table))
+
+    model = Net(forward, fc=nn.Linear(16, 8), norm=nn.LayerNorm(8), table=None)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FxcastWarning)
+        assert 0 < error(fxcast.export(model, X).module()(X), model(X)) < 2e-3
+
+
 @pytest.mark.parametrize(
     ("start", "refusal"),
     [

@@ -21,6 +21,7 @@ from fxcast.analysis import nodes
 from fxcast.capture import sequences
 from fxcast.cells import CELLS
 from fxcast.deploy.exporting import reminders
+from fxcast.deploy.exporting.attributes import Attributes
 from fxcast.deploy.exporting.request import Request
 from fxcast.deploy.exporting.sizes import is_fixed, traced_arguments
 from fxcast.diagnose.snapshot import Snapshot
@@ -129,16 +130,6 @@ def _undone_afterwards(request: Request) -> Iterator[None]:
         snapshot.restore()
 
 
-def _tensor_attributes(model: torch.nn.Module) -> dict[str, Tensor]:
-    """Those that are neither parameters nor buffers, also in a tuple or a list."""
-    return {
-        f"{owner}.{name}".lstrip(".") + f"[{index}]" * isinstance(value, tuple | list): tensor
-        for owner, module in model.named_modules()
-        for name, value in vars(module).items()
-        for index, tensor in enumerate(nodes.tensors_in(value))
-    }
-
-
 def _record(recorder: _Recorder, keeps_ones: bool) -> tuple[list[Any], Any]:
     """The leaves of the model's result, and its structure."""
     from fxcast.torch_internals.isolation import isolated
@@ -161,23 +152,6 @@ def _record(recorder: _Recorder, keeps_ones: bool) -> tuple[list[Any], Any]:
     return [numbers.pop(0) if type(x) in (int, _Number) else x for x in outputs], structure
 
 
-def _warn_of_lost_state(recorder: _Recorder, before: dict[str, Tensor]) -> None:
-    now = _tensor_attributes(recorder.request.model)
-    read, made = (set(map(id, x)) for x in (recorder.examples, recorder.outputs))
-
-    def was_read(name: str) -> bool:
-        if name in before:
-            return id(before[name]) in read
-        # A state that starts as None, or unset, is no input.
-        return name.rpartition(".")[2].partition("[")[0] in recorder.attributes_read
-
-    if lost := [name for name in now if id(now[name]) in made and was_read(name)]:
-        warn(
-            f"The model replaces {', '.join(lost)}, but each call of the program starts from the "
-            "present value. Register a state as a buffer, or pass it in and out."
-        )
-
-
 def _check_replacement(name: str, buffer: Tensor, new: Tensor) -> None:
     """Before `torch.export` runs: in torch 2.11 an error there leaves a hook on all buffers."""
     shape = list(map(size_hint, new.shape))
@@ -192,10 +166,12 @@ def _check_replacement(name: str, buffer: Tensor, new: Tensor) -> None:
 
 def _by_dynamo(request: Request, recorder: _Recorder, keeps_ones: bool) -> Traced:
     model = request.model
-    buffers, others = dict(model.named_buffers(remove_duplicate=False)), _tensor_attributes(model)
+    buffers, attributes = dict(model.named_buffers(remove_duplicate=False)), Attributes(model)
     with _undone_afterwards(request):
         outputs, structure = _record(recorder, keeps_ones)
-        _warn_of_lost_state(recorder, others)
+        attributes.warn_of_lost_state(
+            recorder.module.graph, recorder.examples, recorder.outputs, recorder.attributes_read
+        )
         now = dict(model.named_buffers(remove_duplicate=False))
         assigned = {name: x for name, x in now.items() if buffers.get(name, x) is not x}
     for name, new in assigned.items():

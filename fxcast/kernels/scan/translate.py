@@ -36,11 +36,6 @@ def rule_name(target: object) -> str | None:
     return name if is_known and name in aten_ops.RULES else None
 
 
-def _refuse_wide(traced: Any, preamble: str) -> None:
-    if isinstance(traced, Traced) and (traced.dtype.is_complex or traced.dtype == torch.float64):
-        raise Unsupported(f"{preamble} {str(traced.dtype).removeprefix('torch.')}")
-
-
 def _as_stored(value: Value, traced: Traced) -> Value:
     return values.reshape(values.convert(value, traced.dtype), traced.shape)
 
@@ -77,7 +72,8 @@ class Translation:
     def _argument(self, traced: Any, place: int) -> Any:
         if not isinstance(traced, Traced):
             return traced
-        _refuse_wide(traced, "it computes in")
+        if traced.dtype.is_complex or traced.dtype == torch.float64:
+            raise Unsupported(f"it computes in {str(traced.dtype).removeprefix('torch.')}")
         return self.inputs.add(traced, place)
 
     def _visit(self, node: Node) -> Any:
@@ -95,7 +91,8 @@ class Translation:
         try:
             if (name := rule_name(node.target)) is None:
                 raise Unsupported
-            _refuse_wide(result, "in")
+            if isinstance(result, Traced) and result.dtype.is_complex:
+                raise Unsupported("on complex numbers")
             found = aten_ops.RULES[name](
                 aten_ops.Call(node.target, result, self.inputs), *args, **kwargs
             )

@@ -231,7 +231,7 @@ def test_an_integer_has_no_negative_zero():
 )
 def test_a_step_that_makes_complex_numbers_gets_no_kernel(wave):
     key = register(lambda h: (h + wave(h).abs(),), [torch.ones(2, 3)], [], [])
-    assert "in complex64" in str(obstacles(key))
+    assert "on complex numbers" in str(obstacles(key))
 
 
 def test_a_half_value_on_a_bound_gets_eagers_gradient():

@@ -1,0 +1,60 @@
+"""A state in a plain attribute, which an exported program does not carry from call to call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fxcast.analysis import nodes
+from fxcast.errors import warn
+
+
+def _tensor_attributes(model: torch.nn.Module) -> dict[str, Tensor]:
+    """Those that are neither parameters nor buffers, also in a tuple or a list."""
+    return {
+        f"{owner}.{name}".lstrip(".") + f"[{index}]" * isinstance(value, tuple | list): tensor
+        for owner, module in model.named_modules()
+        for name, value in vars(module).items()
+        for index, tensor in enumerate(nodes.tensors_in(value))
+    }
+
+
+def _computed_from_tensors(graph: Graph) -> set[Node]:
+    """Unlike a table that is built from sizes on the first call."""
+    found = {x for x in graph.find_nodes(op="placeholder") if isinstance(nodes.value(x), Tensor)}
+    for node in graph.nodes:
+        if [*nodes.tensors_in(nodes.value(node))] and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+class Attributes:
+    """A model's, before it is traced."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model, self._tensors = model, _tensor_attributes(model)
+        items = (item for module in model.modules() for item in vars(module).items())
+        self._names_in_use = {name for name, value in items if value is not None}
+
+    def warn_of_lost_state(
+        self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any], names_read: set[str]
+    ) -> None:
+        """`inputs` and `outputs` stand for the graph's."""
+        made = dict(zip(map(id, outputs), nodes.nodes_in(graph.output_node().args), strict=True))
+        given, computed = set(map(id, inputs)), _computed_from_tensors(graph)
+        read_while_unset = names_read - self._names_in_use
+
+        def is_state(path: str, new: Tensor) -> bool:
+            if path in self._tensors:
+                return id(self._tensors[path]) in given
+            name = path.rpartition(".")[2].partition("[")[0]
+            return name in read_while_unset and made[id(new)] in computed
+
+        now = _tensor_attributes(self._model)
+        if lost := [path for path, new in now.items() if id(new) in made and is_state(path, new)]:
+            warn(
+                f"The model replaces {', '.join(lost)}, but each call of the program starts from "
+                "the present value. Register a state as a buffer, or pass it in and out."
+            )
