@@ -24,7 +24,8 @@ from fxcast.runtime import modules
 def _gains(node: Node) -> bool:
     """False for what only the reference could run, and where autocast changed the dtype."""
     tensors = list(nodes.tensors_in([value(x) for x in (node, *node.all_input_nodes)]))
-    dtypes = {tensor.dtype for tensor in tensors if tensor.dtype != torch.int64}
+    # The batch sizes of a packed sequence are integers.
+    dtypes = {x.dtype for x in tensors if x.dtype != torch.int64 or x.dim() != 1}
     return (
         len(dtypes) <= 1
         and dtypes <= {torch.float32, torch.float16, torch.bfloat16}

@@ -7,6 +7,7 @@ import fxcast
 from tests.programs import (
     EVERY_TRACER,
     assert_same_program,
+    compiled,
     exported,
     net,
     rows,
@@ -125,3 +126,14 @@ def test_a_zero_state_that_is_written_beside_its_view_is_kept(through_the_view):
         return self.rnn(x, state)
 
     assert_same_program(net(forward, rnn=nn.GRU(16, 16)), (torch.randn(5, 16),))
+
+
+def test_integers_given_to_a_cell_in_a_loop_get_torchs_error():
+    def forward(self, x):
+        h = torch.zeros(3, 8)
+        for step in x:
+            h = self.cell(step, h)
+        return h
+
+    with pytest.raises(RuntimeError, match="same dtype"):
+        compiled(net(forward, cell=nn.GRUCell(8, 8)))(torch.ones(20, 3, 8, dtype=torch.int64))

@@ -10,12 +10,13 @@ import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 from torch._dynamo import variables
+from torch._dynamo.source import TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.functions import LocalGeneratorObjectVariable
 from torch._dynamo.variables.lazy import LazyVariableTracker
 from torch._dynamo.variables.misc import NullVariable
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_symbols, statically_known_true
 from torch.utils._pytree import tree_map
 from torch.utils._sympy import functions
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
@@ -115,6 +116,21 @@ def simplified(size: Size) -> Size:
 
 def is_static(size: Size) -> bool:
     return isinstance(simplified(size), int)
+
+
+def as_stride(size: Size, length: Size | None) -> Size:
+    """How far a loop moves in a step. It stays free if it is made of sizes, such as the batch's.
+
+    A chunk's width is fixed, since a step whose shapes follow the length gets no kernel.
+    """
+    if is_static(size) or length is None:
+        return int(size)
+    expression, sources = size.node.expr, size.node.shape_env.var_to_sources
+    is_free = expression.is_polynomial() and all(
+        symbol not in free_symbols(length) and isinstance(sources[symbol][0], TensorPropertySource)
+        for symbol in expression.free_symbols
+    )
+    return size if is_free else int(size)
 
 
 def are_equal(ones: Sequence[Size], others: Sequence[Size]) -> bool:
@@ -257,6 +273,11 @@ def number_in(variable: Variable) -> Any:
 def symbolic_float_in(variable: Variable) -> torch.SymFloat | None:
     number = vars(variable.unwrap()).get("sym_num")
     return number if isinstance(number, torch.SymFloat) else None
+
+
+def is_misread_by_inductor(number: torch.SymFloat) -> bool:
+    """In torch 2.11 it truncates the `min` or `max` of floats. In 2.13 it does not."""
+    return torch.__version__ < "2.13" and number.node.expr.has(functions.Max, functions.Min)
 
 
 def size_in(variable: Variable) -> Size | None:

@@ -182,7 +182,9 @@ class Running(Number):
 def is_float_of_ints(variable: Variable) -> bool:
     """Such as `1 / length`. To ask for its value would take a graph for each length."""
     number = dynamo.symbolic_float_in(variable)
-    return number is not None and any(symbol.is_integer for symbol in free_symbols(number))
+    if number is None or dynamo.is_misread_by_inductor(number):
+        return False
+    return any(symbol.is_integer for symbol in free_symbols(number))
 
 
 def float_beside(number: Variable, tensor: Variable) -> Variable:
@@ -190,7 +192,9 @@ def float_beside(number: Variable, tensor: Variable) -> Variable:
     other = dynamo.fake(tensor)
     if not dynamo.is_plain_tensor(tensor) or not other.is_floating_point():
         return number
-    dtype = torch.promote_types(other.dtype, torch.float32) if other.dim() else other.dtype
+    dtype = torch.promote_types(other.dtype, torch.float32)
+    if not other.dim() and dtype != other.dtype:
+        return number  # As a tensor it would be rounded to half, or widen the result.
     return emit(torch.full, (), number, dtype=dtype, device=other.device)
 
 
@@ -272,7 +276,7 @@ def combine(function: Operator, left: Any, right: Any) -> Any:
         if function in (operator.add, operator.sub):
             return _affine(body, function(*firsts), function(*slopes))
         if function is operator.mul and len(varying) == 1:
-            factor = right if symbolic(left) else left
+            factor = dynamo.as_stride(right if symbolic(left) else left, body.length)
             return _affine(body, varying[0].first * factor, varying[0].slope * factor)
     # Where Python would raise, or reach for a complex or a huge number, a tensor would not.
     if (function is operator.pow and not _is_safe_power(left, right)) or (

@@ -5,8 +5,10 @@ import functools
 import pytest
 import torch
 
+import fxcast
 from tests.capture.loops.helpers import Captured, Cell, Lowered, assert_same, observe
 from tests.marks import slow
+from tests.programs import compiled, inductor, net
 
 
 def counts_tokens(number, cell, x):
@@ -41,10 +43,10 @@ def strides_by_the_batch(number, cell, x):
     return h
 
 
-def multiplies_by_an_argument(number, cell, x):
+def multiplies_by_the_batch(number, cell, x):
     h = x[0]
     for t in range(len(x)):
-        h = cell(x[t] * (t * number % 7), h)
+        h = cell(x[t] * ((t * x.size(1) + number) % 7), h)
     return h
 
 
@@ -67,17 +69,17 @@ FORMS = [
     slices_a_flat_sequence,
     writes_a_flat_sequence_backwards,
     strides_by_the_batch,
-    multiplies_by_an_argument,
+    multiplies_by_the_batch,
     follows_a_schedule,
     reads_the_middle,
 ]
 
 
 def _check(function, backend, cases):
-    compiled, cell = torch.compile(function, backend=backend, dynamic=True), Cell().double()
+    rolled, cell = torch.compile(function, backend=backend, dynamic=True), Cell().double()
     for length, batch, number in cases:
         x = torch.randn(length, batch, 4, dtype=torch.float64)
-        calls = (functools.partial(call, number) for call in (compiled, function))
+        calls = (functools.partial(call, number) for call in (rolled, function))
         assert_same(*(observe(call, cell, x, has_gradients=True) for call in calls))
     return backend
 
@@ -92,3 +94,36 @@ def test_one_graph_serves_them_all(function, backend):
 @pytest.mark.parametrize("function", FORMS)
 def test_zeros_ones_and_negative_numbers_get_eagers_results(function):
     _check(function, Captured(), [(7, 3, 11), (7, 2, 0), (6, 3, -5), (3, 2, 1)])
+
+
+@pytest.mark.generates
+def test_a_chunk_whose_width_is_an_argument_keeps_its_kernel():
+    def forward(x, width):
+        h = x[0]
+        for t in range(len(x) // width):
+            chunk = x[t * width : (t + 1) * width]
+            for place in range(width):
+                h = (h + chunk[place]).tanh()
+        return h
+
+    call = torch.compile(forward, backend="fxcast", dynamic=True, options={"compiler": "eager"})
+    x = torch.randn(18, 2, 4)
+    torch.testing.assert_close(call(x, 3), forward(x, 3))
+    (row,) = (row for row in fxcast.report().rows if row.op == "loop")
+    assert "generated" in row.kernel
+
+
+@pytest.mark.parametrize("wrap", [compiled, slow(inductor)])
+def test_a_float_of_sizes_keeps_its_value_beside_a_half_scalar_and_through_min(wrap):
+    def forward(self, x):
+        count, share = x.size(1) * 30000.0, min(1.0, x.size(1) / 10)
+        total, h = x.new_zeros(()), x[0].float()
+        for step in x:
+            total, h = total + step.sum() / count, h / 2 + step.float() * share
+        return total, h
+
+    model = net(forward)
+    call = wrap(model)
+    for batch in (3, 5):
+        x = torch.full((6, batch, 4), 512, dtype=torch.float16)
+        torch.testing.assert_close(call(x), model(x))
