@@ -156,3 +156,16 @@ def random_case(seed, has_products=None, device="cpu", ops=None):
     states = [operand(batch, size), operand(batch, size), operand()]
     rows = [operand(length, batch, size), torch.rand(length, batch, 1).to(device) < 0.8]
     return step, states, rows, [operand(size, size, scale=size**-0.5), operand(size)]
+
+
+def randn(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+def assert_matches_eager(step, *operands):
+    key, found = register(step, *operands), []
+    for run in (functools.partial(scan.call, key), functools.partial(loop, step)):
+        torch.manual_seed(1)
+        found.append([*with_gradients(run, *operands), torch.rand(1)])
+    assert not obstacles(key)
+    torch.testing.assert_close(*found)
