@@ -1,6 +1,6 @@
 """A state in a plain attribute, which an exported program does not carry from call to call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,10 +39,9 @@ class Attributes:
         self._names_in_use = {name for name, value in items if value is not None}
 
     def warn_of_lost_state(
-        self, graph: Graph, inputs: Sequence[Any], outputs: Sequence[Any], names_read: set[str]
+        self, graph: Graph, inputs: Sequence[Any], made: Mapping[int, Node], names_read: set[str]
     ) -> None:
-        """`inputs` and `outputs` stand for the graph's."""
-        made = dict(zip(map(id, outputs), nodes.nodes_in(graph.output_node().args), strict=True))
+        """`made` has the graph's outputs, by the `id` of what the model got for each."""
         given, computed = set(map(id, inputs)), _computed_from_tensors(graph)
         read_while_unset = names_read - self._names_in_use
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.export.graph_signature import InputKind
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
 from fxcast.analysis import nodes
@@ -76,7 +76,7 @@ class _Recorder:
         self.compiler_fn = backend.fxcast  # By which the capture hooks know a backend.
         self.request = request
         self.outputs: list[Any] = []
-        self.traced_values: dict[int, Any] = {}
+        self.output_nodes: dict[int, Node] = {}
         """By the `id` of each output."""
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
@@ -86,10 +86,10 @@ class _Recorder:
         self.fakes = [fakes.get(id(leaf), leaf) for leaf in self.request.leaves]
         self.guard = exporting.guards_on([x.size_in(self.fakes) for x in self.request.free])
         self.attributes_read = exporting.attributes_read()
-        for node in nodes.nodes_in(gm.graph.output_node().args):
+        for node in nodes.nodes_in(self.module.graph.output_node().args):
             is_tensor = isinstance(nodes.value(node), Tensor)
             self.outputs.append(torch.empty(0) if is_tensor else _Number())
-            self.traced_values[id(self.outputs[-1])] = nodes.value(node)
+            self.output_nodes[id(self.outputs[-1])] = node
         return lambda *inputs: tuple(self.outputs)
 
     def sources(self, values: Sequence[Any]) -> list[Any]:
@@ -170,12 +170,16 @@ def _by_dynamo(request: Request, recorder: _Recorder, keeps_ones: bool) -> Trace
     with _undone_afterwards(request):
         outputs, structure = _record(recorder, keeps_ones)
         attributes.warn_of_lost_state(
-            recorder.module.graph, recorder.examples, recorder.outputs, recorder.attributes_read
+            recorder.module.graph,
+            recorder.examples,
+            recorder.output_nodes,
+            recorder.attributes_read,
         )
         now = dict(model.named_buffers(remove_duplicate=False))
         assigned = {name: x for name, x in now.items() if buffers.get(name, x) is not x}
     for name, new in assigned.items():
-        _check_replacement(name, buffers[name], recorder.traced_values.get(id(new), new))
+        node = recorder.output_nodes.get(id(new))
+        _check_replacement(name, buffers[name], nodes.value(node) if node else new)
     if unset := [name for name in now if name not in buffers]:
         warn(
             f"The model gives {', '.join(unset)} a first value, and so does each call of the "
