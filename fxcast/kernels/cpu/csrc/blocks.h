@@ -123,7 +123,11 @@ void multiply_block_as(const Product& product, bool has_neighbours) {
       Range strip{first, std::min(kStripRows, rows - first)};
       Upcoming upcoming;
       if (strip.end() < rows) {
-        upcoming.add(strip_of(part, strip.end()));
+        const Matrix next = strip_of(part, strip.end());
+        upcoming.add(next);
+        // A shallow product has too few steps to ask for its sums.
+        if (kIsWide && depth > kBlockSteps)
+          upcoming.add(as_matrix(sum.result.from(strip.end()), next.size[0], columns));
       } else if (layer + 1 < layers) {
         const Range next = split(depth, layers, layer + 1, kPanel);
         upcoming.add(strip_of(next, 0));

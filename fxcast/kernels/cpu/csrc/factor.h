@@ -55,19 +55,24 @@ inline Rows round_to_pairs(Rows from, Index rows, Index columns, Rows to) {
   return to;
 }
 
+// Puts the rows of `left` in `room`, as floats or pairs.
+FXCAST_OUT_OF_LINE Rows gather_rows(const Matrix& left, bool in_pairs, Rows room) {
+  const bool only_rounds = in_pairs && left.dtype == Dtype::float32 && left.stride[1] == 1;
+  if (!only_rounds) widen(left, room);
+  if (!in_pairs) return room;
+  return round_to_pairs(only_rounds ? rows_of(left) : room, left.size[0], left.size[1], room);
+}
+
 // The rows of `left` as a tile reads them: where they lie, or in `room`. Without AVX-512 it counts
 // on keeping them in L1, where the caller's rows might share a few sets.
 FXCAST_OUT_OF_LINE Rows as_multiplied(const Matrix& left, bool in_pairs, Rows room) {
-  const auto [rows, depth] = left.size;
   const bool may_stay = kIsWide && left.stride[1] == 1;
   const bool has_whole_pairs =
-      depth % 2 == 0 && left.stride[0] % 2 == 0 && uintptr_t(left.data) % sizeof(float) == 0;
+      left.size[1] % 2 == 0 && left.stride[0] % 2 == 0 && uintptr_t(left.data) % sizeof(float) == 0;
   if (may_stay && in_pairs && left.dtype == Dtype::bfloat16 && has_whole_pairs)
     return {left.as<float>(), left.stride[0] / 2};
-  const bool stays = may_stay && left.dtype == Dtype::float32;
-  if (!stays) widen(left, room);
-  const Rows wide = stays ? rows_of(left) : room;
-  return in_pairs ? round_to_pairs(wide, rows, depth, room) : wide;
+  if (may_stay && !in_pairs && left.dtype == Dtype::float32) return rows_of(left);
+  return gather_rows(left, in_pairs, room);
 }
 
 // Some columns of a weight, and the column at which their sums start.
@@ -120,7 +125,7 @@ class Factor {
       if (in_pairs_)
         own = round_to_pairs(own, block.size, depth(),
                              scratch.rows(block.size, ceil_div(depth(), 2)));
-      multiply_prepared(own, block, sum, backwards, finish, upcoming);
+      multiply_piece(own, block, sum, backwards, finish, upcoming);
     });
   }
 
@@ -131,8 +136,23 @@ class Factor {
       Scratch scratch;
       const Rows own =
           as_multiplied(left.slice(0, block), in_pairs_, scratch.rows(block.size, depth()));
-      multiply_prepared(own, block, sum, backwards, {}, upcoming);
+      multiply_piece(own, block, sum, backwards, {}, upcoming);
     });
+  }
+
+  // For a left operand whose rows come from several places.
+  void gather(const Matrix& left, Rows room) const { gather_rows(left, in_pairs_, room); }
+
+  void multiply_gathered(Rows left, Index rows, const Sum& sum) const {
+    for_pieces(rows, kBlockRows, false, [&](Range block) {
+      multiply_piece(left.from(block.start), block, sum, false, {}, nullptr);
+    });
+  }
+
+  // About how many steps the tiles of that many rows take.
+  Index steps(Index rows) const {
+    return ceil_div(rows, kTileRows) * ceil_div(panel_count_ * gate_count_, tile_width(kTileRows)) *
+           (in_pairs_ ? depth() / 2 : depth());
   }
 
  private:
@@ -170,8 +190,8 @@ class Factor {
   }
 
   // `left` starts with the first row of `block`, and is in pairs if the weight is read so.
-  FXCAST_OUT_OF_LINE void multiply_prepared(Rows left, Range block, const Sum& sum, bool backwards,
-                                            const Finish& finish, Upcoming* upcoming) const {
+  FXCAST_OUT_OF_LINE void multiply_piece(Rows left, Range block, const Sum& sum, bool backwards,
+                                         const Finish& finish, Upcoming* upcoming) const {
     if (direct_) {
       for_pieces(gate_count_, 1, backwards, [&](Range gates) {
         const Gate& gate = gates_[gates.start];

@@ -82,10 +82,10 @@ class ForwardShare {
   Index multiply_inputs(Index turn) {
     Index rows = 0;
     for (; turn < layer_.steps.count() && rows + share_.rows(turn) <= chunk_rows_; ++turn) {
-      widen(share_.lines(io_.input, turn), inputs_.from(rows));
+      from_input_.gather(share_.lines(io_.input, turn), inputs_.from(rows));
       rows += share_.rows(turn);
     }
-    from_input_.multiply(inputs_, rows, {sums_, bias_});
+    from_input_.multiply_gathered(inputs_, rows, {sums_, bias_});
     const Index written = Cell::kGates * padded_, rest = Cell::kSums * padded_ - written;
     if (rest) copy(bias_.from(0, written), rows, rest, sums_.from(0, written));
     return turn;
@@ -119,7 +119,7 @@ class ForwardShare {
     barrier.will_write(results, rows, share_.units.size);
     // A store that misses the cache would delay the arrival.
     if (saved.data) barrier.will_write(saved_by_cell, rows, Cell::kSaved * share_.units.size);
-    Upcoming upcoming;
+    Upcoming upcoming(from_hidden_.steps(rows));
     if (rows > 1) foresee(turn, upcoming);
     from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, apply_cell, &upcoming);
     barrier.arrive();

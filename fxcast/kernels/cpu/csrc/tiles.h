@@ -8,7 +8,7 @@
 namespace fxcast {
 
 // Twelve sums, two vectors of the right operand and one of the left fit sixteen registers. AVX-512
-// has 32, which fit 24 sums and four vectors of the right operand.
+// has 32, which fit 24 sums, six vectors of the left operand and one of the right.
 constexpr Index kTileRows = 6;
 constexpr Index kDotRows = 4;
 
@@ -108,7 +108,7 @@ FXCAST_INLINE Upcoming::Run take(Upcoming* upcoming, Index steps) {
 // For steps that are too short to take another instruction.
 FXCAST_INLINE void prefetch_at_once(Upcoming* upcoming, Index steps) {
   for (Upcoming::Run run; (run = take(upcoming, steps)).steps; steps -= run.steps)
-    prefetch(run.data, run.steps * Upcoming::kStepBytes);
+    prefetch(run.data, run.steps * upcoming->step_bytes());
 }
 
 template <Index Parts, class Body>
@@ -128,7 +128,7 @@ FXCAST_INLINE void for_steps_prefetching(Index steps, Upcoming* upcoming, Body b
     const Upcoming::Run run = take(upcoming, steps - step);
     const char* next = run.steps ? run.data : reinterpret_cast<const char*>(&kElementSizes);
     const Index end = run.steps ? step + run.steps : steps;
-    const Index advance = run.steps ? Upcoming::kStepBytes : 0;
+    const Index advance = run.steps ? upcoming->step_bytes() : 0;
     for (; step < end; ++step, next += advance) __builtin_prefetch(next), body(step, 0);
   }
 }
@@ -157,8 +157,11 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
   const Sum sum{{into.result.data, into.result.stride}, {into.start.data, into.start.stride}};
   constexpr Index kTileColumns = std::min(kPanel, 2 * kLanes);
   constexpr Index kPerPanel = kTileColumns / kLanes, kVectors = kPerPanel * Width;
-  // How many vectors of the right operand are in registers at once. Three rows hold their own.
-  constexpr Index kHeld = kIsWide ? kVectors : Height == 3 ? 1 : kPerPanel;
+  // If the left values stay in registers, the right operand's widenings lie apart. Side by side
+  // they cost a bare tile 3-4% on Zen 5, but a low tile of a strip does better to load it early.
+  constexpr bool kHoldsLeft = kIsWide ? Right::kIsPacked || Height > 3 : Height == 3;
+  // How many vectors of the right operand are in registers at once.
+  constexpr Index kHeld = kHoldsLeft ? 1 : kIsWide ? kVectors : kPerPanel;
   // Prefetching from L2 costs Zen 5 3-7%. On Zen 3 it pays, unless one row is bound by its loads.
   const bool prefetches = kIsWide ? right.is_far : Height > 1 || !Right::kIsPacked;
   constexpr Index kParts = tile_parts(Height);
@@ -175,11 +178,13 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
     FXCAST_UNROLL
     for (Index i = 0; i < Width; ++i) starts[i] = right.start(panel + i) + kStep<T> * lane;
     Vector sums[Height * kParts][kVectors] = {};
-    FXCAST_UNROLL
-    for (Index row = 0; row < Height; ++row) {
+    // Asking for the 24 sums of AVX-512 costs 1-4%, so there the far ones come with `upcoming`.
+    if constexpr (!kIsWide) {
       FXCAST_UNROLL
-      for (Index v = 0; v < kVectors; ++v) {
-        if (v % kPerPanel == 0) __builtin_prefetch(sum.result[row] + column(v) + kTileColumns - 1);
+      for (Index row = 0; row < Height; ++row) {
+        FXCAST_UNROLL
+        for (Index v = 0; v < kVectors; v += kPerPanel)
+          __builtin_prefetch(sum.result[row] + column(v) + kTileColumns - 1);
       }
     }
     auto add = [&](Index step, Index part) __attribute__((always_inline)) {
@@ -187,7 +192,7 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
           !Right::kIsPacked || part * right.stride() * sizeof(T) % kCacheLine == 0;
       FXCAST_UNROLL
       for (Index i = 0; i < Width; ++i)
-        if (prefetches && is_new_line)
+        if (__builtin_expect(prefetches, !kIsWide) && is_new_line)
           __builtin_prefetch(starts[i] + step * right.stride() + right.ahead());
       FXCAST_UNROLL
       for (Index first = 0; first < kVectors; first += kHeld) {
@@ -208,7 +213,7 @@ FXCAST_OUT_OF_LINE void panel_tiles(Left left, const Right& all, Range panels, c
         }
       }
     };
-    for_steps<Height>(steps, upcoming, add);
+    for_steps<Height>(steps, Right::kIsPacked ? upcoming : nullptr, add);
     FXCAST_UNROLL
     for (Index i = kVectors; i < kParts * kVectors; ++i)
       sums[0][i % kVectors] += sums[i / kVectors][i % kVectors];
