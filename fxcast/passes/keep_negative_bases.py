@@ -11,3 +11,4 @@ def keep_negative_bases(graph: Graph, context: Context) -> None:
     for node in graph.find_nodes(op="call_function", target=operator.pow, sort=False):
         if repr(node.args[0]).startswith("-"):
             node.target = pow
+            node.meta["is_wrapped"] = True  # Or unpickling, which traces, brings the operator back.

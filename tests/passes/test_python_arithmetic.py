@@ -1,8 +1,11 @@
 """Where FX or Inductor would read an operator otherwise than Python does."""
 
+import pickle
+
 import pytest
 import torch
 
+import fxcast
 from tests.programs import compiled, inductor, net
 
 
@@ -20,6 +23,16 @@ def test_a_negative_base_stays_negative(wrap):
     for length in (20, 21, 22):
         x = torch.full((length, 3), 2.0)
         torch.testing.assert_close(call(x), model(x))
+
+
+def test_a_negative_base_stays_negative_in_a_pickle():
+    def signed(n):
+        return (-2) ** n + (-3) ** n.shape[0]
+
+    module, n = fxcast.transform(torch.fx.symbolic_trace(signed)), torch.tensor([2.0, 3.0])
+    for _ in range(2):
+        module = pickle.loads(pickle.dumps(module))
+        torch.testing.assert_close(module(n), signed(n))
 
 
 def test_floats_that_follow_the_step_are_divided_as_in_python():
