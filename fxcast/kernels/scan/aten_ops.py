@@ -153,7 +153,7 @@ def _pad(call: Call, x: Value, pad: Sequence[int], value: float = 0) -> Value:
         fill = values.convert(values.number(value), x.dtype)
         shapes = ((*x.shape[:dim], size, *x.shape[dim + 1 :]) for size in (before, after))
         first, last = (values.expand(fill, shape) for shape in shapes)
-        x = values.concatenate([first] * (before > 0) + [x] + [last] * (after > 0), dim)
+        x = values.concatenate([part for part in (first, x, last) if part.shape[dim] > 0], dim)
     return x
 
 

@@ -28,6 +28,17 @@ def test_lerp_gets_a_kernel_for_operands_in_different_orders():
     assert_matches_float64(lambda h, x: (h.lerp(x, 0.3),), states, randn((3, 4, 6)), [])
 
 
+@pytest.mark.parametrize("shift", [6, -6])
+def test_a_pad_may_shift_out_a_whole_row(shift):
+    def step(h, x):
+        return (F.pad(h, (shift, -shift), value=0.5) * x + h,)
+
+    operands = randn((4, 6)), randn((3, 4, 6)), []
+    key = register(step, *operands)
+    assert_matches_float64(step, *operands, key=key)
+    assert not obstacles(key)
+
+
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, lambda: FlopCounterMode(display=False)])
 def test_large_integers_are_compared_exactly(mode):
     def step(h, x, ids, wanted):
