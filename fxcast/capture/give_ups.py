@@ -21,6 +21,7 @@ from fxcast.torch_internals import backends, patches
 
 _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _ERRORS = ("Observed exception", "Assertion failed on symbolic shapes")
+_TOTAL_LIMIT = "accumulated_recompile_limit"
 _MOST_FAILURES = 8
 """In a row. Each takes a trace, and the cause may be one that every call has."""
 
@@ -51,11 +52,11 @@ def _describe(code: CodeType, error: Exception, line: int | None = None) -> Give
     kind = str(getattr(error, "gb_type", "") or type(error).__name__)
     cause = str(error).strip().partition("\n")[0].rstrip(".")
     if "recompile limit" in cause.lower() or "RecompileLimit" in kind:
-        limit = torch._dynamo.config.recompile_limit
-        reason = f"it reached the recompile limit of {limit}"
+        setting = _TOTAL_LIMIT if _TOTAL_LIMIT in str(error) else "recompile_limit"
+        reason = f"it reached the recompile limit of {getattr(torch._dynamo.config, setting)}"
         way_out = (
             "remove the cause, which TORCH_LOGS=recompiles shows, or raise "
-            "torch._dynamo.config.recompile_limit"
+            f"torch._dynamo.config.{setting}"
         )
     elif kind in _ERRORS:
         reason, way_out = (

@@ -102,6 +102,16 @@ def test_the_recompile_limit_warns_once_and_is_reported():
     assert "test_coverage.py" in fxcast.report().notes[0]
 
 
+def test_the_warning_names_the_limit_that_was_reached():
+    run = compiled(net(lambda self, x, kind: self.fc(x) * len(kind)))
+    with (
+        torch._dynamo.config.patch(accumulated_recompile_limit=2),
+        pytest.warns(FxcastWarning, match=r"limit of 2.*config\.accumulated_recompile_limit"),
+    ):
+        for length in range(1, 5):
+            run(rows(), "a" * length)
+
+
 def looping(self, x):
     for _ in range(2):
         torch._dynamo.graph_break()
