@@ -5,7 +5,7 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,12 +39,25 @@ def is_called_by_jit_trace() -> bool:
         return torch._C._dispatch_tls_is_dispatch_key_included(_TRACER)
 
 
-def attributes_read() -> set[str]:
-    """The names of those that the graph in compilation depends on, or on whose absence it does."""
+class AttributesRead(NamedTuple):
+    """By name, of whatever object."""
+
+    present: set[str]
+    absent: set[str]
+
+
+def _member(guard: Any) -> str | None:
+    return getattr(guard.originating_source, "member", None)
+
+
+def attributes_read() -> AttributesRead:
+    """Those that the graph in compilation depends on."""
     guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
-    present = (getattr(x.originating_source, "member", None) for x in guards)
-    sought = (getattr(x.create_fn, "keywords", {}).get("attr") for x in guards)
-    return set(filter(None, (*present, *sought)))
+    present = map(_member, guards)
+    absent = [getattr(x.create_fn, "keywords", {}).get("attr") for x in guards]
+    # Torch 2.11 puts that name in the source.
+    absent += (_member(x) for x in guards if x.create_fn_name() == "HASATTR")
+    return AttributesRead(set(filter(None, present)), set(filter(None, absent)))
 
 
 def check_values(holds: Tensor, message: str) -> None:

@@ -129,6 +129,21 @@ def test_a_state_that_starts_as_nothing_gets_the_warning_and_a_kept_output_none(
         fxcast.export(model, X)
 
 
+@pytest.mark.parametrize("is_of_the_class", [False, True])
+@pytest.mark.parametrize("start", [0.0, [], None])
+def test_a_state_may_start_as_any_value_under_another_modules_name(start, is_of_the_class):
+    class Model(nn.Module):
+        def forward(self, x):
+            self.eps = self.norm(self.fc(x)) + (self.eps or 0)
+            return self.eps.tanh()
+
+    model = Model()
+    model.fc, model.norm = nn.Linear(16, 8), nn.LayerNorm(8)
+    (Model if is_of_the_class else model).eps = start
+    with pytest.warns(FxcastWarning, match="replaces eps, but"):
+        fxcast.export(model, X)
+
+
 def test_a_table_that_is_built_once_and_a_logged_value_are_no_states():
     def forward(self, x):
         if self.table is None:

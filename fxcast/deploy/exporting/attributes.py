@@ -9,14 +9,22 @@ from torch.fx import Graph, Node
 
 from fxcast.analysis import nodes
 from fxcast.errors import warn
+from fxcast.torch_internals.exporting import AttributesRead
+
+
+def _attributes(model: torch.nn.Module) -> dict[str, Any]:
+    return {
+        f"{owner}.{name}".lstrip("."): value
+        for owner, module in model.named_modules()
+        for name, value in vars(module).items()
+    }
 
 
 def _tensor_attributes(model: torch.nn.Module) -> dict[str, Tensor]:
     """Those that are neither parameters nor buffers, also in a tuple or a list."""
     return {
-        f"{owner}.{name}".lstrip(".") + f"[{index}]" * isinstance(value, tuple | list): tensor
-        for owner, module in model.named_modules()
-        for name, value in vars(module).items()
+        path + f"[{index}]" * isinstance(value, tuple | list): tensor
+        for path, value in _attributes(model).items()
         for index, tensor in enumerate(nodes.tensors_in(value))
     }
 
@@ -35,21 +43,20 @@ class Attributes:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model, self._tensors = model, _tensor_attributes(model)
-        items = (item for module in model.modules() for item in vars(module).items())
-        self._names_in_use = {name for name, value in items if value is not None}
+        self._paths = set(_attributes(model))
 
     def warn_of_lost_state(
-        self, graph: Graph, inputs: Sequence[Any], made: Mapping[int, Node], names_read: set[str]
+        self, graph: Graph, inputs: Sequence[Any], made: Mapping[int, Node], read: AttributesRead
     ) -> None:
         """`made` has the graph's outputs, by the `id` of what the model got for each."""
         given, computed = set(map(id, inputs)), _computed_from_tensors(graph)
-        read_while_unset = names_read - self._names_in_use
 
         def is_state(path: str, new: Tensor) -> bool:
             if path in self._tensors:
                 return id(self._tensors[path]) in given
-            name = path.rpartition(".")[2].partition("[")[0]
-            return name in read_while_unset and made[id(new)] in computed
+            path = path.partition("[")[0]
+            names = read.present if path in self._paths else read.absent
+            return path.rpartition(".")[2] in names and made[id(new)] in computed
 
         now = _tensor_attributes(self._model)
         if lost := [path for path, new in now.items() if id(new) in made and is_state(path, new)]:
