@@ -123,7 +123,9 @@ class Carried:
             if symbolic(example, Affine) and example.body.site == body.site:
                 return Affine(body, first, example.slope)
             if (second := dynamo.size_in(example)) is not None and second != first:
-                return Affine(body, first, dynamo.as_stride(second - first, body.length))
+                return Affine(
+                    body, first, dynamo.fixed_unless_of_sizes(second - first, body.length)
+                )
         has_tensors = dynamo.is_tensor(example) or trees.branch_of(example)
         raise body.misfit(Reason.STATE if has_tensors else Reason.SIDE_EFFECT, Remedy.FIRST_APART)
 

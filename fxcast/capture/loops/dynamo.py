@@ -118,7 +118,7 @@ def is_static(size: Size) -> bool:
     return isinstance(simplified(size), int)
 
 
-def as_stride(size: Size, length: Size | None) -> Size:
+def fixed_unless_of_sizes(size: Size, length: Size | None) -> Size:
     """How far a loop moves in a step. It stays free if it is made of sizes, such as the batch's.
 
     A chunk's width is fixed, since a step whose shapes follow the length gets no kernel.

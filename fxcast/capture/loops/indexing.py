@@ -36,7 +36,7 @@ def window(start: Variable, stop: Variable) -> Window:
     if all(symbolic(end, Affine) for end in ends):
         width = numbers.combine(operator.sub, ends[1], ends[0])
         if not symbolic(width) and width > 0:
-            return Window(ends[0], dynamo.as_stride(width, ends[0].body.length))
+            return Window(ends[0], dynamo.fixed_unless_of_sizes(width, ends[0].body.length))
     raise next(end for end in ends if symbolic(end)).body.misfit(Reason.INDEX)
 
 

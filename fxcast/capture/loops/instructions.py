@@ -92,9 +92,9 @@ def _on_stock_values(tx: Any, symbol: str) -> bool:
     """In a step."""
     left, right = tx.stack[-2:]
     if numbers.is_float_of_ints(left) and dynamo.is_tensor(right) and not symbol.endswith("="):
-        tx.stack[-2] = numbers.float_beside(left, right)
+        tx.stack[-2] = numbers.float_beside(left, right, is_left=True)
     elif numbers.is_float_of_ints(right) and dynamo.is_tensor(left):
-        tx.stack[-1] = numbers.float_beside(right, left)
+        tx.stack[-1] = numbers.float_beside(right, left, is_left=False)
     return symbol == "*" and _replace(tx, 2, _repeated_number(left, right))
 
 

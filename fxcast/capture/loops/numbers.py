@@ -187,13 +187,13 @@ def is_float_of_ints(variable: Variable) -> bool:
     return any(symbol.is_integer for symbol in free_symbols(number))
 
 
-def float_beside(number: Variable, tensor: Variable) -> Variable:
+def float_beside(number: Variable, tensor: Variable, *, is_left: bool) -> Variable:
     """A step is compiled for the value of a float, and for any value of a tensor."""
     other = dynamo.fake(tensor)
     if not dynamo.is_plain_tensor(tensor) or not other.is_floating_point():
         return number
     dtype = torch.promote_types(other.dtype, torch.float32)
-    if not other.dim() and dtype != other.dtype:
+    if (is_left or not other.dim()) and dtype != other.dtype:
         return number  # As a tensor it would be rounded to half, or widen the result.
     return emit(torch.full, (), number, dtype=dtype, device=other.device)
 
@@ -276,7 +276,7 @@ def combine(function: Operator, left: Any, right: Any) -> Any:
         if function in (operator.add, operator.sub):
             return _affine(body, function(*firsts), function(*slopes))
         if function is operator.mul and len(varying) == 1:
-            factor = dynamo.as_stride(right if symbolic(left) else left, body.length)
+            factor = dynamo.fixed_unless_of_sizes(right if symbolic(left) else left, body.length)
             return _affine(body, varying[0].first * factor, varying[0].slope * factor)
     # Where Python would raise, or reach for a complex or a huge number, a tensor would not.
     if (function is operator.pow and not _is_safe_power(left, right)) or (

@@ -113,6 +113,19 @@ def test_a_chunk_whose_width_is_an_argument_keeps_its_kernel():
     assert "generated" in row.kernel
 
 
+def test_a_float_of_sizes_keeps_its_value_to_the_left_of_a_half_tensor():
+    def forward(x):
+        count, h = x.size(1) * 30000.0, x[0]
+        for step in x:
+            h = h / 2 + count * step + count / (step * 4096)
+        return h
+
+    options = {"compiler": "eager", "kernels": False}
+    call = torch.compile(forward, backend="fxcast", dynamic=True, options=options)
+    x = torch.full((6, 3, 4), 2**-6, dtype=torch.float16)
+    torch.testing.assert_close(call(x), forward(x))
+
+
 @pytest.mark.parametrize("wrap", [compiled, slow(inductor)])
 def test_a_float_of_sizes_keeps_its_value_beside_a_half_scalar_and_through_min(wrap):
     def forward(self, x):
