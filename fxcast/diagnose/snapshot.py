@@ -101,11 +101,12 @@ def _array_state(values: np.ndarray) -> Undo:
 
 
 def _buffer_state(values: Any) -> Undo:
-    before = values[:]
+    kind: Any = bytearray if isinstance(values, bytearray) else array.array  # Not a subclass.
+    before = kind.__getitem__(values, slice(None))
 
     def undo() -> None:
-        if bytes(values) != bytes(before):
-            values[:] = before
+        if memoryview(values).tobytes() != bytes(before):
+            kind.__setitem__(values, slice(None), before)
 
     return undo
 
@@ -166,14 +167,16 @@ class Snapshot:
             return
         self._seen[id(value)] = value
         held: Iterable[Any] = ()
+        if (
+            isinstance(value, array.array | bytearray)
+            and memoryview(value).nbytes <= _LARGEST_ARRAY
+        ):
+            self._undo.append(_buffer_state(value))
         if isinstance(value, Tensor):
             self._undo.append(_tensor_state(value, self._keeps_weights))
             held = [value.grad] if value.is_leaf else []
         elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY:
             self._undo.append(_array_state(np.asarray(value)))
-        elif type(value) in (array.array, bytearray):
-            if memoryview(value).nbytes <= _LARGEST_ARRAY:
-                self._undo.append(_buffer_state(value))
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
         elif type(value) is random.Random:

@@ -314,7 +314,9 @@ class Ring(nn.Linear):
         return self.last
 
 
-@pytest.mark.parametrize("kind", [bytearray, functools.partial(array.array, "f")])
+@pytest.mark.parametrize(
+    "kind", [bytearray, type("Log", (bytearray,), {}), functools.partial(array.array, "f")]
+)
 def test_a_modules_own_slots_and_pythons_arrays_are_put_back(kind):
     model = Ring(16, 16)
     model.samples = kind(bytes(64))
