@@ -125,7 +125,7 @@ void multiply_block_as(const Product& product, bool has_neighbours) {
       if (strip.end() < rows) {
         const Matrix next = strip_of(part, strip.end());
         upcoming.add(next);
-        // A shallow product has too few steps to ask for its sums.
+        // A shallow product is over too soon to prefetch its sums.
         if (kIsWide && depth > kBlockSteps)
           upcoming.add(as_matrix(sum.result.from(strip.end()), next.size[0], columns));
       } else if (layer + 1 < layers) {

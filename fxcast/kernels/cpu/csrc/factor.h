@@ -56,7 +56,7 @@ inline Rows round_to_pairs(Rows from, Index rows, Index columns, Rows to) {
 }
 
 // Puts the rows of `left` in `room`, as floats or pairs.
-FXCAST_OUT_OF_LINE Rows gather_rows(const Matrix& left, bool in_pairs, Rows room) {
+FXCAST_OUT_OF_LINE Rows convert_rows(const Matrix& left, bool in_pairs, Rows room) {
   const bool only_rounds = in_pairs && left.dtype == Dtype::float32 && left.stride[1] == 1;
   if (!only_rounds) widen(left, room);
   if (!in_pairs) return room;
@@ -72,7 +72,7 @@ FXCAST_OUT_OF_LINE Rows as_multiplied(const Matrix& left, bool in_pairs, Rows ro
   if (may_stay && in_pairs && left.dtype == Dtype::bfloat16 && has_whole_pairs)
     return {left.as<float>(), left.stride[0] / 2};
   if (may_stay && !in_pairs && left.dtype == Dtype::float32) return rows_of(left);
-  return gather_rows(left, in_pairs, room);
+  return convert_rows(left, in_pairs, room);
 }
 
 // Some columns of a weight, and the column at which their sums start.
@@ -141,7 +141,7 @@ class Factor {
   }
 
   // For a left operand whose rows come from several places.
-  void gather(const Matrix& left, Rows room) const { gather_rows(left, in_pairs_, room); }
+  void gather(const Matrix& left, Rows room) const { convert_rows(left, in_pairs_, room); }
 
   void multiply_gathered(Rows left, Index rows, const Sum& sum) const {
     for_pieces(rows, kBlockRows, false, [&](Range block) {
@@ -150,7 +150,7 @@ class Factor {
   }
 
   // About how many steps the tiles of that many rows take.
-  Index steps(Index rows) const {
+  Index tile_steps(Index rows) const {
     return ceil_div(rows, kTileRows) * ceil_div(panel_count_ * gate_count_, tile_width(kTileRows)) *
            (in_pairs_ ? depth() / 2 : depth());
   }

@@ -120,7 +120,7 @@ class BackwardShare {
     }
     share_.barrier.meet();
     share_.barrier.will_read(from_hidden);
-    Upcoming upcoming(parts_ * to_hidden_[0].steps(rows));
+    Upcoming upcoming(parts_ * to_hidden_[0].tile_steps(rows));
     if (rows > 1 && turn) foresee(turn - 1, upcoming);
     const bool backwards = turn % 2;
     const Index depth = from_hidden.size[1] / parts_;

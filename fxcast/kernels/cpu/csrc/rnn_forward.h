@@ -119,7 +119,7 @@ class ForwardShare {
     barrier.will_write(results, rows, share_.units.size);
     // A store that misses the cache would delay the arrival.
     if (saved.data) barrier.will_write(saved_by_cell, rows, Cell::kSaved * share_.units.size);
-    Upcoming upcoming(from_hidden_.steps(rows));
+    Upcoming upcoming(from_hidden_.tile_steps(rows));
     if (rows > 1) foresee(turn, upcoming);
     from_hidden_.multiply(hidden, rows, {sums, sums}, turn % 2, apply_cell, &upcoming);
     barrier.arrive();
