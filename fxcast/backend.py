@@ -122,7 +122,8 @@ def hear_of_resets() -> None:
 def _gave_up(give_up: records.GiveUp) -> None:
     hear_of_resets()
     records.give_ups[give_up] = None
-    if coverage.is_news("give-ups", frames.running_modules()[0]):
+    topic = "calls given up" if give_up.is_one_call else "give-ups"
+    if coverage.is_news(topic, frames.running_modules()[0]):
         warn(f"{give_up} fxcast.report() lists any others.")
 
 

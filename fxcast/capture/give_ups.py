@@ -23,7 +23,7 @@ _COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _ERRORS = ("Observed exception", "Assertion failed on symbolic shapes")
 _TOTAL_LIMIT = "accumulated_recompile_limit"
 _MOST_FAILURES = 8
-"""In a row. Each takes a trace, and the cause may be one that every call has."""
+"""Failures in a row. Each takes a trace, and the cause may be one that every call has."""
 
 
 @dataclasses.dataclass
@@ -100,8 +100,10 @@ def _sparing_other_calls(give_up: GiveUp, error: Any, failures: int) -> GiveUp:
     is_last = failures >= _MOST_FAILURES
     action = FrameAction.RUN_ONLY if is_last else FrameAction.DEFAULT
     error.frame_exec_strategy = FrameExecStrategy(action, FrameAction.DEFAULT)
-    extent = f"new graphs, after {failures} failures, for" if is_last else "a call of"
-    return give_up._replace(function=f"{extent} {give_up.function}")
+    if is_last:
+        function = f"new graphs for {give_up.function}, after {failures} failures"
+        return give_up._replace(function=function)
+    return give_up._replace(function=f"a call of {give_up.function}", is_one_call=True)
 
 
 def _may_serve_other_calls(error: Exception, cache_entry: Any) -> bool:

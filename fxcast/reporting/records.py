@@ -62,6 +62,7 @@ class GiveUp(NamedTuple):
     way_out: str
     is_covered: bool = False
     """Whether it belongs to an enabled model, whose layers run in half without it."""
+    is_one_call: bool = False
 
     def __str__(self) -> str:
         return (

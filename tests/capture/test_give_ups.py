@@ -112,11 +112,13 @@ def test_a_function_that_keeps_raising_keeps_its_graphs_and_is_traced_no_more():
     call(x)
     frames = torch._dynamo.utils.counters["frames"]
     before = frames["total"]
-    with pytest.warns(FxcastWarning, match="a call of"):
+    with pytest.warns(FxcastWarning) as caught:
         for _ in range(20):
             with pytest.raises(ValueError, match="empty"):
                 call(x[:0])
-    assert any("new graphs, after 8 failures" in note for note in fxcast.report().notes)
+    first, last = (str(x.message) for x in caught if x.category is FxcastWarning)
+    assert "a call of" in first and "after 8 failures" in last
+    assert any("after 8 failures" in note for note in fxcast.report().notes)
     assert 8 <= frames["total"] - before < 20
     assert 0 < error(call(x), model(x)) < 2e-3
 
