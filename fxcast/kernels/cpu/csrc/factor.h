@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "callback.h"
+#include "direct_tiles.h"
 #include "ends.h"
 #include "packing.h"
 #include "scratch.h"
