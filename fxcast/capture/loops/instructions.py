@@ -74,7 +74,7 @@ def _on_numbers(tx: Any, function: numbers.Operator | None) -> bool:
     if dynamo.is_plain_tensor(left):
         tx.stack[-1] = right.beside(left)
     elif dynamo.is_plain_tensor(right):
-        tx.stack[-2] = left.beside(right)
+        return _replace(tx, 2, numbers.from_the_left(function, left.beside(right), right))
     elif operands := numbers.operands_of(function, left, right):
         return _replace(tx, 2, numbers.as_variable(numbers.combine(function, *operands)))
     return False
@@ -91,10 +91,12 @@ def _repeated_number(items: Variable, count: Variable) -> Variable | None:
 def _on_stock_values(tx: Any, symbol: str) -> bool:
     """In a step."""
     left, right = tx.stack[-2:]
-    if numbers.is_float_of_ints(left) and dynamo.is_tensor(right) and not symbol.endswith("="):
-        tx.stack[-2] = numbers.float_beside(left, right, is_left=True)
+    function = numbers.ARITHMETIC.get(symbol.removesuffix("="))
+    if function and numbers.is_float_of_ints(left) and dynamo.is_tensor(right):
+        if (number := numbers.float_beside(left, right)) is not left:
+            return _replace(tx, 2, numbers.from_the_left(function, number, right))
     elif numbers.is_float_of_ints(right) and dynamo.is_tensor(left):
-        tx.stack[-1] = numbers.float_beside(right, left, is_left=False)
+        tx.stack[-1] = numbers.float_beside(right, left)
     return symbol == "*" and _replace(tx, 2, _repeated_number(left, right))
 
 

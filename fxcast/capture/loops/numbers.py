@@ -187,15 +187,25 @@ def is_float_of_ints(variable: Variable) -> bool:
     return any(symbol.is_integer for symbol in free_symbols(number))
 
 
-def float_beside(number: Variable, tensor: Variable, *, is_left: bool) -> Variable:
+def float_beside(number: Variable, tensor: Variable) -> Variable:
     """A step is compiled for the value of a float, and for any value of a tensor."""
     other = dynamo.fake(tensor)
     if not dynamo.is_plain_tensor(tensor) or not other.is_floating_point():
         return number
     dtype = torch.promote_types(other.dtype, torch.float32)
-    if (is_left or not other.dim()) and dtype != other.dtype:
+    if not other.dim() and dtype != other.dtype:
         return number  # As a tensor it would be rounded to half, or widen the result.
     return emit(torch.full, (), number, dtype=dtype, device=other.device)
+
+
+def from_the_left(function: Operator, number: Variable, tensor: Variable) -> Variable:
+    """For a tensor that stands for a number. As a left factor it would be rounded to half."""
+    if dynamo.fake(tensor).dtype in (torch.float16, torch.bfloat16):
+        if function is operator.truediv:
+            function, tensor = operator.mul, emit("reciprocal", tensor)  # As eager code has it.
+        if function is operator.mul:
+            return dynamo.call(function, tensor, number)
+    return dynamo.call(function, number, tensor)
 
 
 def is_float(variable: Variable) -> bool:

@@ -113,17 +113,22 @@ def test_a_chunk_whose_width_is_an_argument_keeps_its_kernel():
     assert "generated" in row.kernel
 
 
-def test_a_float_of_sizes_keeps_its_value_to_the_left_of_a_half_tensor():
+@pytest.mark.parametrize("number", [lambda t, x: x.size(1) * 3e4, lambda t, x: (t + 1) * 3e4])
+def test_a_float_keeps_its_value_and_its_graph_to_the_left_of_a_half_tensor(number):
     def forward(x):
-        count, h = x.size(1) * 30000.0, x[0]
-        for step in x:
-            h = h / 2 + count * step + count / (step * 4096)
+        h = x[0]
+        for t, step in enumerate(x):
+            count = scaled = number(t, x)
+            scaled *= step
+            h = h / 2 + count * step + count / (step * 4096) - scaled / 2
         return h
 
     options = {"compiler": "eager", "kernels": False}
     call = torch.compile(forward, backend="fxcast", dynamic=True, options=options)
-    x = torch.full((6, 3, 4), 2**-6, dtype=torch.float16)
-    torch.testing.assert_close(call(x), forward(x))
+    for length, batch in [(6, 3), (7, 5), (9, 2)]:
+        x = torch.full((length, batch, 4), 2**-6, dtype=torch.float16)
+        torch.testing.assert_close(call(x), forward(x))
+    assert fxcast.report().graphs == 1
 
 
 @pytest.mark.parametrize("wrap", [compiled, slow(inductor)])
