@@ -5,11 +5,12 @@ import copy
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.autograd import forward_ad
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -39,25 +40,19 @@ def is_called_by_jit_trace() -> bool:
         return torch._C._dispatch_tls_is_dispatch_key_included(_TRACER)
 
 
-class AttributesRead(NamedTuple):
-    """By name, of whatever object."""
-
-    present: set[str]
-    absent: set[str]
-
-
-def _member(guard: Any) -> str | None:
-    return getattr(guard.originating_source, "member", None)
-
-
-def attributes_read() -> AttributesRead:
-    """Those that the graph in compilation depends on."""
-    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
-    present = map(_member, guards)
-    absent = [getattr(x.create_fn, "keywords", {}).get("attr") for x in guards]
-    # Torch 2.11 puts that name in the source.
-    absent += (_member(x) for x in guards if x.create_fn_name() == "HASATTR")
-    return AttributesRead(set(filter(None, present)), set(filter(None, absent)))
+def attributes_read() -> set[tuple[int, str]]:
+    """Those on which, or on whose absence, the graph in compilation depends: owner's `id`, name."""
+    output, read = InstructionTranslator.current_tx().output, set()
+    scope = {"L": output.local_scope, "G": output.global_scope}
+    for guard in output.guards:
+        source: Any = guard.originating_source
+        sought = getattr(guard.create_fn, "keywords", {}).get("attr")
+        if name := sought or getattr(source, "member", None):
+            # An owner that only a guard's own helpers can reach is no module of the model.
+            with contextlib.suppress(Exception):
+                owner = (source if sought else source.base).get_value(scope, {}, {})
+                read.add((id(owner), name))
+    return read
 
 
 def check_values(holds: Tensor, message: str) -> None:

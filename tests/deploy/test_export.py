@@ -1,5 +1,6 @@
 """`fxcast.export`: what its programs compute, hold and refuse."""
 
+import collections
 import copy
 import io
 import subprocess
@@ -144,14 +145,27 @@ def test_a_state_may_start_as_any_value_under_another_modules_name(start, is_of_
         fxcast.export(model, X)
 
 
-def test_a_table_that_is_built_once_and_a_logged_value_are_no_states():
+@pytest.mark.parametrize(("kind", "key"), [(dict, "h"), (collections.deque, 0)])
+def test_a_state_in_a_dict_or_a_deque_gets_the_warning(kind, key):
+    def forward(self, x):
+        self.state[key] = self.fc(x) + self.state[key]
+        return self.state[key].tanh()
+
+    start = torch.zeros(8)
+    model = Net(forward, fc=nn.Linear(16, 8), state=kind({key: start} if kind is dict else [start]))
+    with pytest.warns(FxcastWarning, match=rf"replaces state\[{key!r}], but"):
+        fxcast.export(model, X)
+
+
+@pytest.mark.parametrize("start", [{}, {"eps": None}])
+def test_a_table_that_is_built_once_and_a_logged_value_are_no_states(start):
     def forward(self, x):
         if self.table is None:
             self.table = torch.arange(x.size(-1)).cos()
-        self.eps = x.mean()  # The norm reads an attribute of that name.
+        self.eps = self.log["mean"] = x.mean()  # The norm reads an attribute of that name.
         return self.norm(self.fc(x + self.table))
 
-    model = Net(forward, fc=nn.Linear(16, 8), norm=nn.LayerNorm(8), table=None)
+    model = Net(forward, fc=nn.Linear(16, 8), norm=nn.LayerNorm(8), table=None, log={}, **start)
     with warnings.catch_warnings():
         warnings.simplefilter("error", FxcastWarning)
         assert 0 < error(fxcast.export(model, X).module()(X), model(X)) < 2e-3

@@ -1,7 +1,8 @@
 """A state in a plain attribute, which an exported program does not carry from call to call."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections import deque
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,23 +10,36 @@ from torch.fx import Graph, Node
 
 from fxcast.analysis import nodes
 from fxcast.errors import warn
-from fxcast.torch_internals.exporting import AttributesRead
+
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
-def _attributes(model: torch.nn.Module) -> dict[str, Any]:
+class _Held(NamedTuple):
+    tensor: Tensor
+    attribute: tuple[int, str]
+    """Its module's `id`, and the name there."""
+    is_in_dict: bool
+
+
+def _tensors_by_key(value: Any) -> dict[str, Tensor]:
+    if isinstance(value, dict):
+        items = ((key, item) for key, item in value.items() if not isinstance(item, dict))
+        return {
+            f"[{key!r}]{own}": x for key, item in items for own, x in _tensors_by_key(item).items()
+        }
+    if isinstance(value, tuple | list | deque):
+        return {f"[{index}]": x for index, x in enumerate(nodes.tensors_in(list(value)))}
+    return {"": value} if isinstance(value, Tensor) else {}
+
+
+def _tensor_attributes(model: torch.nn.Module) -> dict[str, _Held]:
+    """Those that are neither parameters nor buffers, also in a container, by their paths."""
     return {
-        f"{owner}.{name}".lstrip("."): value
+        f"{owner}.{name}{key}".lstrip("."): _Held(leaf, (id(module), name), isinstance(value, dict))
         for owner, module in model.named_modules()
         for name, value in vars(module).items()
-    }
-
-
-def _tensor_attributes(model: torch.nn.Module) -> dict[str, Tensor]:
-    """Those that are neither parameters nor buffers, also in a tuple or a list."""
-    return {
-        path + f"[{index}]" * isinstance(value, tuple | list): tensor
-        for path, value in _attributes(model).items()
-        for index, tensor in enumerate(nodes.tensors_in(value))
+        if name not in _OF_EVERY_MODULE
+        for key, leaf in _tensors_by_key(value).items()
     }
 
 
@@ -42,25 +56,29 @@ class Attributes:
     """A model's, before it is traced."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._model, self._tensors = model, _tensor_attributes(model)
-        self._paths = set(_attributes(model))
+        self._model, self._before = model, _tensor_attributes(model)
 
     def warn_of_lost_state(
-        self, graph: Graph, inputs: Sequence[Any], made: Mapping[int, Node], read: AttributesRead
+        self,
+        graph: Graph,
+        inputs: Sequence[Any],
+        made: Mapping[int, Node],
+        read: Container[tuple[int, str]],
     ) -> None:
         """`made` has the graph's outputs, by the `id` of what the model got for each."""
         given, computed = set(map(id, inputs)), _computed_from_tensors(graph)
 
-        def is_state(path: str, new: Tensor) -> bool:
-            if path in self._tensors:
-                return id(self._tensors[path]) in given
-            path = path.partition("[")[0]
-            names = read.present if path in self._paths else read.absent
-            return path.rpartition(".")[2] in names and made[id(new)] in computed
+        def is_state(path: str, new: _Held) -> bool:
+            if path in self._before:
+                return id(self._before[path].tensor) in given
+            # To add an item reads its container, and hooks often log to a dict.
+            is_read = new.attribute in read and not new.is_in_dict
+            return is_read and made[id(new.tensor)] in computed
 
-        now = _tensor_attributes(self._model)
-        if lost := [path for path, new in now.items() if id(new) in made and is_state(path, new)]:
+        now = _tensor_attributes(self._model).items()
+        if lost := [path for path, new in now if id(new.tensor) in made and is_state(path, new)]:
             warn(
                 f"The model replaces {', '.join(lost)}, but each call of the program starts from "
-                "the present value. Register a state as a buffer, or pass it in and out."
+                "the present value. If that is a state, register it as a buffer, or pass it in "
+                "and out."
             )
