@@ -35,6 +35,19 @@ def test_a_negative_base_stays_negative_in_a_pickle():
         torch.testing.assert_close(module(n), signed(n))
 
 
+def exported_for_any_size(model):
+    shapes = [{0: torch.export.Dim.AUTO}]
+    return fxcast.export(model, (torch.ones(4, 2),), dynamic_shapes=shapes).module()
+
+
+@pytest.mark.parametrize("wrap", [compiled, inductor, exported_for_any_size])
+def test_a_negative_base_to_the_power_of_a_size_alternates(wrap):
+    model = net(lambda self, x: x * (-1) ** x.size(0) + (-2) ** (x.size(0) + 1))
+    call = wrap(model)
+    for size in range(4, 8):
+        assert torch.equal(call(x := torch.ones(size, 2)), model(x))
+
+
 def test_floats_that_follow_the_step_are_divided_as_in_python():
     def forward(self, x):
         h, outputs = x[0], []
