@@ -179,7 +179,7 @@ class Snapshot:
             self._undo.append(_array_state(np.asarray(value)))
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
-        elif type(value) is random.Random:
+        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
             self._undo.append(functools.partial(value.setstate, value.getstate()))
         elif type(value).__module__.startswith("numpy.random"):
             self._undo.append(_numpy_generator_state(value))
@@ -198,6 +198,9 @@ class Snapshot:
             held, depth = self._attributes(value), depth - 1
         for item in held:
             self.add(item, depth)
+        if depth and isinstance(value, dict | list | set | collections.deque | np.ndarray):
+            for item in self._attributes(value):  # Those of a subclass, such as a ring's position.
+                self.add(item, depth - 1)
 
     def _attributes(self, owner: object) -> list[Any]:
         slots = _filled_slots(owner)

@@ -1,9 +1,11 @@
 """Cases in which a diagnosis could look clean, or speak of another program than the user's."""
 
 import array
+import collections
 import dataclasses
 import functools
 import math
+import random
 import warnings
 
 import numpy as np
@@ -325,6 +327,22 @@ def test_a_modules_own_slots_and_pythons_arrays_are_put_back(kind):
     assert 0 < fxcast.compare(model, rows()).error < 2e-3
     assert not model.history.any() and not hasattr(model, "last")
     assert model.samples == kind(bytes(64))
+
+
+@pytest.mark.parametrize("base", [list, collections.deque, dict, np.ndarray, random.Random])
+def test_a_subclass_of_a_container_or_a_generator_is_put_back(base):
+    def advance(model, *_):
+        if base is random.Random:
+            model.ring.random()
+        else:
+            model.ring.position += 1
+
+    kind, model = type("Ring", (base,), {"position": 0}), nn.Linear(16, 16)
+    model.ring = kind(4) if base in (np.ndarray, random.Random) else kind()
+    model.register_forward_hook(torch.compiler.disable(advance))
+    assert 0 < fxcast.compare(model, rows()).error < 2e-3
+    assert model.ring.position == 0
+    assert base is not random.Random or model.ring.random() == random.Random(4).random()
 
 
 def test_a_large_array_of_data_is_not_copied():
