@@ -53,11 +53,12 @@ def _describe(code: CodeType, error: Exception, line: int | None = None) -> Give
     cause = str(error).strip().partition("\n")[0].rstrip(".")
     if "recompile limit" in cause.lower() or "RecompileLimit" in kind:
         setting = _TOTAL_LIMIT if _TOTAL_LIMIT in str(error) else "recompile_limit"
-        reason = f"it reached the recompile limit of {getattr(torch._dynamo.config, setting)}"
-        way_out = (
-            "remove the cause, which TORCH_LOGS=recompiles shows, or raise "
-            f"torch._dynamo.config.{setting}"
-        )
+        configured = str(getattr(torch._dynamo.config, setting))
+        stated = re.search(r"currently set to (\d+)", str(error))
+        limit = stated[1] if stated else configured
+        owner = "torch._dynamo.config." if limit == configured else "torch.compile's "
+        reason = f"it reached the recompile limit of {limit}"
+        way_out = f"remove the cause, which TORCH_LOGS=recompiles shows, or raise {owner}{setting}"
     elif kind in _ERRORS:
         reason, way_out = (
             "it raised an error while it was traced",

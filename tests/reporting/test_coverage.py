@@ -1,5 +1,6 @@
 """The report speaks of the model, and not only of the graphs that reached the backend."""
 
+import inspect
 import re
 import warnings
 
@@ -100,6 +101,17 @@ def test_the_recompile_limit_warns_once_and_is_reported():
             run(rows(), "a" * length)
     assert [x.filename for x in caught if x.category is FxcastWarning] == [__file__]
     assert "test_coverage.py" in fxcast.report().notes[0]
+
+
+@pytest.mark.skipif(
+    "recompile_limit" not in inspect.signature(torch.compile).parameters, reason="an older torch"
+)
+def test_the_warning_names_a_limit_that_was_given_to_compile():
+    model = net(lambda self, x, kind: self.fc(x) * len(kind))
+    run = torch.compile(model, backend="fxcast", options={"compiler": "eager"}, recompile_limit=2)
+    with pytest.warns(FxcastWarning, match="limit of 2.*torch.compile's recompile_limit"):
+        for length in range(1, 5):
+            run(rows(), "a" * length)
 
 
 def test_the_warning_names_the_limit_that_was_reached():
