@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _functorch
-from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.autograd import forward_ad
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -42,6 +41,8 @@ def is_called_by_jit_trace() -> bool:
 
 def attributes_read() -> set[tuple[int, str]]:
     """Those on which, or on whose absence, the graph in compilation depends: owner's `id`, name."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
     output, read = InstructionTranslator.current_tx().output, set()
     scope = {"L": output.local_scope, "G": output.global_scope}
     for guard in output.guards:
