@@ -20,9 +20,17 @@ from torch import Tensor, nn
 
 from fxcast.diagnose import closures
 
-Undo = Callable[[], None]
+Undo = Callable[[], object]
 _LARGEST_ARRAY = 16 << 20
 """In bytes. A larger array is taken for data, and not copied."""
+_Generator = (
+    torch.Generator
+    | random.Random
+    | np.random.RandomState
+    | np.random.Generator
+    | np.random.BitGenerator
+)
+_Container = dict | list | set | collections.deque
 
 
 def _random_state() -> Undo:
@@ -38,11 +46,14 @@ def _random_state() -> Undo:
     return undo
 
 
-def _numpy_generator_state(generator: Any) -> Undo:
-    if hasattr(generator, "get_state"):
-        return functools.partial(generator.set_state, generator.get_state())
-    bits = getattr(generator, "bit_generator", None)
-    return functools.partial(setattr, bits, "state", bits.state) if bits else lambda: None
+def _generator_state(generator: Any) -> Undo:
+    if isinstance(generator, torch.Generator | np.random.RandomState):
+        return functools.partial(generator.set_state, generator.get_state())  # type: ignore[arg-type]
+    if isinstance(generator, random.Random):
+        twister: Any = super(random.Random, generator)  # A subclass may refuse to give a state.
+        return functools.partial(twister.setstate, twister.getstate())
+    bits = getattr(generator, "bit_generator", generator)
+    return functools.partial(setattr, bits, "state", bits.state)
 
 
 @contextlib.contextmanager
@@ -150,11 +161,20 @@ def _container_state(container: Any) -> Undo:
     return undo
 
 
+def _items(value: Any) -> Iterable[Any]:
+    if isinstance(value, Tensor):
+        return [value.grad] if value.is_leaf else []
+    if isinstance(value, closures.Function):
+        return closures.reached_by(value)
+    return _contents(value) if isinstance(value, _Container | tuple) else ()
+
+
 class Snapshot:
     def __init__(self, keeps_weights: bool = True) -> None:
         """Without `keeps_weights` no parameter is copied. To undo a write, add an alias first."""
         self._keeps_weights = keeps_weights
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[int, tuple[Any, int]] = {}
+        """By `id`: the value, which keeps that unique, and the depth to which it was entered."""
         self._undo = [_random_state()]
 
     def add(self, value: Any, depth: int) -> None:
@@ -163,50 +183,44 @@ class Snapshot:
         Plain objects, such as a cache of keys and values, are entered to `depth` only: further on
         lie trainers, loggers and data sets, which other threads may be changing.
         """
-        if isinstance(value, str | int | float | type | None) or id(value) in self._seen:
+        if isinstance(value, str | int | float | type | None) or inspect.ismodule(value):
             return
-        self._seen[id(value)] = value
-        held: Iterable[Any] = ()
-        if (
-            isinstance(value, array.array | bytearray)
-            and memoryview(value).nbytes <= _LARGEST_ARRAY
-        ):
-            self._undo.append(_buffer_state(value))
+        if isinstance(value, nn.Module):
+            depth = 2
+        elif isinstance(value, closures.Trainer | _Generator):
+            depth = 1
+        if id(value) not in self._seen:
+            self._keep_values(value)
+        elif depth <= self._seen[id(value)][1]:
+            return
+        self._seen[id(value)] = value, depth
+        for item in _items(value):
+            self.add(item, depth)
+        if depth and not isinstance(value, Tensor | closures.Function):
+            for item in self._attributes(value):
+                self.add(item, depth - 1)
+
+    def _keep_values(self, value: Any) -> None:
         if isinstance(value, Tensor):
             self._undo.append(_tensor_state(value, self._keeps_weights))
-            held = [value.grad] if value.is_leaf else []
+        elif isinstance(value, _Container):
+            self._undo.append(_container_state(value))
+        elif isinstance(value, _Generator):
+            self._undo.append(_generator_state(value))
         elif isinstance(value, np.ndarray) and value.nbytes <= _LARGEST_ARRAY:
             self._undo.append(_array_state(np.asarray(value)))
-        elif isinstance(value, torch.Generator):
-            self._undo.append(functools.partial(value.set_state, value.get_state()))  # type: ignore[arg-type]
-        elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-            self._undo.append(functools.partial(value.setstate, value.getstate()))
-        elif type(value).__module__.startswith("numpy.random"):
-            self._undo.append(_numpy_generator_state(value))
-        elif isinstance(value, dict | list | set | collections.deque):
-            self._undo.append(_container_state(value))
-            held = _contents(value)
-        elif isinstance(value, tuple):
-            held = value
-        elif isinstance(value, nn.Module):
-            held, depth = self._attributes(value), 1
-        elif isinstance(value, closures.Trainer):
-            held, depth = [vars(value)], 0
-        elif isinstance(value, closures.Function):
-            held = closures.reached_by(value)
-        elif depth and not inspect.ismodule(value):
-            held, depth = self._attributes(value), depth - 1
-        for item in held:
-            self.add(item, depth)
-        if depth and isinstance(value, dict | list | set | collections.deque | np.ndarray):
-            for item in self._attributes(value):  # Those of a subclass, such as a ring's position.
-                self.add(item, depth - 1)
+        elif isinstance(value, array.array | bytearray):
+            if memoryview(value).nbytes <= _LARGEST_ARRAY:
+                self._undo.append(_buffer_state(value))
 
     def _attributes(self, owner: object) -> list[Any]:
         slots = _filled_slots(owner)
         if hasattr(type(owner), "__slots__"):
             self._undo.append(functools.partial(_put_back_slots, owner, slots))
-        return [getattr(owner, "__dict__", None), *slots.values()]
+        try:  # Without `__getattr__`, which may take the name for a key.
+            return [type(owner).__getattribute__(owner, "__dict__"), *slots.values()]
+        except AttributeError:
+            return [*slots.values()]
 
     def restore(self) -> None:
         for undo in self._undo:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import math
 import random
+import types
 import warnings
 
 import numpy as np
@@ -329,20 +330,44 @@ def test_a_modules_own_slots_and_pythons_arrays_are_put_back(kind):
     assert model.samples == kind(bytes(64))
 
 
-@pytest.mark.parametrize("base", [list, collections.deque, dict, np.ndarray, random.Random])
-def test_a_subclass_of_a_container_or_a_generator_is_put_back(base):
-    def advance(model, *_):
-        if base is random.Random:
-            model.ring.random()
-        else:
-            model.ring.position += 1
-
-    kind, model = type("Ring", (base,), {"position": 0}), nn.Linear(16, 16)
-    model.ring = kind(4) if base in (np.ndarray, random.Random) else kind()
-    model.register_forward_hook(torch.compiler.disable(advance))
+def assert_compares_alike(shift, **attributes):
+    model = nn.Linear(16, 16)
+    vars(model).update(attributes)
+    model.register_forward_hook(torch.compiler.disable(lambda self, _, y: y + shift(self)))
     assert 0 < fxcast.compare(model, rows()).error < 2e-3
-    assert model.ring.position == 0
-    assert base is not random.Random or model.ring.random() == random.Random(4).random()
+
+
+def tick(clock):
+    clock.time += 1
+    return clock.time
+
+
+@pytest.mark.parametrize("base", [list, tuple, collections.deque, dict, np.ndarray, random.Random])
+def test_the_attributes_of_a_subclass_are_put_back(base):
+    kind = type("Ring", (base,), {"time": 0})
+    ring = kind(4) if base is np.ndarray else kind()
+    assert_compares_alike(lambda self: tick(self.ring), ring=ring)
+    assert ring.time == 0
+
+
+@pytest.mark.parametrize("base", [random.Random, np.random.RandomState])
+def test_a_subclass_of_a_generator_is_put_back(base):
+    generator = type("Noise", (base,), {"getstate": random.SystemRandom.getstate})(4)
+    assert_compares_alike(lambda self: self.noise.random(), noise=generator)
+    assert generator.random() == base(4).random()
+
+
+def test_an_object_is_put_back_that_was_first_met_too_far_away():
+    clock = types.SimpleNamespace(time=0)
+    holder = types.SimpleNamespace(clock=clock)
+    assert_compares_alike(lambda self: tick(self.clock), holder=holder, clock=clock)
+    assert clock.time == 0
+
+
+def test_a_dict_whose_attributes_are_its_items_is_not_asked_for_one():
+    members = {"__slots__": (), "__getattr__": dict.__getitem__}
+    config = type("Config", (dict,), members)(shift=1)
+    assert_compares_alike(lambda self: self.config.shift, config=config)
 
 
 def test_a_large_array_of_data_is_not_copied():
