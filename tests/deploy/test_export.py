@@ -110,7 +110,7 @@ def test_a_state_in_a_buffer_is_carried_and_one_elsewhere_gets_a_warning():
         return output
 
     model = Net(forward, rnn=nn.GRU(16, 8), state=torch.zeros(1, 3, 8))
-    with pytest.warns(FxcastWarning, match="replaces state.*buffer"):
+    with pytest.warns(FxcastWarning, match="sets state.*buffer"):
         fxcast.export(model, X)
     del model.state
     model.register_buffer("state", torch.zeros(1, 3, 8))
@@ -126,7 +126,7 @@ def test_a_state_that_starts_as_nothing_gets_the_warning_and_a_kept_output_none(
         return self.kept
 
     model = Net(forward, rnn=layer(16, 8), kept=None, **start)
-    with pytest.warns(FxcastWarning, match=r"replaces state(\[0], state\[1])?, but"):
+    with pytest.warns(FxcastWarning, match=r"sets state(\[0], state\[1])?, but"):
         fxcast.export(model, X)
 
 
@@ -141,7 +141,7 @@ def test_a_state_may_start_as_any_value_under_another_modules_name(start, is_of_
     model = Model()
     model.fc, model.norm = nn.Linear(16, 8), nn.LayerNorm(8)
     (Model if is_of_the_class else model).eps = start
-    with pytest.warns(FxcastWarning, match="replaces eps, but"):
+    with pytest.warns(FxcastWarning, match="sets eps, but"):
         fxcast.export(model, X)
 
 
@@ -153,7 +153,31 @@ def test_a_state_in_a_dict_or_a_deque_gets_the_warning(kind, key):
 
     start = torch.zeros(8)
     model = Net(forward, fc=nn.Linear(16, 8), state=kind({key: start} if kind is dict else [start]))
-    with pytest.warns(FxcastWarning, match=rf"replaces state\[{key!r}], but"):
+    with pytest.warns(FxcastWarning, match=rf"sets state\[{key!r}], but"):
+        fxcast.export(model, X)
+
+
+@pytest.mark.parametrize("kind", [list, collections.deque])
+def test_a_delay_line_gets_the_warning(kind):
+    def forward(self, x):
+        self.line.append(self.fc(x) + self.line[0])
+        del self.line[0]
+        return self.line[-1].tanh()
+
+    model = Net(forward, fc=nn.Linear(16, 8), line=kind([torch.zeros(8), torch.zeros(8)]))
+    with pytest.warns(FxcastWarning, match=r"sets line\[1], but"):
+        fxcast.export(model, X)
+
+
+def test_a_state_in_nested_containers_gets_the_warning():
+    def forward(self, x):
+        state = self.layers[0]["cell"]
+        state["h"] = self.fc(x) + state["h"]
+        return state["h"].tanh()
+
+    model = Net(forward, fc=nn.Linear(16, 8), layers=[{"cell": {"h": torch.zeros(8)}}])
+    model.layers[0]["all"] = model.layers
+    with pytest.warns(FxcastWarning, match=r"sets layers\[0]\['cell']\['h'], but"):
         fxcast.export(model, X)
 
 

@@ -1,7 +1,7 @@
 """A state in a plain attribute, which an exported program does not carry from call to call."""
 
 from collections import deque
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,15 +21,13 @@ class _Held(NamedTuple):
     is_in_dict: bool
 
 
-def _tensors_by_key(value: Any) -> dict[str, Tensor]:
-    if isinstance(value, dict):
-        items = ((key, item) for key, item in value.items() if not isinstance(item, dict))
-        return {
-            f"[{key!r}]{own}": x for key, item in items for own, x in _tensors_by_key(item).items()
-        }
-    if isinstance(value, tuple | list | deque):
-        return {f"[{index}]": x for index, x in enumerate(nodes.tensors_in(list(value)))}
-    return {"": value} if isinstance(value, Tensor) else {}
+def _tensors_by_key(value: Any, around: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Tensor):
+        yield "", value
+    elif isinstance(value, dict | tuple | list | deque) and id(value) not in around:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            for inner, tensor in _tensors_by_key(item, (*around, id(value))):
+                yield f"[{key!r}]{inner}", tensor
 
 
 def _tensor_attributes(model: torch.nn.Module) -> dict[str, _Held]:
@@ -39,7 +37,7 @@ def _tensor_attributes(model: torch.nn.Module) -> dict[str, _Held]:
         for owner, module in model.named_modules()
         for name, value in vars(module).items()
         if name not in _OF_EVERY_MODULE
-        for key, leaf in _tensors_by_key(value).items()
+        for key, leaf in _tensors_by_key(value)
     }
 
 
@@ -67,18 +65,24 @@ class Attributes:
     ) -> None:
         """`made` has the graph's outputs, by the `id` of what the model got for each."""
         given, computed = set(map(id, inputs)), _computed_from_tensors(graph)
+        now = _tensor_attributes(self._model)
+        # Not by path: a delay line reads its first item, and gets a new last one.
+        displaced = {
+            old.attribute
+            for path, old in self._before.items()
+            if id(old.tensor) in given and (path not in now or now[path].tensor is not old.tensor)
+        }
 
         def is_state(path: str, new: _Held) -> bool:
             if path in self._before:
-                return id(self._before[path].tensor) in given
+                return new.attribute in displaced
             # To add an item reads its container, and hooks often log to a dict.
             is_read = new.attribute in read and not new.is_in_dict
             return is_read and made[id(new.tensor)] in computed
 
-        now = _tensor_attributes(self._model).items()
-        if lost := [path for path, new in now if id(new.tensor) in made and is_state(path, new)]:
+        if lost := [path for path, x in now.items() if id(x.tensor) in made and is_state(path, x)]:
             warn(
-                f"The model replaces {', '.join(lost)}, but each call of the program starts from "
+                f"The model sets {', '.join(lost)}, but each call of the program starts from "
                 "the present value. If that is a state, register it as a buffer, or pass it in "
                 "and out."
             )
