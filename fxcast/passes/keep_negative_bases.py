@@ -1,5 +1,6 @@
 """FX writes `(-1) ** n` as `-1 ** n`, which Python reads as `-(1 ** n)`. Write it otherwise."""
 
+import itertools
 import operator
 
 import torch
@@ -19,10 +20,11 @@ def _take_the_sign_apart(node: Node) -> None:
 
 
 def keep_negative_bases(graph: Graph, context: Context) -> None:
-    for node in graph.find_nodes(op="call_function", target=operator.pow, sort=False):
-        base, exponent = node.args
-        if not repr(base).startswith("-"):
+    powers = [graph.find_nodes(op="call_function", target=x) for x in (operator.pow, pow)]
+    for node in itertools.chain(*powers):
+        if len(node.args) != 2 or not repr(node.args[0]).startswith("-"):
             continue
+        exponent = node.args[1]
         if isinstance(exponent, Node) and isinstance(nodes.value(exponent), torch.SymInt):
             _take_the_sign_apart(node)
         else:

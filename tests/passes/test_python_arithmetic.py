@@ -42,7 +42,7 @@ def exported_for_any_size(model):
 
 @pytest.mark.parametrize("wrap", [compiled, inductor, exported_for_any_size])
 def test_a_negative_base_to_the_power_of_a_size_alternates(wrap):
-    model = net(lambda self, x: x * (-1) ** x.size(0) + (-2) ** (x.size(0) + 1))
+    model = net(lambda self, x: x * (-1) ** x.size(0) + pow(-2, x.size(0) + 1))
     call = wrap(model)
     for size in range(4, 8):
         assert torch.equal(call(x := torch.ones(size, 2)), model(x))
