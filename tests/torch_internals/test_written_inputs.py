@@ -112,6 +112,11 @@ def transposes_data_in_place(self, x):
     return self.fc(x) * self.square[0]
 
 
+def restrides_data_in_place(self, x):
+    self.square.data = torch.as_strided_(self.square.data, (16, 16), self.square.stride()[::-1])
+    return self.fc(x) * self.square[0]
+
+
 def restores_data(self, x):
     kept = self.h.data
     self.h.data = self.other * 2
@@ -157,7 +162,9 @@ def test_results_states_and_gradients_are_those_of_eager_code(forward, lengths):
     assert_as_in_float64(forward, inductor, lengths)
 
 
-@pytest.mark.parametrize("forward", [rotates_data, transposes_data_in_place, restores_data])
+@pytest.mark.parametrize(
+    "forward", [rotates_data, transposes_data_in_place, restrides_data_in_place, restores_data]
+)
 def test_an_assignment_that_changes_something_stays(forward):
     assert_as_in_float64(forward, compiled, (2, 2))
 
