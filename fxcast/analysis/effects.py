@@ -46,6 +46,8 @@ def may_draw(node: Node) -> bool:
     """Whether a node may use the random number generator."""
     name = op_name(node)
     is_unknown = nodes.is_call(node) and name not in names.known()
+    if is_unknown and _is_arithmetic_on_sizes(node) and not aten.operator_schema(node.target):
+        return False
     return is_unknown or name in _DRAW_IN_PYTHON or _is_seeded(name)
 
 

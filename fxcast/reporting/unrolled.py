@@ -14,8 +14,8 @@ class Reason(enum.Enum):
         "Choose between tensors with torch.where",
     )
     NUMBER = (
-        "Python needs the step's number as a plain int",
-        "Use it only to index tensors and in arithmetic with them",
+        "Python needs the value of a number that changes from step to step",
+        "Use it only to index tensors and in arithmetic with them, or take it from a tensor",
     )
     INDEX = (
         "it takes a slice whose width changes, or an index that may be out of range",

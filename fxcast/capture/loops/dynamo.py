@@ -265,7 +265,8 @@ def number_in(variable: Variable) -> Any:
     if isinstance(variable, variables.SymNodeVariable):
         if isinstance(variable.sym_num, torch.SymInt):
             return simplified(variable.sym_num) if is_expressible(variable.sym_num) else None
-        return variable.evaluate_expr() if variable.sym_num.node.has_hint() else None
+        is_guarded = variable.sym_num.node.has_hint() and not has_float_remainder(variable.sym_num)
+        return variable.evaluate_expr() if is_guarded else None
     is_constant = isinstance(variable, variables.ConstantVariable)
     return variable.value if is_constant and type(variable.value) in (bool, int, float) else None
 
@@ -273,6 +274,12 @@ def number_in(variable: Variable) -> Any:
 def symbolic_float_in(variable: Variable) -> torch.SymFloat | None:
     number = vars(variable.unwrap()).get("sym_num")
     return number if isinstance(number, torch.SymFloat) else None
+
+
+def has_float_remainder(number: torch.SymFloat | torch.SymBool) -> bool:
+    """torch takes any remainder for an int, so a guard on one of floats may check nothing."""
+    remainders = number.node.expr.atoms(functions.Mod, functions.PythonMod)
+    return not all(operand.is_integer for x in remainders for operand in x.args)
 
 
 def is_misread_by_inductor(number: torch.SymFloat) -> bool:

@@ -18,6 +18,7 @@ from fxcast.capture.loops import (
     bytecode,
     calls,
     dynamo,
+    free_floats,
     indexing,
     lists,
     numbers,
@@ -92,11 +93,11 @@ def _on_stock_values(tx: Any, symbol: str) -> bool:
     """In a step."""
     left, right = tx.stack[-2:]
     function = numbers.ARITHMETIC.get(symbol.removesuffix("="))
-    if function and numbers.is_float_of_ints(left) and dynamo.is_tensor(right):
-        if (number := numbers.float_beside(left, right)) is not left:
+    if function and free_floats.is_one(left) and dynamo.is_tensor(right):
+        if (number := free_floats.beside(left, right)) is not left:
             return _replace(tx, 2, numbers.from_the_left(function, number, right))
-    elif numbers.is_float_of_ints(right) and dynamo.is_tensor(left):
-        tx.stack[-1] = numbers.float_beside(right, left)
+    elif free_floats.is_one(right) and dynamo.is_tensor(left):
+        tx.stack[-1] = free_floats.beside(right, left)
     return symbol == "*" and _replace(tx, 2, _repeated_number(left, right))
 
 
@@ -203,6 +204,8 @@ def _resolve_key(tx: Any, container: Variable, key: Variable) -> bool:
         body = moving[0].body
         is_module = not symbolic(container) and issubclass(container.python_type(), nn.Module)
         raise body.misfit(Reason.NUMBER if body.is_over_time and not is_module else None)
+    elif type(container.realize()) is variables.NumpyNdarrayVariable:
+        raise moving[0].body.misfit(Reason.NUMBER)
     tx.stack[-2:] = indexing.resolve(container, key)
     return True
 

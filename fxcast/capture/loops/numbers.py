@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_symbols
 
-from fxcast.capture.loops import attempts, dynamo
+from fxcast.capture.loops import attempts, dynamo, free_floats, signs
 from fxcast.capture.loops.attempts import Misfit, Remedy
 from fxcast.capture.loops.body import Body
 from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, symbolic
+from fxcast.capture.loops.signs import Sign
 from fxcast.reporting.unrolled import Reason
 
 Operator = Callable[[Any, Any], Any]
@@ -33,6 +33,8 @@ ARITHMETIC: dict[str, Operator] = {
 }
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _ACCUMULATIONS = {operator.add: "cumsum", operator.sub: "cumsum", operator.mul: "cumprod"}
+_MONOTONE = (*_ACCUMULATIONS, operator.truediv)
+_LARGEST_EXPONENT = 8
 _EXACT_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
@@ -46,6 +48,13 @@ class Number(Symbolic):
     def values(self, device: torch.device) -> Variable:
         """Add its value at every step to the graph, as precisely as Python holds it."""
         raise NotImplementedError
+
+    def ends(self) -> tuple[Any, ...]:
+        """Its first and its last value, if it is known to stay between them."""
+        return ()
+
+    def sign(self) -> Sign:
+        return signs.between(*ends) if (ends := self.ends()) else Sign.ANY
 
     def misfit(self) -> Misfit:
         if self.body not in attempts.current().bodies:
@@ -91,6 +100,9 @@ class Affine(Number):
     def last(self) -> Size:
         return dynamo.simplified(self.first + self.slope * (self.body.length - 1))  # type: ignore[operator]
 
+    def ends(self) -> tuple[Any, ...]:
+        return self.first, self.last
+
     def values(self, device: torch.device) -> Variable:
         self._check_fit(self)
         values = emit(torch.arange, self.body.length, device=device)
@@ -116,12 +128,30 @@ class _Computed(Number):
         dtype = torch.float64 if has_floats else torch.int64
         if not has_floats:
             self._check_fit(self, *self.operands)
-        operands = (
+        operands = [
             emit("to", x.values(device), dtype) if symbolic(x) else x for x in self.operands
-        )
+        ]
+        if self._is_root():  # A compiler may round Python's zero to just below it.
+            operands[0] = emit("clamp_min", operands[0], 0)
         if has_floats and self.function is operator.floordiv:
             return _whole_quotient(*operands)
         return emit(self.function, *operands)
+
+    def _is_root(self) -> bool:
+        is_power = self.function is operator.pow and _kind_of(self.operands[1]) is float
+        return symbolic(self.operands[0]) and (is_power or self.function is torch.sqrt)
+
+    def ends(self) -> tuple[Any, ...]:
+        if sum(map(symbolic, self.operands)) > 1:
+            return ()
+        is_power = self.function is operator.pow and _sign_of(self.operands[0]) is not Sign.ANY
+        is_monotone = is_power or self.function in _MONOTONE
+        return tuple(map(self.function, *map(_ends_of, self.operands))) if is_monotone else ()
+
+    def sign(self) -> Sign:
+        if self.function is operator.pow and not symbolic(self.operands[0]):
+            return Sign.NOT_NEGATIVE  # `0.5**t` comes down to zero.
+        return signs.of_result(self.function, map(_sign_of, self.operands)) or super().sign()
 
     def settle(self) -> Variable:
         """A branch needs it, so it has to be the same at every step."""
@@ -179,25 +209,6 @@ class Running(Number):
         return emit("to", emit(_ACCUMULATIONS[self._function], changes, 0), device)
 
 
-def is_float_of_ints(variable: Variable) -> bool:
-    """Such as `1 / length`. To ask for its value would take a graph for each length."""
-    number = dynamo.symbolic_float_in(variable)
-    if number is None or dynamo.is_misread_by_inductor(number):
-        return False
-    return any(symbol.is_integer for symbol in free_symbols(number))
-
-
-def float_beside(number: Variable, tensor: Variable) -> Variable:
-    """A step is compiled for the value of a float, and for any value of a tensor."""
-    other = dynamo.fake(tensor)
-    if not dynamo.is_plain_tensor(tensor) or not other.is_floating_point():
-        return number
-    dtype = torch.promote_types(other.dtype, torch.float32)
-    if not other.dim() and dtype != other.dtype:
-        return number  # As a tensor it would be rounded to half, or widen the result.
-    return emit(torch.full, (), number, dtype=dtype, device=other.device)
-
-
 def from_the_left(function: Operator, number: Variable, tensor: Variable) -> Variable:
     """For a tensor that stands for a number. As a left factor it would be rounded to half."""
     if dynamo.fake(tensor).dtype in (torch.float16, torch.bfloat16):
@@ -230,12 +241,13 @@ def operand_in(variable: Variable) -> Any:
 
 
 def operands_of(function: Operator, left: Variable, right: Variable) -> list[Any] | None:
-    """One is a `Number`. A float from before its loop may stay a variable."""
+    """One is a `Number`. A float that follows from sizes may stay a variable."""
     body = (left if symbolic(left, Number) else right).body
 
     def operand(x: Variable) -> Any:
-        stays = function in _ACCUMULATIONS and is_float_of_ints(x) and body.is_outside(x)
-        return x if stays else operand_in(x)
+        stays = function in _MONOTONE and free_floats.is_one(x)
+        hoisted = free_floats.before(body, x) if stays else None
+        return operand_in(x) if hoisted is None else hoisted
 
     operands = [operand(left), operand(right)]
     return operands if all(x is not None for x in operands) else None
@@ -265,12 +277,16 @@ def _magnitude(integer: Any) -> Size:
     return right if integer.function is operator.mod else torch.sym_max(left, right)
 
 
+def _ends_of(number: Any) -> tuple[Any, ...]:
+    return number.ends() if symbolic(number) else (getattr(number, "sym_num", number),) * 2
+
+
+def _sign_of(number: Any) -> Sign:
+    return number.sign() if symbolic(number) else signs.between(*_ends_of(number))
+
+
 def _is_never_zero(number: Any) -> bool:
-    if symbolic(number, _Computed) and number.function in (operator.pow, torch.sqrt):
-        return symbolic(number.operands[0]) and _is_never_zero(number.operands[0])
-    if symbolic(number, Affine):
-        return bool(number.first > 0 and number.last > 0)
-    return not symbolic(number) and bool(number != 0)
+    return number.sign() is Sign.POSITIVE if symbolic(number) else bool(_ends_of(number)[0] != 0)
 
 
 def combine(function: Operator, left: Any, right: Any) -> Any:
@@ -299,16 +315,19 @@ def combine(function: Operator, left: Any, right: Any) -> Any:
 
 def _is_safe_power(base: Any, exponent: Any) -> bool:
     if type(base) is float:
-        return 0 < base <= 1 and _is_natural(exponent)
-    if type(exponent) is float and _is_natural(base):
-        return abs(exponent) <= 2 and (exponent >= 0 or _is_never_zero(base))
-    return type(exponent) is int and exponent == 2 and symbolic(base, Affine)
+        return 0 < base <= 1 and _sign_of(exponent) is not Sign.ANY
+    if type(exponent) not in (int, float) or abs(exponent) > _LARGEST_EXPONENT:
+        return False
+    if type(exponent) is int and exponent >= 0:
+        return base.kind is not bool
+    is_float = float in (base.kind, type(exponent))
+    return is_float and base.sign() >= (Sign.POSITIVE if exponent < 0 else Sign.NOT_NEGATIVE)
 
 
 def apply(function: Callable[..., torch.Tensor], number: Number) -> Number | None:
     """One of `math`'s functions, given as torch's. None where Python might refuse the number."""
-    is_refused = (function is torch.sqrt and not _is_natural(number)) or (
-        function is torch.log and not _is_never_zero(number)
+    is_refused = (function is torch.sqrt and number.sign() is Sign.ANY) or (
+        function is torch.log and number.sign() is not Sign.POSITIVE
     )
     return None if is_refused else _Computed(number.body, float, function, number)
 
@@ -321,10 +340,6 @@ def bound(clamp: Callable[..., torch.Tensor], left: Any, right: Any) -> Number |
     if number.kind is bool or (symbolic(other) and other.body is not number.body):
         return None
     return _Computed(number.body, number.kind, clamp, number, other)
-
-
-def _is_natural(number: Any) -> bool:
-    return symbolic(number, Affine) and bool(number.first >= 0 and number.last >= 0)
 
 
 def linear(start: Any, stride: int, index: Any) -> Any:
