@@ -33,7 +33,7 @@ ARITHMETIC: dict[str, Operator] = {
 }
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 _ACCUMULATIONS = {operator.add: "cumsum", operator.sub: "cumsum", operator.mul: "cumprod"}
-_MONOTONE = (*_ACCUMULATIONS, operator.truediv)
+_FOUR_OPERATIONS = (*_ACCUMULATIONS, operator.truediv)
 _LARGEST_EXPONENT = 8
 _EXACT_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -54,7 +54,7 @@ class Number(Symbolic):
         return ()
 
     def sign(self) -> Sign:
-        return signs.between(*ends) if (ends := self.ends()) else Sign.ANY
+        return signs.between(*ends) if (ends := self.ends()) else Sign.MAYBE_NEGATIVE
 
     def misfit(self) -> Misfit:
         if self.body not in attempts.current().bodies:
@@ -133,6 +133,9 @@ class _Computed(Number):
         ]
         if self._is_root():  # A compiler may round Python's zero to just below it.
             operands[0] = emit("clamp_min", operands[0], 0)
+        if self.function is operator.truediv and not symbolic(self.operands[0]):
+            # torch would multiply a number by the reciprocal, which leaves `49 / 49` below 1.
+            operands[0] = emit(torch.full, (), operands[0], dtype=dtype, device=device)
         if has_floats and self.function is operator.floordiv:
             return _whole_quotient(*operands)
         return emit(self.function, *operands)
@@ -144,14 +147,15 @@ class _Computed(Number):
     def ends(self) -> tuple[Any, ...]:
         if sum(map(symbolic, self.operands)) > 1:
             return ()
-        is_power = self.function is operator.pow and _sign_of(self.operands[0]) is not Sign.ANY
-        is_monotone = is_power or self.function in _MONOTONE
+        is_power = self.function is operator.pow and _is_never_negative(self.operands[0])
+        is_monotone = is_power or self.function in _FOUR_OPERATIONS
         return tuple(map(self.function, *map(_ends_of, self.operands))) if is_monotone else ()
 
     def sign(self) -> Sign:
         if self.function is operator.pow and not symbolic(self.operands[0]):
             return Sign.NOT_NEGATIVE  # `0.5**t` comes down to zero.
-        return signs.of_result(self.function, map(_sign_of, self.operands)) or super().sign()
+        sign = signs.of_result(self.function, map(_sign_of, self.operands))
+        return super().sign() if sign is Sign.MAYBE_NEGATIVE else sign
 
     def settle(self) -> Variable:
         """A branch needs it, so it has to be the same at every step."""
@@ -245,7 +249,7 @@ def operands_of(function: Operator, left: Variable, right: Variable) -> list[Any
     body = (left if symbolic(left, Number) else right).body
 
     def operand(x: Variable) -> Any:
-        stays = function in _MONOTONE and free_floats.is_one(x)
+        stays = function in _FOUR_OPERATIONS and free_floats.is_one(x)
         hoisted = free_floats.before(body, x) if stays else None
         return operand_in(x) if hoisted is None else hoisted
 
@@ -285,6 +289,10 @@ def _sign_of(number: Any) -> Sign:
     return number.sign() if symbolic(number) else signs.between(*_ends_of(number))
 
 
+def _is_never_negative(number: Any) -> bool:
+    return _sign_of(number) >= Sign.NOT_NEGATIVE
+
+
 def _is_never_zero(number: Any) -> bool:
     return number.sign() is Sign.POSITIVE if symbolic(number) else bool(_ends_of(number)[0] != 0)
 
@@ -315,7 +323,7 @@ def combine(function: Operator, left: Any, right: Any) -> Any:
 
 def _is_safe_power(base: Any, exponent: Any) -> bool:
     if type(base) is float:
-        return 0 < base <= 1 and _sign_of(exponent) is not Sign.ANY
+        return 0 < base <= 1 and _is_never_negative(exponent)
     if type(exponent) not in (int, float) or abs(exponent) > _LARGEST_EXPONENT:
         return False
     if type(exponent) is int and exponent >= 0:
@@ -326,7 +334,7 @@ def _is_safe_power(base: Any, exponent: Any) -> bool:
 
 def apply(function: Callable[..., torch.Tensor], number: Number) -> Number | None:
     """One of `math`'s functions, given as torch's. None where Python might refuse the number."""
-    is_refused = (function is torch.sqrt and number.sign() is Sign.ANY) or (
+    is_refused = (function is torch.sqrt and not _is_never_negative(number)) or (
         function is torch.log and number.sign() is not Sign.POSITIVE
     )
     return None if is_refused else _Computed(number.body, float, function, number)

@@ -7,29 +7,35 @@ from typing import Any
 
 import torch
 
+# sympy rearranges a guard, so near zero it rounds differently from the code that it stands for.
+_ROUNDING = 2.0**-40
+
 
 class Sign(enum.IntEnum):
-    ANY = 0
+    MAYBE_NEGATIVE = 0
     NOT_NEGATIVE = 1
     POSITIVE = 2
 
 
-def between(*ends: Any) -> Sign:
-    """It guards on those that are symbolic."""
-    if all(end > 0 for end in ends):
+def between(first: Any, last: Any) -> Sign:
+    """It guards on a symbolic end. A float that is zero but for rounding counts as zero."""
+    slack = _ROUNDING * (first + last) if isinstance(last, (float, torch.SymFloat)) else 0
+    if first > slack and last > slack:
         return Sign.POSITIVE
-    return Sign.NOT_NEGATIVE if all(end >= 0 for end in ends) else Sign.ANY
+    return Sign.NOT_NEGATIVE if first >= -slack and last >= -slack else Sign.MAYBE_NEGATIVE
 
 
 def of_result(function: Callable[..., Any], signs: Iterator[Sign]) -> Sign:
     """What follows from those of the operands. Each may cost a guard, so few are read."""
     if function is operator.add:
         lesser, greater = sorted(signs)
-        return lesser and greater
+        return lesser if lesser is Sign.MAYBE_NEGATIVE else greater
     if function in (operator.mul, operator.truediv, torch.clamp_max):
         return min(signs)
+    if function in (operator.floordiv, operator.mod):
+        return min(*signs, Sign.NOT_NEGATIVE)
     if function is torch.clamp_min:
         return max(signs)
     if function in (operator.pow, torch.sqrt, torch.tanh):
         return next(signs)
-    return Sign.NOT_NEGATIVE if function is torch.exp else Sign.ANY
+    return Sign.NOT_NEGATIVE if function is torch.exp else Sign.MAYBE_NEGATIVE

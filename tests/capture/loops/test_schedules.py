@@ -26,6 +26,9 @@ SCHEDULES = {
     "bias correction": lambda t, n: math.sqrt(1 - 0.999 ** (t + 1)) / (1 - 0.9 ** (t + 1)),
     "logistic": lambda t, n: 1 / (1 + math.exp(3 - t)),
     "logarithm": lambda t, n: math.log(1 + t / n),
+    "step decay": lambda t, n: 0.5 ** (t // 4),
+    "over a cycle": lambda t, n: 1 / (1 + t % 3),
+    "root of a quotient that starts at one": lambda t, n: (1 - n / (n + t)) ** 0.1,
     "floor under a cosine": lambda t, n: math.sqrt(max(math.cos(t), 0.0)),
 }
 
@@ -72,8 +75,10 @@ def test_inductor_gives_pythons_values(name):
         lambda t, n: math.log(1 - t / 8),
         lambda t, n: 1 / (1 - 0.9 ** (8 - t)),
         lambda t, n: t / (1 - n / 9),
+        lambda t, n: 1 / (1 - (0.7 + 0.75 * t / 20)),
+        lambda t, n: math.log(1 - (1 - 0.005**t)),
     ],
-    ids=["quotient", "power", "root", "logarithm", "of a power", "of the length"],
+    ids=["quotient", "power", "root", "logarithm", "of a power", "of the length", "sum", "lost"],
 )
 def test_a_length_at_which_python_refuses_a_number_raises(schedule):
     backend, cell = Captured(), Cell()
@@ -82,6 +87,19 @@ def test_a_length_at_which_python_refuses_a_number_raises(schedule):
     assert backend.loops == 1
     with pytest.raises(Exception, match=r"by zero|negative power|domain error|expected a "):
         call(cell, torch.randn(9, 3, 4))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "lengths"),
+    [
+        (lambda t, n: math.sqrt(1 - t / 10 - 0.3), (8,)),
+        (lambda t, n: math.sqrt(3 - 3 * ((t + 1) * (1 / n))), (6, 10, 17)),
+    ],
+    ids=["of constants", "of the length"],
+)
+def test_a_root_may_end_within_rounding_of_zero(schedule, lengths):
+    captured = check(_with(schedule), Cell(), lengths=lengths)
+    assert (len(captured.graphs), captured.loops) == (1, 1)
 
 
 def test_a_power_that_turns_complex_unrolls_the_loop():
