@@ -331,7 +331,7 @@ def test_a_modules_own_slots_and_pythons_arrays_are_put_back(kind):
 
 
 def assert_compares_alike(shift, **attributes):
-    model = nn.Linear(16, 16)
+    model = net(lambda self, x: self.fc(x))
     vars(model).update(attributes)
     model.register_forward_hook(torch.compiler.disable(lambda self, _, y: y + shift(self)))
     assert 0 < fxcast.compare(model, rows()).error < 2e-3

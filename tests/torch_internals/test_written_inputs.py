@@ -113,7 +113,7 @@ def transposes_data_in_place(self, x):
 
 
 def restrides_data_in_place(self, x):
-    self.square.data = torch.as_strided_(self.square.data, (16, 16), self.square.stride()[::-1])
+    self.square.data = torch.as_strided_(self.square.data, (16, 16), (1, 16))
     return self.fc(x) * self.square[0]
 
 
