@@ -188,7 +188,7 @@ class _Lowering:
             )
             return
         passes = scan.passes_of(str(loop.node.args[0]))
-        record.notes.append(f"{name} runs as one scan, for any length.{_not_fused(passes)}")
+        record.notes.append(f"{name} runs as one scan.{_not_fused(passes)}")
         how = " and ".join(dict.fromkeys(step.describe() for step in passes))
         planned, device = loop.node.meta.get("fxcast_row"), nodes.device_of(loop.node)
         for index, row in enumerate(record.rows):

@@ -20,6 +20,8 @@ class Sign(enum.IntEnum):
 def between(first: Any, last: Any) -> Sign:
     """It guards on a symbolic end. A float that is zero but for rounding counts as zero."""
     slack = _ROUNDING * (first + last) if isinstance(last, (float, torch.SymFloat)) else 0
+    if isinstance(first, torch.SymFloat):
+        slack += _ROUNDING  # Both ends may be what is left of terms that cancel.
     if first > slack and last > slack:
         return Sign.POSITIVE
     return Sign.NOT_NEGATIVE if first >= -slack and last >= -slack else Sign.MAYBE_NEGATIVE

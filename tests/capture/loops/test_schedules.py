@@ -94,8 +94,10 @@ def test_a_length_at_which_python_refuses_a_number_raises(schedule):
     [
         (lambda t, n: math.sqrt(1 - t / 10 - 0.3), (8,)),
         (lambda t, n: math.sqrt(3 - 3 * ((t + 1) * (1 / n))), (6, 10, 17)),
+        (lambda t, n: math.sqrt(t * (1 - n / 10 - 0.3)), (7,)),
+        (lambda t, n: math.sqrt(t * ((1 - n / 10 - 0.7) / n)), (3,)),
     ],
-    ids=["of constants", "of the length"],
+    ids=["of constants", "of the length", "at every step", "of a quotient"],
 )
 def test_a_root_may_end_within_rounding_of_zero(schedule, lengths):
     captured = check(_with(schedule), Cell(), lengths=lengths)
