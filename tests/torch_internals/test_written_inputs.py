@@ -187,6 +187,21 @@ def test_a_weight_that_is_clamped_after_a_scan_gets_the_gradient_of_that_scan():
     assert torch.equal(model.gain.double(), reference.gain.clamp(0, 0.5))
 
 
+def test_backward_reads_the_old_values_of_a_column_of_an_overwritten_argument():
+    def forward(self, x, gains):
+        gain, h = gains.clone()[:3, :1], x[0]
+        for step in x:
+            h = self.fc(h * gain + step).tanh()
+        gains.mul_(3)
+        return h
+
+    model, x, gains = net(forward), torch.randn(6, 3, 16), torch.rand(16, 16, requires_grad=True)
+    reference = copy.deepcopy(model).double()
+    inductor(model)(x, gains.clone()).sum().backward()
+    reference(x.double(), gains.double()).sum().backward()
+    assert error(model.fc.weight.grad, reference.fc.weight.grad) < 3e-3
+
+
 def test_a_float_that_grows_by_the_length_is_not_taken_from_the_cache():
     def forward(self, x):
         self.count = self.count + len(x)
