@@ -26,6 +26,7 @@ from fxcast.passes.chain_gradients import chain_gradients
 from fxcast.passes.check_operands import check_operands
 from fxcast.passes.choose_formats import choose_formats
 from fxcast.passes.context import Context
+from fxcast.passes.copy_overwritten import copy_overwritten
 from fxcast.passes.defer_weight_gradients import defer_weight_gradients
 from fxcast.passes.drop_self_assignments import drop_self_assignments
 from fxcast.passes.fold_rows import fold_rows
@@ -72,6 +73,7 @@ PLANNING: list[Pass] = [
     split_loops,
     infer_values,
     out_of_place,
+    copy_overwritten,
     fold_rows,
     own_bodies,
     plan,
