@@ -92,6 +92,7 @@ TRACKED_WRITES = {
     "plain step": lambda weight: step(weight, foreach=False),
     "foreach step": lambda weight: step(weight, foreach=True),
     "fused step": lambda weight: step(weight, fused=True),
+    "fused step of an alias": lambda weight: step(nn.Parameter(weight.data), fused=True),
     "rebinding": rebind,
     "rebinding to a view": transpose_in_place,
     "sharing memory": lambda weight: weight.share_memory_().data[7, 3].add_(1),

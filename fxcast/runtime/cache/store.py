@@ -1,6 +1,7 @@
 """Finds the copies of many weights at once, and renews those that are stale."""
 
 import logging
+import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -41,9 +42,15 @@ def layout_of_each(weights: Sequence[Tensor], layouts: Sequence[Layout]) -> list
     return chosen
 
 
+def _may_have_entry(weight: Any) -> bool:
+    return type(weight) is Parameter and weight.layout == torch.strided and not weight.is_nested
+
+
 class Store:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
+        self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Entry]]()
+        """A step also reaches the parameters that lie in the same memory, as an actor's may."""
         self.shortcuts: dict[Hashable, Shortcut] = {}
         """They hold copies, so they all go whenever one may be let go."""
         self.lookups = self.misses = 0
@@ -173,10 +180,11 @@ class Store:
             return None
         entry = self.entries.get(id(weight))
         if entry is None or not entry.lies_as(weight):
-            if weight.layout != torch.strided or weight.is_nested:
+            if not _may_have_entry(weight):
                 return None
             self.drop_shortcuts()
             entry = self.entries[id(weight)] = Entry(weight, self.forget, self._on_gradient)
+            self._by_storage.setdefault(weight.untyped_storage(), weakref.WeakSet()).add(entry)
         return entry
 
     def _cast(self, weights: list[Tensor], format: Key, use: Use) -> list[Tensor]:
@@ -215,8 +223,9 @@ class Store:
             self._drop_trained(x for group in optimizer.param_groups for x in group["params"])
 
     def _drop_trained(self, parameters: Iterable[Any]) -> None:
-        for parameter in parameters:
-            entry = self.entries.get(id(parameter))
-            if entry and (parameter.requires_grad or parameter.grad is not None):
-                self.drop_shortcuts()
-                entry.note_step()
+        for weight in filter(_may_have_entry, parameters):
+            if weight.requires_grad or weight.grad is not None:
+                for entry in self._by_storage.get(weight.untyped_storage(), ()):
+                    if entry.address == weight.data_ptr():
+                        self.drop_shortcuts()
+                        entry.note_step()
