@@ -55,7 +55,7 @@ def freeze(
         raise TypeError(f"freeze takes a torch.nn.Module, got {model!r:.60}")
     root, call = unwrapped(model), as_call(args, kwargs)
     chosen = _policy(model, root, call, policy, fields)
-    with _left_in_eval_mode(root), torch.inference_mode(False):
+    with _left_in_eval_mode(root):
         keys, chosen, notes = choice.choose(root, call, chosen)
         for note in notes:
             warn(note)

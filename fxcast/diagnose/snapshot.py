@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fxcast.diagnose import closures
+from fxcast.runtime.frozen import FrozenWeight
 
 Undo = Callable[[], object]
 _LARGEST_ARRAY = 16 << 20
@@ -65,6 +66,10 @@ def keeping_random_state() -> Iterator[None]:
         undo()
 
 
+def _place(tensor: Tensor) -> tuple[torch.Size, int]:
+    return tensor.shape, tensor.data_ptr()
+
+
 def _tensor_state(tensor: Tensor, keeps_weights: bool) -> Undo:
     if nn.parameter.is_lazy(tensor):
         raise ValueError("the model has a lazy module that is not initialized. Call it once first")
@@ -79,7 +84,8 @@ def _tensor_state(tensor: Tensor, keeps_weights: bool) -> Undo:
     def undo() -> None:
         if was_leaf and not tensor.is_leaf:
             tensor.detach_()
-        if is_plain and (tensor.shape != memory.shape or tensor.data_ptr() != memory.data_ptr()):
+        has_moved = is_plain and _place(tensor) != _place(memory)
+        if has_moved or isinstance(tensor, FrozenWeight):
             tensor.data = memory
         # Needless writes would end cached casts, and fail a backward that is still pending.
         if values is not None and not _is_same(memory.cpu(), values):

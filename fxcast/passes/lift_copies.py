@@ -115,13 +115,14 @@ def lift_copies(
             layouts.append((format, range(len(positions), len(positions) + len(own))))
         for position, placeholder in zip(own, placeholders, strict=True):
             weight = example_inputs[position]
-            example = copies.pack_weight(weight, dtype, format)
             if isinstance(weight, FrozenWeight):
+                example = weight.copy_in(dtype, format)
                 is_stored = example is weight.rounded
                 frozen_copies[len(examples)] = position, None if is_stored else format
                 if is_stored:
                     fx_graphs.mark_static(placeholder)
             else:
+                example = copies.pack_weight(weight, dtype, format)
                 positions.append(position)
             examples.append(example.detach() if len(own) == 1 else _misaligned(example))
     if not examples:

@@ -95,6 +95,8 @@ class FrozenWeight(python_dispatch.Wrapper):
     def store(self, whole: Tensor) -> None:
         check_range(whole, self.rounded.dtype)
         self.rounded.copy_(_packed(whole, self.rounded.dtype, self.key))
+        # Below autograd, a write would not stop a backward that has saved the copy.
+        torch.autograd.graph.increment_version(self.rounded)
 
     @classmethod
     def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -156,12 +158,22 @@ class FrozenWeight(python_dispatch.Wrapper):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if (values.shape, values.device) != (self.shape, self.device):
+        """It gets other memory, as a plain weight does: the old data may be put back later."""
+        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
             raise RuntimeError(
-                "a frozen weight keeps its shape and device when its data is set. Move the model "
-                "with model.to(device), or give its layer a new nn.Parameter"
+                "a frozen weight keeps its shape, dtype and device when its data is set. Load "
+                "values with copy_(), convert the model with model.to(...), or give its layer a "
+                "new nn.Parameter"
             )
-        self.copy_(values.detach())
+        if isinstance(values, FrozenWeight) and _placement(values) == _placement(self):
+            self.rounded = values.rounded
+            return
+        with torch.inference_mode(False):
+            new = FrozenWeight(self.rounded.clone(), self.key, self.whole_shape, self.view_layout)
+            self.rounded = new.copy_(values.detach()).rounded  # type: ignore[attr-defined]
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.float_values().__dlpack__(**options)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.float_values().numpy(force=force)
@@ -275,6 +287,12 @@ def _packed(values: Tensor, dtype: torch.dtype, key: Key) -> Tensor:
 
 def _whole_strides(rounded: Tensor, shape: Sequence[int]) -> tuple[int, ...]:
     return rounded.stride() if rounded.dim() == len(shape) else (shape[1], 1)
+
+
+def _placement(weight: FrozenWeight) -> tuple[Any, ...]:
+    """Equal for weights whose copies can stand for each other."""
+    copy = weight.rounded
+    return copy.dtype, copy.stride(), weight.key, weight.whole_shape, weight.view_layout
 
 
 def _is_traced(tensor: Tensor) -> bool:

@@ -48,6 +48,9 @@ class Listener(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(op, Op) and op.is_view and is_composite(op):  # It may copy, as `to` does.
+            with self:
+                return open_composite(op, args, kwargs or {}, is_traced=False)
         self.hear(op, args, kwargs or {})
         return op(*args, **(kwargs or {}))
 

@@ -230,6 +230,40 @@ def test_other_backends_and_autocast():
         assert_equal(model(input), reference(input))
 
 
+@pytest.mark.parametrize("name", ["mlp", "gru", "cell", *slow("loop", "checkpoint")])
+def test_the_callers_autocast_decides_for_a_compiled_model(name):
+    build, shape = MODELS[name]
+    model, input = build().eval(), torch.randn(shape)
+    reference = with_rounded(model, matrices(model))
+    fxcast.freeze(model, input)
+    with torch.autocast("cpu", torch.bfloat16):
+        found, expected = (compiled(x, "aot_eager")(input) for x in (model, reference))
+    assert_equal(found, expected)
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRUCell(24, 20), nn.Linear(20, 20)
+        self.register_buffer("state", torch.zeros(3, 20))
+
+    @torch.compiler.disable
+    def gains(self):
+        return self.head.weight.T.contiguous()[0]
+
+    def forward(self, input):
+        return self.head(self.state.copy_(self.cell(input, self.state))) * self.gains()
+
+
+def test_a_model_with_a_state_is_frozen_in_inference_mode():
+    with torch.inference_mode():
+        model, input = Streaming(), torch.randn(3, 24)
+        reference = with_rounded(model, halved := {"cell.weight_ih", "cell.weight_hh"})
+        assert frozen_names(fxcast.freeze(model, input)) == halved
+        for _ in range(2):
+            torch.testing.assert_close(model(input), reference(input))
+
+
 @pytest.mark.slow
 def test_gradients_reach_the_input():
     model, input = mlp(), torch.randn(5, 24, requires_grad=True)

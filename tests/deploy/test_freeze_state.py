@@ -169,6 +169,7 @@ READS = [
     lambda w: w.view(torch.int32),
     lambda w: torch.tensor(w.tolist()),
     lambda w: torch.from_numpy(w.detach().cpu().numpy()),
+    lambda w: torch.from_dlpack(w.detach()),
 ]
 WRITES = [
     lambda w: w.mul_(2),
@@ -198,6 +199,37 @@ def test_a_frozen_weight_reads_and_writes_as_a_plain_one(format, mode):
             assert_equal(weight.clone(), values)
         with pytest.raises(RuntimeError, match="shape or the memory of a frozen weight"):
             weight.t_()
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_data_that_is_swapped_out_can_be_put_back(format):
+    (weight, values), (_, averaged) = weights(format), weights(format)
+    backup = weight.data
+    weight.data = averaged
+    assert_equal(weight.clone(), averaged)
+    for refused in (averaged.half(), averaged[1:]):
+        with pytest.raises(RuntimeError, match="keeps its shape, dtype and device"):
+            weight.data = refused
+    weight.data = backup
+    assert_equal(weight.clone(), values)
+
+
+def test_a_compiled_model_follows_its_weights_new_data():
+    model, other = fxcast.freeze(Model(), INPUT), Model()
+    run = compiled(model)
+    with torch.no_grad():
+        run(INPUT)
+        for weight, new in zip(model.parameters(), other.parameters(), strict=True):
+            weight.data = new.data
+        assert_equal(run(INPUT), compiled(other)(INPUT))
+
+
+def test_a_write_stops_a_backward_that_would_read_it():
+    model, input = fxcast.freeze(Model(), INPUT), INPUT.clone().requires_grad_()
+    output = compiled(model)(input)
+    model.first.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        output.sum().backward()
 
 
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
