@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from fxcast.analysis import effects, formulas, nodes
 from fxcast.analysis.facts import Facts
 from fxcast.analysis.nodes import op_name
+from fxcast.analysis.transitions import Transitions
 from fxcast.policy import lists
 from fxcast.torch_internals import fakes
 
@@ -46,7 +47,6 @@ _SUMS = lists.ops("amax amin cumsum max mean min nanmean nansum sum trace") | {
 _DIVISIONS = lists.ops("div reciprocal rsqrt")
 _LONGEST_CHAIN = 6
 _LARGEST_MATRIX_OF_A_FORMULA = 64 * 64
-_NORMS = lists.ops("frobenius_norm linalg_vector_norm norm")
 _POWERS = lists.ops("abs hypot pow square")
 _CLAMPS = lists.ops("clamp clamp_max clamp_min maximum minimum")
 _UNBOUNDED = (lists.TERMS | _SUMS | _POWERS | _CLAMPS) | lists.ops("""
@@ -57,7 +57,7 @@ _POINTWISE = (_UNBOUNDED | _STEEP_AT_ZERO | lists.FOLLOW | lists.ops("cos exp si
     "batch_norm"
 }
 _PASSED = {
-    Use.RANGE: _UNBOUNDED | _NORMS,
+    Use.RANGE: _UNBOUNDED | lists.VECTOR_NORMS,
     Use.COORDINATES: _POINTWISE,
     Use.FACTORISATION: _POINTWISE,
     Use.DISTANCE: lists.TERMS | _POWERS,
@@ -133,6 +133,7 @@ class _Search:
     def __init__(self, graph: Graph, facts: Facts) -> None:
         self._facts = facts
         self.found: dict[Node, Use] = {}
+        self.transitions = Transitions(facts, self.is_layer)
         self._stores = collections.defaultdict[Hashable, list[Node]](list)
         for node in graph.nodes:
             if node.args and op_name(node) in _STORES and effects.is_in_place(node):
@@ -184,15 +185,12 @@ class _Search:
         if use is Use.RANGE:
             if self._bounds(node):
                 return []
-            step = step._replace(has_norm=step.has_norm or name in _NORMS or self._is_norm(step))
+            step = step._replace(
+                has_norm=step.has_norm or name in lists.VECTOR_NORMS or self._is_norm(step)
+            )
         sources = nodes.value_operands(node) if name in _PASSED[use] else []
         stored = self._stores.get(self._facts.effects.group(node), [])
         return [step._replace(node=x) for x in (*sources, *stored)]
-
-    def _is_transition(self, node: Node) -> bool:
-        """A product with a lone matrix that is no layer's, as in a Markov chain."""
-        ranks = (getattr(self._facts.example_of(x), "ndim", None) for x in node.all_input_nodes)
-        return op_name(node) in lists.MATMULS and 2 in ranks and not self.is_layer(node)
 
     def back_from(self, consumer: Node, starts: list[Node], use: Use) -> None:
         normalises = any(op_name(x) in _DIVISIONS for x in (consumer, *consumer.users))
@@ -203,8 +201,7 @@ class _Search:
             # A value that is divided by its own size is normalised.
             is_own_size = (step.has_sum or step.has_power) and step.node in numerators
             if is_own_size and not step.has_power:
-                # Likelihoods may be far too small before they are made to sum to one.
-                self.found |= dict.fromkeys(filter(self._is_transition, numerators), Use.RANGE)
+                self.found |= dict.fromkeys(self.transitions.summed_to_one_by(consumer), Use.RANGE)
             if step not in seen and not is_own_size and not (normalises and step.has_norm):
                 seen.add(step)
                 waiting += self._before(step, use) if _is_inexact(step.node) else []
@@ -233,7 +230,7 @@ def _sums_of_squares(graph: Graph, facts: Facts) -> set[Node]:
         terms = sources[:1] if name == "div" else [] if name == "mul" and sources[1:] else sources
         if (
             (name in ("sum", "mean") and _is_square(first))
-            or (_is_square(node) and op_name(first) in _NORMS)
+            or (_is_square(node) and op_name(first) in lists.VECTOR_NORMS)
             or (name in ("diag", "diagonal") and op_name(first) in lists.MATMULS)
             or (is_own_dot and len(nodes.nodes_in(node.args)) == 2)
             or is_filtered
@@ -247,6 +244,7 @@ def sensitive_products(graph: Graph, facts: Facts) -> dict[Node, Use]:
     search, squares = _Search(graph, facts), _sums_of_squares(graph, facts)
     for node in graph.nodes:
         name, sources = op_name(node), nodes.value_operands(node)
+        search.found |= dict.fromkeys(search.transitions.scaled_by(node), Use.RANGE)
         for use, argument in _consumed(node):
             search.back_from(node, nodes.nodes_in(argument), use)
         if name in ("add", "sub") and not squares.isdisjoint(sources):

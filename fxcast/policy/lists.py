@@ -109,5 +109,6 @@ COPIES = (VIEWS | DROPOUTS | LIKE_ANOTHER) | ops("""
 """)
 """Give values of their operands as they are, or at most scaled."""
 TERMS = COPIES | ops("add div mul neg sub")
+VECTOR_NORMS = ops("frobenius_norm linalg_vector_norm norm")
 
 LISTED = WHITELIST | BLACKLIST | PROMOTE | FOLLOW

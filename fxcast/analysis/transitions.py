@@ -1,0 +1,67 @@
+"""The products of a Markov chain, whose likelihoods may be far too small until they are scaled."""
+
+from collections.abc import Callable, Iterator
+
+from torch.fx import Node
+
+from fxcast.analysis import nodes
+from fxcast.analysis.facts import Facts
+from fxcast.analysis.nodes import op_name
+from fxcast.policy import lists
+from fxcast.torch_internals import fakes
+
+_DEEPEST_FACTOR = 5
+_MOST_STATES_OF_A_SMALL_CHAIN = 64
+
+
+def _factors(node: Node, depth: int = _DEEPEST_FACTOR) -> Iterator[Node]:
+    """A value, and what it was before it was shifted, viewed or multiplied on either side."""
+    yield node
+    if depth and op_name(node) in lists.TERMS:
+        for source in nodes.value_operands(node)[: 1 + (op_name(node) == "mul")]:
+            yield from _factors(source, depth - 1)
+
+
+def _unexpanded(node: Node) -> Node:
+    while op_name(node) in ("expand", "unsqueeze"):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _is_l1_normalisation(node: Node) -> bool:
+    divides = op_name(node) in lists.VECTOR_NORMS and any(op_name(x) == "div" for x in node.users)
+    orders = (nodes.argument(node, 1, name) for name in ("p", "ord"))
+    return (divides or op_name(node) == "normalize") and 1 in orders
+
+
+class Transitions:
+    def __init__(self, facts: Facts, is_layer: Callable[[Node], bool]) -> None:
+        self._facts, self._is_layer = facts, is_layer
+
+    def _shape(self, node: Node) -> list[int]:
+        return [*map(fakes.size_hint, getattr(self._facts.example_of(node), "shape", ()))]
+
+    def _is_small(self, product: Node) -> bool:
+        """However it is written, it has a small square matrix, and no bias."""
+        shapes = [self._shape(_unexpanded(x)) for x in product.all_input_nodes]
+        squares = (x[0] for x in shapes if len(x) == 2 and x[0] == x[1])
+        return len(shapes) == 2 and any(side <= _MOST_STATES_OF_A_SMALL_CHAIN for side in squares)
+
+    def _has_lone_matrix(self, product: Node) -> bool:
+        ranks = map(len, map(self._shape, product.all_input_nodes))
+        return 2 in ranks and not self._is_layer(product)
+
+    def _behind(self, scaling: Node) -> Iterator[Node]:
+        return (x for x in _factors(scaling.all_input_nodes[0]) if op_name(x) in lists.MATMULS)
+
+    def summed_to_one_by(self, node: Node) -> list[Node]:
+        """For a node that divides a value by its own sum."""
+        return [x for x in self._behind(node) if self._is_small(x) or self._has_lone_matrix(x)]
+
+    def scaled_by(self, node: Node) -> list[Node]:
+        """For any node. A backward pass divides by the forward pass's sums."""
+        if _is_l1_normalisation(node):
+            return self.summed_to_one_by(node)
+        divisors = nodes.value_operands(node)[1:] if op_name(node) == "div" else []
+        is_by_data = any(x not in self._facts.fixed and self._shape(x) for x in divisors)
+        return list(filter(self._is_small, self._behind(node))) if is_by_data else []
