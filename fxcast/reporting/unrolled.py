@@ -43,7 +43,7 @@ class Reason(enum.Enum):
     )
     OUTPUTS = (
         "its list of outputs is needed as a list",
-        "Append tensors of one shape, read none but the last, and stack or cat them afterwards",
+        "Append tensors of one shape, read only those at the ends, and stack or cat them later",
     )
     KIND_OF_OUTPUT = (
         "what it adds to a list is neither tensors of one shape nor flat tuples of such tensors",
@@ -58,7 +58,7 @@ class Reason(enum.Enum):
         "Loop over a range",
     )
     WRITE = (
-        "it writes in place to memory that is also read by another name",
+        "it writes in place to memory that another name, or the slice of another step, reaches too",
         "Carry the value in a variable, and assign a new tensor to it",
     )
     STATISTICS = (

@@ -57,8 +57,9 @@ class _Lost(Symbolic):
 class _List:
     before: tuple[Part, ...]
     per_step: Size
-    last: Variable | None = None
-    """The state that stands for `outputs[-1]`, if the step reads that."""
+    newest_index: int
+    newest: Variable | None = None
+    """The state that stands for the item there, if the step reads that."""
 
 
 class Carried:
@@ -126,8 +127,14 @@ class Carried:
                 return Affine(
                     body, first, dynamo.fixed_unless_of_sizes(second - first, body.length)
                 )
-        has_tensors = dynamo.is_tensor(example) or trees.branch_of(example)
-        raise body.misfit(Reason.STATE if has_tensors else Reason.SIDE_EFFECT, Remedy.FIRST_APART)
+        if dynamo.is_tensor(example) or trees.branch_of(example):
+            raise self._not_settled_yet(Reason.STATE)
+        raise body.misfit(Reason.SIDE_EFFECT, Remedy.FIRST_APART)
+
+    def _not_settled_yet(self, reason: Reason) -> Misfit:
+        """One state may hand its form to another, as in a delay line, or an LSTM's `c` to `h`."""
+        is_later = attempts.plan_for(self._body.site).steps_before
+        return self._body.misfit(reason, Remedy.SECOND_APART if is_later else Remedy.FIRST_APART)
 
     def _check_plain(self, tensor: Variable) -> None:
         has_attributes = dynamo.output().side_effects.store_attr_mutations.get(tensor.realize())
@@ -136,15 +143,12 @@ class Carried:
 
     def _check_state(self, before: Variable, after: Variable) -> None:
         if not dynamo.is_tensor(after) or not dynamo.have_one_form(fake(before), fake(after)):
-            raise self._body.misfit(Reason.STATE, Remedy.FIRST_APART)
+            raise self._not_settled_yet(Reason.STATE)
         self._check_plain(before)
         self._check_plain(after)
         if order_of(fake(before)) != order_of(fake(after)):
             # That order decides what is a view and what a copy, and where random numbers go.
-            # One state may hand its order to another, as an LSTM's `c` does to its `h`.
-            is_later = attempts.plan_for(self._body.site).steps_before
-            remedy = Remedy.SECOND_APART if is_later else Remedy.FIRST_APART
-            raise self._body.misfit(Reason.ORDER, remedy)
+            raise self._not_settled_yet(Reason.ORDER)
 
     def _enter_list(self, variable: Variable, growth: Growth) -> None:
         if _is_being_iterated(variable):
@@ -155,24 +159,27 @@ class Carried:
         body, added = self._body, growth.front or growth.back
         if not _is_stackable(growth):
             raise body.misfit(Reason.KIND_OF_OUTPUT)
-        held = _List(before, lists.length_of(added))
+        held = _List(before, lists.length_of(added), _newest_index(growth))
 
         def length() -> Variable:
             step = Affine(body, 0, 1)
             return numbers.linear(lists.length_of(held.before), int(held.per_step), step)
 
-        def last() -> Variable:
-            first = held.before[-1] if held.before else None
-            first = first.last if type(first) is Block else first  # type: ignore[union-attr]
-            if first is None or not growth.back or not lists.are_tensors([first]):
+        def end(index: int) -> Variable:
+            first = held.before[index] if held.before else None
+            if type(first) is Block:
+                first = first.last if index else None
+            if first is None or not lists.are_tensors([first]):
                 raise body.misfit(Reason.OUTPUTS, Remedy.FIRST_APART)
-            if not lists.are_tensors(growth.back):
+            if index != held.newest_index:
+                return first
+            if not lists.are_tensors(added):
                 raise body.misfit(Reason.OUTPUTS)
-            if held.last is None:
-                held.last = body.state(first, lists.example_of(growth.back[-1]).requires_grad)
-            return held.last
+            if held.newest is None:
+                held.newest = body.state(first, lists.example_of(added[index]).requires_grad)
+            return held.newest
 
-        lists.hold(variable, body.site, [Earlier(length, last)])
+        lists.hold(variable, body.site, [Earlier(length, end)])
         return held
 
     def leave(self, changes: Changes, is_kept: Callable[[Slot], bool]) -> None:
@@ -295,12 +302,13 @@ class Carried:
 
     def _collect(self, held: _List, growth: Growth) -> Callable[[], tuple[Part, ...]]:
         added = growth.front or growth.back
-        if not _is_stackable(growth) or lists.length_of(added) != held.per_step:
+        is_as_held = _is_stackable(growth) and _newest_index(growth) == held.newest_index
+        if not is_as_held or lists.length_of(added) != held.per_step:
             raise Unsettled
-        if held.last is not None:
-            if not growth.back or type(added[-1]) is Block:
+        if held.newest is not None:
+            if type(newest := added[held.newest_index]) is Block:
                 raise self._body.misfit(Reason.OUTPUTS)
-            self._carry_tensor(held.last, added[-1], is_kept=False)
+            self._carry_tensor(held.newest, newest, is_kept=False)
         block = self._block(growth)
         return lambda: (block(), *held.before) if growth.front else (*held.before, block())
 
@@ -344,6 +352,10 @@ class Carried:
         ]
         is_shared = any(type(x) is Block or not results.is_unshared(x) for x in added)
         return StackedItems(self._body.site, rows, per_step, bool(growth.front), is_shared, finals)
+
+
+def _newest_index(growth: Growth) -> int:
+    return 0 if growth.front else -1
 
 
 def _is_stackable(growth: Growth) -> bool:

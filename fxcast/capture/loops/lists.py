@@ -37,7 +37,8 @@ class Earlier(NamedTuple):
     """While a step is traced, the items that were there before it."""
 
     length: Callable[[], Any]
-    last: Callable[[], Variable]
+    end: Callable[[int], Variable]
+    """The item at 0 or at -1."""
 
 
 Part = Any
@@ -206,9 +207,9 @@ class Outputs(Symbolic):
             return self.at(position)
         for part in self.parts[:: -1 if index < 0 else 1]:
             if type(part) is Earlier:
-                if index != -1:
+                if index not in (0, -1):
                     break
-                return part.last()
+                return part.end(index)
             if type(part) is Block and index == -1 and part.last is not None:
                 return part.last
             length = length_of([part])

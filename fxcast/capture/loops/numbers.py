@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fxcast.capture.loops import attempts, dynamo, free_floats, signs
+from fxcast.capture.loops import attempts, dynamo, free_floats, signs, worth
 from fxcast.capture.loops.attempts import Misfit, Remedy
 from fxcast.capture.loops.body import Body
 from fxcast.capture.loops.dynamo import Size, Symbolic, Variable, emit, symbolic
@@ -301,9 +301,10 @@ def combine(function: Operator, left: Any, right: Any) -> Any:
     """What an operator gives, for operands as `operand_in` gives them."""
     if not (varying := [x for x in (left, right) if symbolic(x)]):
         return dynamo.simplified(function(left, right))
-    body = min((x.body for x in varying), key=lambda body: body.depth)
-    if any(x.body is not body for x in varying):
-        raise body.misfit(Reason.NUMBER)
+    body, *inner = sorted({x.body for x in varying}, key=lambda body: body.depth)
+    if inner:  # One of the two loops has to be unrolled, and a few substeps lose little by that.
+        is_short = inner[0] in attempts.current().bodies and worth.is_short(inner[0].length)
+        raise inner[0].misfit(None) if is_short else body.misfit(Reason.NUMBER)
     if _is_affine(left) and _is_affine(right):
         firsts = [x.first if symbolic(x) else x for x in (left, right)]
         slopes = [x.slope if symbolic(x) else 0 for x in (left, right)]

@@ -33,6 +33,42 @@ def backward_with_insert(cell, x):
 
 
 @into(FORMS)
+def returns_that_read_the_item_just_inserted(cell, x):
+    returns = [x[-1]]
+    for step in reversed(x.unbind()):
+        returns.insert(0, cell(step, returns[0]) + returns[-1])
+        returns.insert(0, returns[0] - returns[1] / 2)
+    return torch.stack(returns), returns[0]
+
+
+@into(FORMS)
+def steps_that_read_the_first_output(cell, x):
+    h, outputs = x[0], []
+    for step in x:
+        h = cell(step, h)
+        outputs.append(h * outputs[0] if outputs else h)
+    return torch.stack(outputs)
+
+
+@into(FORMS, lengths=(6, 11))
+def delay_line_that_starts_from_numbers(cell, x):
+    last, earlier, outputs = 0.0, 0.0, []
+    for step in x:
+        last, earlier = cell(step - earlier / 2, step + last), last
+        outputs.append(last)
+    return torch.stack(outputs)
+
+
+@into(FORMS)
+def substeps_that_combine_both_numbers(cell, x):
+    h, fine = x[0], x.repeat_interleave(4, 0)
+    for t in range(len(x)):
+        for k in range(4):
+            h = cell(fine[4 * t + k] * (t + k / 4), h)
+    return h
+
+
+@into(FORMS)
 def reversed_with_reverse(cell, x):
     h, outputs = x[0], [x[1]]
     for step in reversed(x.unbind()):
