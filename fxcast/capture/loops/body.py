@@ -95,6 +95,11 @@ class Body:
     def misfit(self, reason: Reason | None, remedy: Remedy = Remedy.UNROLL) -> Misfit:
         return Misfit(self.site, reason, remedy)
 
+    def early_misfit(self, reason: Reason) -> Misfit:
+        """Of a state's form, which one may hand to another, as a delay line or an LSTM does."""
+        is_later = attempts.plan_for(self.site).steps_before
+        return self.misfit(reason, Remedy.SECOND_APART if is_later else Remedy.FIRST_APART)
+
     @contextlib.contextmanager
     def traced(self) -> Iterator[None]:
         """Unlike Dynamo's own subgraphs, it may change whatever the code around it may."""

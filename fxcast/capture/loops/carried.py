@@ -128,13 +128,8 @@ class Carried:
                     body, first, dynamo.fixed_unless_of_sizes(second - first, body.length)
                 )
         if dynamo.is_tensor(example) or trees.branch_of(example):
-            raise self._not_settled_yet(Reason.STATE)
+            raise self._body.early_misfit(Reason.STATE)
         raise body.misfit(Reason.SIDE_EFFECT, Remedy.FIRST_APART)
-
-    def _not_settled_yet(self, reason: Reason) -> Misfit:
-        """One state may hand its form to another, as in a delay line, or an LSTM's `c` to `h`."""
-        is_later = attempts.plan_for(self._body.site).steps_before
-        return self._body.misfit(reason, Remedy.SECOND_APART if is_later else Remedy.FIRST_APART)
 
     def _check_plain(self, tensor: Variable) -> None:
         has_attributes = dynamo.output().side_effects.store_attr_mutations.get(tensor.realize())
@@ -143,12 +138,12 @@ class Carried:
 
     def _check_state(self, before: Variable, after: Variable) -> None:
         if not dynamo.is_tensor(after) or not dynamo.have_one_form(fake(before), fake(after)):
-            raise self._not_settled_yet(Reason.STATE)
+            raise self._body.early_misfit(Reason.STATE)
         self._check_plain(before)
         self._check_plain(after)
         if order_of(fake(before)) != order_of(fake(after)):
             # That order decides what is a view and what a copy, and where random numbers go.
-            raise self._not_settled_yet(Reason.ORDER)
+            raise self._body.early_misfit(Reason.ORDER)
 
     def _enter_list(self, variable: Variable, growth: Growth) -> None:
         if _is_being_iterated(variable):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fxcast.capture.loops import dynamo, trees
-from fxcast.capture.loops.attempts import Misfit, Remedy
+from fxcast.capture.loops.attempts import Misfit
 from fxcast.capture.loops.body import Body
 from fxcast.capture.loops.dynamo import Symbolic, Variable, emit, fake, symbolic
 from fxcast.reporting.unrolled import Reason
@@ -27,7 +27,7 @@ class Unset(Symbolic):
         self.body, self.zeros, self.state = body, zeros, state
 
     def misfit(self) -> Misfit:
-        return self.body.misfit(Reason.STATE, Remedy.FIRST_APART)
+        return self.body.early_misfit(Reason.STATE)
 
 
 def _tensors_in(state: Variable) -> list[Variable]:

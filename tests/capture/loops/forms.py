@@ -59,6 +59,14 @@ def delay_line_that_starts_from_numbers(cell, x):
     return torch.stack(outputs)
 
 
+@into(FORMS, lengths=(6, 11))
+def delay_line_that_starts_from_none(cell, x):
+    last = earlier = None
+    for step in x:
+        last, earlier = step if earlier is None else cell(step, earlier), last
+    return last + earlier
+
+
 @into(FORMS)
 def substeps_that_combine_both_numbers(cell, x):
     h, fine = x[0], x.repeat_interleave(4, 0)
