@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from torch import Tensor
 from torch.fx import Node
 
 from fxcast.analysis import nodes
@@ -11,6 +12,7 @@ from fxcast.policy import lists
 from fxcast.torch_internals import fakes
 
 _DEEPEST_FACTOR = 5
+_LONGEST_NORM = 10
 _MOST_STATES_OF_A_SMALL_CHAIN = 64
 
 
@@ -20,6 +22,14 @@ def _factors(node: Node, depth: int = _DEEPEST_FACTOR) -> Iterator[Node]:
     if depth and op_name(node) in lists.TERMS:
         for source in nodes.value_operands(node)[: 1 + (op_name(node) == "mul")]:
             yield from _factors(source, depth - 1)
+
+
+def _follows_from(node: Node, source: Node) -> bool:
+    """In a few ops, as a norm does."""
+    reached = {node}
+    for _ in range(_LONGEST_NORM):
+        reached |= {x for later in reached if later > source for x in later.all_input_nodes}
+    return source in reached
 
 
 def _unexpanded(node: Node) -> Node:
@@ -38,18 +48,22 @@ class Transitions:
     def __init__(self, facts: Facts, is_layer: Callable[[Node], bool]) -> None:
         self._facts, self._is_layer = facts, is_layer
 
-    def _shape(self, node: Node) -> list[int]:
-        return [*map(fakes.size_hint, getattr(self._facts.example_of(node), "shape", ()))]
+    def _rank(self, node: Node) -> int | None:
+        return getattr(self._facts.example_of(node), "ndim", None)
 
     def _is_small(self, product: Node) -> bool:
-        """However it is written, it has a small square matrix, and no bias."""
-        shapes = [self._shape(_unexpanded(x)) for x in product.all_input_nodes]
-        squares = (x[0] for x in shapes if len(x) == 2 and x[0] == x[1])
-        return len(shapes) == 2 and any(side <= _MOST_STATES_OF_A_SMALL_CHAIN for side in squares)
+        """However it is written, it takes states through a small square matrix, with no bias."""
+        if len(operands := product.all_input_nodes) != 2:
+            return False
+        # A left operand that is square may be a batch, unless it meets a vector.
+        matrix = self._facts.example_of(_unexpanded(operands[self._rank(operands[1]) != 1]))
+        if not isinstance(matrix, Tensor) or matrix.is_nested or matrix.dim() != 2:
+            return False
+        rows, columns = map(fakes.size_hint, matrix.shape)
+        return rows == columns <= _MOST_STATES_OF_A_SMALL_CHAIN
 
     def _has_lone_matrix(self, product: Node) -> bool:
-        ranks = map(len, map(self._shape, product.all_input_nodes))
-        return 2 in ranks and not self._is_layer(product)
+        return 2 in map(self._rank, product.all_input_nodes) and not self._is_layer(product)
 
     def _behind(self, scaling: Node) -> Iterator[Node]:
         return (x for x in _factors(scaling.all_input_nodes[0]) if op_name(x) in lists.MATMULS)
@@ -62,6 +76,12 @@ class Transitions:
         """For any node. A backward pass divides by the forward pass's sums."""
         if _is_l1_normalisation(node):
             return self.summed_to_one_by(node)
-        divisors = nodes.value_operands(node)[1:] if op_name(node) == "div" else []
-        is_by_data = any(x not in self._facts.fixed and self._shape(x) for x in divisors)
-        return list(filter(self._is_small, self._behind(node))) if is_by_data else []
+        if op_name(node) != "div" or len(node.all_input_nodes) != 2:
+            return []
+        divisor = node.all_input_nodes[1]
+        return [
+            product
+            for product in self._behind(node)
+            if self._is_small(product) and divisor not in self._facts.fixed and self._rank(divisor)
+            if not _follows_from(divisor, product)
+        ]

@@ -56,10 +56,20 @@ def test_a_backward_pass_is_scaled_by_the_sums_of_the_forward_pass():
         lambda self, x, scale: x @ self.fc.weight / scale[0, 0],
         lambda self, x, scale: F.normalize(x @ self.fc.weight),
         lambda self, x, scale: F.linear(x, self.fc.weight, self.fc.bias) / scale,
+        lambda self, x, scale: (y := x @ self.fc.weight) / y.square().mean(-1, True).sqrt(),
+        lambda self, x, scale: x.repeat(4, 1) @ self.fc.weight.repeat(1, 9) / scale[:1],
     ],
-    ids=["constant", "temperature", "L2 norm", "bias"],
+    ids=["constant", "temperature", "L2 norm", "bias", "own RMS", "square batch"],
 )
 def test_other_scaled_products_stay_half(forward):
     compiled(net(forward))(rows(), torch.rand(4, 1) + 1)
     report = fxcast.report()
     assert dtypes(report, "matmul") + dtypes(report, "linear") == ["float16"]
+
+
+def test_a_jagged_divisor_is_no_obstacle():
+    def forward(self, x):
+        return F.linear(x, self.fc.weight) / (x.abs() + 1)
+
+    model, x = net(forward), torch.nested.nested_tensor([rows(3), rows(5)], layout=torch.jagged)
+    torch.testing.assert_close(compiled(model)(x).values(), model(x).values())
