@@ -87,12 +87,18 @@ def transpose_in_place(weight):
     weight.data = weight.data.t()
 
 
+def step_in_borrowed_memory(weight):
+    weight.data = torch.from_dlpack(weight.detach())
+    step(weight, fused=True)
+
+
 TRACKED_WRITES = {
     "one element": lambda weight: weight.detach()[7, 3].add_(1),
     "plain step": lambda weight: step(weight, foreach=False),
     "foreach step": lambda weight: step(weight, foreach=True),
     "fused step": lambda weight: step(weight, fused=True),
     "fused step of an alias": lambda weight: step(nn.Parameter(weight.data), fused=True),
+    "fused step in borrowed memory": step_in_borrowed_memory,
     "rebinding": rebind,
     "rebinding to a view": transpose_in_place,
     "sharing memory": lambda weight: weight.share_memory_().data[7, 3].add_(1),
@@ -107,6 +113,15 @@ def test_a_tracked_write_gives_a_new_copy_and_spares_the_old(write, mode):
     TRACKED_WRITES[write](weight)
     assert is_current(infer(weight, mode), weight)
     assert torch.equal(old, expected)
+
+
+def test_a_fused_step_reaches_the_views_in_a_flat_parameter_and_no_others():
+    flat = torch.randn(3, 30, 30)
+    inside, outside = nn.Parameter(flat[1]), nn.Parameter(flat[2])
+    _, untouched = infer(inside, "frozen"), infer(outside, "frozen")
+    step(nn.Parameter(flat[:2]), fused=True)
+    assert is_current(infer(inside, "frozen"), inside)
+    assert infer(outside, "frozen") is untouched
 
 
 @given(st.integers(1, 700), st.integers(1, 700), st.integers(0, 3), st.booleans(), st.booleans())

@@ -42,15 +42,10 @@ def layout_of_each(weights: Sequence[Tensor], layouts: Sequence[Layout]) -> list
     return chosen
 
 
-def _may_have_entry(weight: Any) -> bool:
-    return type(weight) is Parameter and weight.layout == torch.strided and not weight.is_nested
-
-
 class Store:
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakSet[Entry]]()
-        """A step also reaches the parameters that lie in the same memory, as an actor's may."""
         self.shortcuts: dict[Hashable, Shortcut] = {}
         """They hold copies, so they all go whenever one may be let go."""
         self.lookups = self.misses = 0
@@ -180,7 +175,7 @@ class Store:
             return None
         entry = self.entries.get(id(weight))
         if entry is None or not entry.lies_as(weight):
-            if not _may_have_entry(weight):
+            if weight.layout != torch.strided or weight.is_nested:
                 return None
             self.drop_shortcuts()
             entry = self.entries[id(weight)] = Entry(weight, self.forget, self._on_gradient)
@@ -223,9 +218,15 @@ class Store:
             self._drop_trained(x for group in optimizer.param_groups for x in group["params"])
 
     def _drop_trained(self, parameters: Iterable[Any]) -> None:
-        for weight in filter(_may_have_entry, parameters):
-            if weight.requires_grad or weight.grad is not None:
-                for entry in self._by_storage.get(weight.untyped_storage(), ()):
-                    if entry.address == weight.data_ptr():
-                        self.drop_shortcuts()
-                        entry.note_step()
+        for weight in parameters:
+            if type(weight) is Parameter and (weight.requires_grad or weight.grad is not None):
+                for entry in filter(None, {self.entries.get(id(weight)), *self._within(weight)}):
+                    self.drop_shortcuts()
+                    entry.note_step()
+
+    def _within(self, weight: Tensor) -> list[Entry]:
+        """Of the parameters that start in its memory, as an actor's may in a learner's."""
+        if not memory.storage_id(weight) or weight.is_nested:
+            return []
+        sharing = self._by_storage.get(weight.untyped_storage(), ())
+        return [x for x in sharing if 0 <= x.address - weight.data_ptr() < weight.nbytes]
