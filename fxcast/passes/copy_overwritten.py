@@ -25,8 +25,10 @@ def _saves_operands(node: Node) -> bool:
 
 def _copy(operand: Node, reader: Node) -> None:
     traced = value(operand)
-    # A weight stays, or the op would not get its cached copy.
-    if isinstance(traced, torch.Tensor) and not memory.is_parameter_or_view(traced):
+    if not isinstance(traced, torch.Tensor):
+        return
+    # A weight in training stays, or the op would not get its cached copy.
+    if not (traced.requires_grad and memory.is_parameter_or_view(traced)):
         with reader.graph.inserting_before(reader):
             copy = builder.call(reader, torch.clone, operand, traced=traced.clone())
         reader.replace_input_with(operand, copy)

@@ -159,7 +159,8 @@ class FrozenWeight(python_dispatch.Wrapper):
     @data.setter
     def data(self, values: Tensor) -> None:
         """It gets other memory, as a plain weight does: the old data may be put back later."""
-        if (values.shape, values.dtype, values.device) != (self.shape, self.dtype, self.device):
+        has_own_dtype = values.dtype in (self.dtype, self.rounded.dtype)  # As in its state dict.
+        if not has_own_dtype or (values.shape, values.device) != (self.shape, self.device):
             raise RuntimeError(
                 "a frozen weight keeps its shape, dtype and device when its data is set. Load "
                 "values with copy_(), convert the model with model.to(...), or give its layer a "
@@ -173,6 +174,8 @@ class FrozenWeight(python_dispatch.Wrapper):
             self.rounded = new.copy_(values.detach()).rounded  # type: ignore[attr-defined]
 
     def __dlpack__(self, **options: Any) -> Any:
+        if options.get("copy") is False:
+            raise BufferError("a frozen weight has no float32 memory to share. Allow a copy")
         return self.float_values().__dlpack__(**options)
 
     def numpy(self, *, force: bool = False) -> Any:

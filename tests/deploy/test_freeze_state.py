@@ -205,11 +205,13 @@ def test_a_frozen_weight_reads_and_writes_as_a_plain_one(format, mode):
 def test_data_that_is_swapped_out_can_be_put_back(format):
     (weight, values), (_, averaged) = weights(format), weights(format)
     backup = weight.data
-    weight.data = averaged
+    weight.data = averaged.bfloat16()
     assert_equal(weight.clone(), averaged)
     for refused in (averaged.half(), averaged[1:]):
         with pytest.raises(RuntimeError, match="keeps its shape, dtype and device"):
             weight.data = refused
+    with pytest.raises(BufferError, match="no float32 memory"):
+        weight.__dlpack__(copy=False)
     weight.data = backup
     assert_equal(weight.clone(), values)
 
