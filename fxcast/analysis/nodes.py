@@ -152,6 +152,14 @@ def value_operands(node: Node) -> list[Node]:
     return node.all_input_nodes[: 1 if name in lists.LIKE_ANOTHER else None]
 
 
+def addend(product: Node) -> Any:
+    """The argument that a product adds to its result, or None."""
+    name = op_name(product)
+    if name in ("addbmm", "addmm", "addmv", "addr", "baddbmm"):
+        return None if product.kwargs.get("beta") == 0 else argument(product, 0, "input")
+    return argument(product, 2, "bias") if name == "linear" or name in lists.CONVOLUTIONS else None
+
+
 def constants_in(argument: Any) -> Iterator[Any]:
     if isinstance(argument, tuple | list):
         for item in argument:

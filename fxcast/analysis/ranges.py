@@ -15,13 +15,13 @@ from fxcast.torch_internals import dispatcher, fx_graphs
 
 _SCALARS = (int, float, torch.SymInt, torch.SymFloat)
 _STORE_CONSTANTS = lists.ops("""
-    add div fill full full_like masked_fill mul new_full pad scalar_tensor setitem sub tensor
-    where
+    add as_tensor div fill full full_like index_fill masked_fill mul nan_to_num new_full pad
+    scalar_tensor setitem sub tensor where
 """)
-_KEEP_MAGNITUDE = (
-    _STORE_CONSTANTS | lists.VIEWS | lists.ops("cat clone float repeat stack to tril triu")
-)
-_KEEP_HUGE = _KEEP_MAGNITUDE | (lists.PRODUCTS - lists.RECURRENT)
+_SCALARS_AS_TENSORS = lists.ops("as_tensor scalar_tensor tensor")
+_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
+_KEEP_HUGE = _STORE_CONSTANTS | _PRODUCTS | lists.TERMS | lists.ops("abs relu")
+_KEEP_TINY = lists.COPIES | lists.ops("abs neg relu")
 
 
 def _numbers(node: Node) -> list[float]:
@@ -57,7 +57,7 @@ def has_unfit_constant(node: Node, dtype: torch.dtype) -> bool:
 def _holds_huge_value(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
     if type(tensor) is not torch.Tensor or tensor.is_meta or tensor.layout != torch.strided:
         return False
-    if tensor.dtype != torch.float32 or dispatcher.in_function_transform():
+    if tensor.dtype not in (torch.float32, torch.float64) or dispatcher.in_function_transform():
         return False
     return bool((tensor.isfinite() & (tensor.abs() > torch.finfo(dtype).max)).any())
 
@@ -72,6 +72,20 @@ def _sources_of_magnitude(node: Node) -> list[Node]:
     if op_name(node) in lists.ATTENTION:
         return nodes.nodes_in(nodes.argument(node, 2, "value"))
     return nodes.value_operands(node)[: 1 if op_name(node) == "div" else None]
+
+
+def _is_tiny(node: Node, tiny: set[Node], dtype: torch.dtype) -> bool:
+    """Unlike a huge value, a tiny one is harmless once it is added to something else."""
+    name, sources = op_name(node), _sources_of_magnitude(node)
+    if name in ("mul", "div") and any(_vanishes(x, dtype) for x in _factors(node)):
+        return True
+    if name in _SCALARS_AS_TENSORS and (numbers := _numbers(node)):
+        return _vanishes(max(numbers), dtype)
+    if tiny.isdisjoint(sources):
+        return False
+    if name in _KEEP_TINY:
+        return all(x in tiny for x in sources if nodes.may_be_floating(x)) or name in lists.VIEWS
+    return name in ("mul", "div") or (name in _PRODUCTS and nodes.addend(node) is None)
 
 
 def out_of_range(graph: Graph, facts: Facts) -> set[Node]:
@@ -89,11 +103,7 @@ def out_of_range(graph: Graph, facts: Facts) -> set[Node]:
         if huge_groups and facts.effects.group(node) in huge_groups:
             if nodes.may_be_floating(node):
                 huge.add(node)
-        # Unlike a huge value, a tiny one is harmless once it is added to something else.
-        scales = name in ("mul", "div")
-        if (scales and any(_vanishes(x, dtype) for x in _factors(node))) or (
-            (scales or name in lists.VIEWS) and not tiny.isdisjoint(sources)
-        ):
+        if _is_tiny(node, tiny, dtype):
             tiny.add(node)
     return huge | tiny
 
@@ -130,12 +140,3 @@ def find_fixed(graph: Graph, facts: Facts) -> None:
 
 def _has_parameters(module: Any) -> bool:
     return next(module.parameters(), None) is not None
-
-
-def feeds(node: Node, consumers: tuple[str, ...], depth: int = 6) -> bool:
-    """Whether a value reaches one of the named ops through views, scaling and masking alone."""
-    return depth > 0 and any(
-        op_name(user) in consumers
-        or (op_name(user) in _KEEP_MAGNITUDE and feeds(user, consumers, depth - 1))
-        for user in list(node.users)[:4]
-    )

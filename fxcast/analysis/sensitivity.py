@@ -45,17 +45,16 @@ _SUMS = lists.ops("amax amin cumsum max mean min nanmean nansum sum trace") | {
     name for name in lists.STRUCTURAL if "pool" in name
 }
 _DIVISIONS = lists.ops("div reciprocal rsqrt")
+_DIAGONALS = lists.ops("diag diagonal linalg_diagonal")
 _LONGEST_CHAIN = 6
 _LARGEST_MATRIX_OF_A_FORMULA = 64 * 64
 _POWERS = lists.ops("abs hypot pow square")
-_CLAMPS = lists.ops("clamp clamp_max clamp_min maximum minimum")
-_UNBOUNDED = (lists.TERMS | _SUMS | _POWERS | _CLAMPS) | lists.ops("""
+_UNBOUNDED = (lists.TERMS | _SUMS | _POWERS | lists.CLAMPS) | lists.ops("""
     addcdiv addcmul gelu interpolate leaky_relu lerp nan_to_num relu silu threshold
 """)
 # A bound on the range does not give back the digits that these uses need.
-_POINTWISE = (_UNBOUNDED | _STEEP_AT_ZERO | lists.FOLLOW | lists.ops("cos exp sin softplus")) - {
-    "batch_norm"
-}
+_CURVES = lists.ops("acos asin atan atan2 cos exp normalize sin softplus tan") | lists.REMAINDERS
+_POINTWISE = (_UNBOUNDED | _STEEP_AT_ZERO | _CURVES | lists.FOLLOW) - {"batch_norm"}
 _PASSED = {
     Use.RANGE: _UNBOUNDED | lists.VECTOR_NORMS,
     Use.COORDINATES: _POINTWISE,
@@ -88,10 +87,9 @@ def _is_same(one: Any, other: Any, depth: int = 3) -> bool:
 
 
 def _is_power(node: Node) -> bool:
-    is_own_square = (
-        op_name(node) == "mul" and len(node.args) == 2 and _is_same(node.args[0], node.args[1])
-    )
-    return is_own_square or op_name(node) in _POWERS
+    if op_name(node) != "mul":
+        return op_name(node) in _POWERS
+    return _is_same(nodes.argument(node, 0, "input"), nodes.argument(node, 1, "other"))
 
 
 def _is_square(node: Node) -> bool:
@@ -115,12 +113,21 @@ def _uncopied(node: Node) -> Node:
     return node
 
 
+def _may_be_below_one(exponent: object) -> bool:
+    if isinstance(exponent, Node):
+        return not isinstance(nodes.value(exponent), int | torch.SymInt)
+    return isinstance(exponent, int | float) and exponent < 1
+
+
 def _consumed(node: Node) -> Iterator[tuple[Use, object]]:
     """The arguments of a node that need more than half can give."""
     name, exponent = op_name(node), nodes.argument(node, 1, "exponent")
-    is_root = name in ("pow", "float_power") and isinstance(exponent, int | float) and exponent < 1
-    if name in _STEEP_AT_ZERO or is_root:
+    may_be_root = name in ("pow", "float_power") and _may_be_below_one(exponent)
+    takes_rates = name == "poisson_nll_loss" and nodes.option(node, "log_input") is False
+    if name in _STEEP_AT_ZERO or name == "binary_cross_entropy" or may_be_root or takes_rates:
         yield Use.RANGE, nodes.argument(node, 0, "input")
+    elif name == "kl_div" and not nodes.option(node, "log_target"):
+        yield Use.RANGE, nodes.argument(node, 1, "target")
     elif name in ("div", "xlogy", "xlog1py"):
         yield Use.RANGE, node.args[0] if _is_reflected(node) else nodes.argument(node, 1, "other")
     elif name in _COORDINATES:
@@ -215,6 +222,20 @@ def _numerators(node: Node) -> set[Node]:
     return set(chain)
 
 
+def _is_weighted_square(node: Node) -> bool:
+    factors = nodes.value_operands(node) if op_name(node) in ("mul", "div") else []
+    return _is_square(node) or any(_is_square(_uncopied(x)) for x in factors)
+
+
+def _terms(node: Node, facts: Facts) -> list[Node]:
+    """The operands that a node adds up or copies, or scales by a single number."""
+    sources = nodes.value_operands(node)
+    if op_name(node) != "mul" or not sources[1:]:
+        return sources[: 1 if op_name(node) == "div" else None] * (op_name(node) in lists.TERMS)
+    ranks = [getattr(facts.example_of(x), "ndim", None) for x in sources]
+    return [x for x, rank_of_other in zip(sources, ranks[::-1], strict=True) if rank_of_other == 0]
+
+
 def _sums_of_squares(graph: Graph, facts: Facts) -> set[Node]:
     """With the values that have one as a term."""
     found = set[Node]()
@@ -224,20 +245,27 @@ def _sums_of_squares(graph: Graph, facts: Facts) -> set[Node]:
             continue
         first = _uncopied(sources[0])
         is_own_dot = name in ("dot", "einsum", "linalg_vecdot") and len(sources) == 1
+        is_sum = name in ("sum", "mean") or (name == "einsum" and len(sources) == 1)
         is_filtered = (
             name in _PRODUCTS and _is_square(first) and not facts.fixed.isdisjoint(sources)
         )
-        terms = sources[:1] if name == "div" else [] if name == "mul" and sources[1:] else sources
         if (
-            (name in ("sum", "mean") and _is_square(first))
+            (is_sum and _is_weighted_square(first))
             or (_is_square(node) and op_name(first) in lists.VECTOR_NORMS)
-            or (name in ("diag", "diagonal") and op_name(first) in lists.MATMULS)
+            or (name in _DIAGONALS and op_name(first) in lists.MATMULS)
             or (is_own_dot and len(nodes.nodes_in(node.args)) == 2)
             or is_filtered
-            or (name in lists.TERMS and not found.isdisjoint(terms))
+            or not found.isdisjoint(_terms(node, facts))
         ):
             found.add(node)
     return found
+
+
+def _adds_squares_itself(product: Node, squares: set[Node]) -> bool:
+    """As its bias, or as columns that both its operands have been given."""
+    given = nodes.value_operands(product)
+    are_columns = len(given) == 2 and squares.issuperset(given)
+    return are_columns or not squares.isdisjoint(nodes.nodes_in(nodes.addend(product)))
 
 
 def sensitive_products(graph: Graph, facts: Facts) -> dict[Node, Use]:
@@ -249,7 +277,7 @@ def sensitive_products(graph: Graph, facts: Facts) -> dict[Node, Use]:
             search.back_from(node, nodes.nodes_in(argument), use)
         if name in ("add", "sub") and not squares.isdisjoint(sources):
             search.back_from(node, sources, Use.DISTANCE)
-        elif name in ("addmm", "baddbmm") and sources[0] in squares:
+        elif name in _PRODUCTS and _adds_squares_itself(node, squares):
             search.back_from(node, [node], Use.DISTANCE)
     in_formulas = formulas.products_in_formulas(graph, search.is_layer)
     return dict.fromkeys(in_formulas, Use.FORMULA) | search.found

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from fxcast.analysis import effects, nodes, ranges
+from fxcast.analysis import consumers, effects, nodes
 from fxcast.passes.builder import Splicer, splicing
 from fxcast.passes.context import Context
 from fxcast.runtime import attention
@@ -153,7 +153,7 @@ def _can_open(node: Node, given: dict[str, Any]) -> bool:
 def _adds_mask_to_scores(node: Node) -> bool:
     if nodes.op_name(node) != "baddbmm" or effects.is_in_place(node):
         return False
-    return len(node.args) == 3 and not node.kwargs and ranges.feeds(node, ("softmax",))
+    return len(node.args) == 3 and not node.kwargs and consumers.gives_scores(node)
 
 
 def open_attention(graph: Graph, context: Context) -> None:

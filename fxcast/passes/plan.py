@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from fxcast.analysis import (
     autocast,
+    consumers,
     flex_attention,
     frozen_models,
     loops,
@@ -36,11 +37,10 @@ from fxcast.analysis.operands import Role
 from fxcast.analysis.risks import find_risks
 from fxcast.passes.context import Context
 from fxcast.policy import lists, rules
-from fxcast.torch_internals import fakes, memory
+from fxcast.torch_internals import memory
 
 # Autograd adds a half value's gradients in half, which is exact enough for a few terms only.
 _MOST_HALF_CONSUMERS = 8
-_MOST_COORDINATES, _FEWEST_FREQUENCIES = 3, 16
 
 _FOLLOWS = Decision(True, "follows its input")
 _FORCEABLE = lists.LISTED - lists.VIEWS
@@ -132,20 +132,15 @@ class _Planner:
             return Decision(False, "depends on no parameter or float input")
         if not self.out_of_range.isdisjoint(data):
             return Decision(False, "constant outside half's range")
-        if name == "einsum" and len(data) < 2:
+        if name == "einsum" and (len(data) < 2 or _sums_nothing(node.args[0])):
             return Decision(False, "not a product")
         if use := self.sensitive.get(node):
             return Decision(False, use.value)
-        weights = [
-            self.context.tensors[x] for x in data if nodes.is_parameter(x, self.context.tensors)
-        ]
-        if name in lists.MATMULS and all(map(_holds_frequencies, weights)):
-            if ranges.feeds(node, ("cos", "polar", "sin")):
-                return Decision(False, "gives an angle")
-        if not weights:
-            adds = name in ("addmm", "baddbmm") and node.kwargs.get("beta") != 0
-            if adds and ranges.feeds(node, ("softmax",)):
-                return Decision(False, "may add a mask")
+        weights = [x for x in data if nodes.is_parameter(x, self.context.tensors)]
+        if consumers.gives_angles(node, weights, self.context):
+            return Decision(False, "gives an angle")
+        if not weights and consumers.may_add_mask(node, self.context):
+            return Decision(False, "may add a mask")
         return Decision(True, "whitelist")
 
     def follower(self, node: Node) -> Decision:
@@ -196,10 +191,15 @@ class _Planner:
         )
 
 
-def _holds_frequencies(weight: torch.Tensor) -> bool:
-    """As in Fourier features, which map a few coordinates to many angles."""
-    sizes = [fakes.size_hint(size) for size in weight.shape] or [1]
-    return min(sizes) <= _MOST_COORDINATES and max(sizes) >= _FEWEST_FREQUENCIES
+def _sums_nothing(equation: object) -> bool:
+    """As an outer product, such as that of positions and frequencies."""
+    if not isinstance(equation, str):
+        return False
+    operands, arrow, result = equation.partition("->")
+    indices = list(filter(str.isalpha, operands))
+    if not arrow:
+        return len(indices) == len(set(indices))
+    return set(indices) <= set(result) and ("..." in result or "..." not in operands)
 
 
 def _is_plain_sum(node: Node) -> bool:

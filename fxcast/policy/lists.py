@@ -103,12 +103,17 @@ CASTS = ops("float to type_as")
 LIKE_ANOTHER = ops("expand_as reshape_as to type_as view_as")
 """Take only a shape, a dtype or a device from any operand but their first."""
 COPIES = (VIEWS | DROPOUTS | LIKE_ANOTHER) | ops("""
-    cat clone complex copy diag diag_embed double flip float gather imag index index_select
-    masked_fill pad real repeat repeat_interleave roll stack tile tril triu type view_as_complex
-    view_as_real where
+    adjoint as_tensor atleast_1d atleast_2d atleast_3d block_diag cat clone column_stack complex
+    conj copy cpu cuda diag diag_embed diagflat diagonal_scatter double dstack flip fliplr flipud
+    float gather hstack imag index index_copy index_fill index_put index_select linalg_diagonal
+    masked_fill masked_select pad ravel real repeat repeat_interleave roll rot90 row_stack
+    select_scatter slice_scatter stack take_along_dim tile tril triu type unfold view_as_complex
+    view_as_real vstack where
 """)
 """Give values of their operands as they are, or at most scaled."""
-TERMS = COPIES | ops("add div mul neg sub")
+TERMS = COPIES | ops("add div kron mul neg outer sub")
+CLAMPS = ops("clamp clamp_max clamp_min fmax fmin maximum minimum")
+REMAINDERS = ops("fmod mod remainder")
 VECTOR_NORMS = ops("frobenius_norm linalg_vector_norm norm")
 
 LISTED = WHITELIST | BLACKLIST | PROMOTE | FOLLOW

@@ -55,6 +55,11 @@ SENSITIVE = {
         lambda self, x: self.fc(x).clamp(1e-10, 1e10).log(),
         lambda self, x: (self.fc(x) ** 2 + self.fc(-x) ** 2).sqrt(),
         lambda self, x: self.fc(x).abs() ** 0.3,
+        lambda self, x: self.fc(x).abs() ** self.filters[0, 0],
+        lambda self, x: torch.hstack([self.fc(x).cpu(), x]).ravel().fmax(self.eye[0, 0]).log(),
+        lambda self, x: F.binary_cross_entropy(x.sigmoid() @ x[0].softmax(0), self.eye[0]),
+        lambda self, x: F.kl_div(x[:, :3], x[:, :8].exp() @ self.filters, reduction="sum"),
+        lambda self, x: F.poisson_nll_loss(self.fc(x).abs(), x.abs(), log_input=False),
         lambda self, x: 1 / self.fc(x),
         lambda self, x: F.conv1d(x[:, None], self.basis).pow(2).sum(1).log(),
         lambda self, x: F.conv1d(x[:, None], self.basis).norm(dim=1).log(),
@@ -67,23 +72,32 @@ SENSITIVE = {
     Use.COORDINATES: [
         lambda self, x: sample(self, self.fc(x).tanh().view(1, 4, 8, 2)),
         lambda self, x: sample(self, F.affine_grid(self.fc(x)[:2, :3][None], [1, 1, 4, 4], False)),
+        lambda self, x: sample(self, F.normalize(self.fc(x)).asin().view(1, 4, 8, 2) % 1),
         stored,
     ],
     Use.FACTORISATION: [
         lambda self, x: torch.linalg.cholesky(x @ x.t() + self.eye),
         lambda self, x: torch.linalg.solve(self.eye, self.fc(x)),
         lambda self, x: self.fc(x)[:, :4].inverse(),
+        lambda self, x: torch.block_diag(self.fc(x)[:, :4].adjoint(), self.eye).matrix_power(-1),
         lambda self, x: torch.linalg.svdvals(self.fc(x).exp()),
     ],
     Use.FORMULA: [
         lambda self, x: torch.linalg.inv(x[:, :4] + 9 * self.eye) @ x,
         lambda self, x: torch.linalg.eigvalsh(self.fc.weight @ x.t().mm(x) @ self.fc.weight.t()),
+        lambda self, x: torch.linalg.matrix_power(x[:, :4] + 9 * self.eye, -1) @ x,
+        lambda self, x: x @ x.t() - (v := torch.linalg.solve(self.eye + 1, x)) @ v.t(),
     ],
     Use.DISTANCE: [
         lambda self, x: (x**2).sum(1, keepdim=True) - 2 * x @ self.fc.weight.t(),
         lambda self, x: -2 * F.linear(x, self.fc.weight) + self.fc.weight.norm(dim=1).square(),
         lambda self, x: torch.addmm((x * x).sum(1, keepdim=True), x, self.fc.weight, alpha=-2),
         lambda self, x: torch.einsum("ij,ij->i", x, x)[:, None] - x @ x.t(),
+        lambda self, x: F.linear(x, -2 * self.fc.weight, self.fc.weight.square().sum(1)),
+        lambda self, x: torch.addmm(mat1=x, mat2=x.t(), input=torch.mul(x, other=x).sum(1)),
+        lambda self, x: (0.5 * x**2).sum(1) - x @ x.t(),
+        lambda self, x: torch.einsum("ij->i", x**2) - x @ x.t(),
+        lambda self, x: torch.cat([x, n := (x**2).sum(1, True)], 1) @ torch.cat([n, x], 1).t(),
         gram_distances,
         lambda self, x: (
             F.conv1d(x[:, None] ** 2, self.basis) - F.conv1d(x[:, None], self.basis) ** 2
@@ -109,6 +123,10 @@ HARMLESS = [
     lambda self, x: self.fc(x).norm(dim=-1).log(),
     lambda self, x: self.fc(x).softmax(-1).log(),
     lambda self, x: self.fc(x).sigmoid().log(),
+    lambda self, x: F.binary_cross_entropy(self.fc(x).sigmoid(), x.sigmoid()),
+    lambda self, x: F.kl_div(self.fc(x).log_softmax(1), self.fc(-x).softmax(1), reduction="sum"),
+    lambda self, x: F.poisson_nll_loss(self.fc(x), x.abs()),
+    lambda self, x: 2 ** self.fc(x),
     lambda self, x: self.fc(x).exp().sum(-1).log(),
     lambda self, x: self.fc(x).clamp(0.1, 10).log(),
     lambda self, x: self.fc(x) / x.abs().sqrt(),
@@ -145,6 +163,13 @@ def test_norms_softmax_and_losses_leave_a_product_in_half(forward, wrap):
     wrapped = wrap(program(forward), [x])
     wrapped(x)
     assert report_of(wrapped).half_flops_share == 1
+
+
+def test_a_scalar_tensor_may_scale_the_sums_of_squares():
+    def forward(self, x):
+        return self.gain * x.square().sum(1) - 2 * self.gain * (x @ x.t())
+
+    assert_same_program(net(forward, gain=torch.tensor(0.5)), [rows()], compiled, tolerance=1e-5)
 
 
 def test_the_layers_before_a_sensitive_product_stay_half():
