@@ -118,19 +118,14 @@ class Splicer(GraphAppendingTracer):
         self.created.append(node)
         mode = next(map(fakes.fake_mode_of, tensors_in(value(self.origin))), None)
         if mode and kind in ("call_function", "call_method"):
+            operands = map_arg((node.args, node.kwargs), lambda x: fakes.moved_to(mode, value(x)))
             with mode, fakes.keeping_sizes_symbolic(), fakes.without_saved_tensor_hooks():
-                set_value(node, evaluate(node), self.origin)
+                set_value(node, call_target(node, *operands), self.origin)
         return node
 
     def finish(self, result: Any) -> None:
         """Have `result` replace `origin`. A tuple goes straight to the users that index it."""
         self.result = self.create_arg(result)
-
-
-def evaluate(node: Node) -> Any:
-    """Call a function or method on the traced values of its operands."""
-    args, kwargs = map_arg((node.args, node.kwargs), value)
-    return call_target(node, args, kwargs)
 
 
 def call_target(node: Node, args: Any, kwargs: Any) -> Any:

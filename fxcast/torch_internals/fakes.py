@@ -43,6 +43,11 @@ def fake_mode_of(value: object) -> torch._subclasses.FakeTensorMode | None:
     return getattr(value, "fake_mode", None)
 
 
+def moved_to(mode: torch._subclasses.FakeTensorMode, value: Any) -> Any:
+    """`make_fx` of real tensors leaves each value in a mode of its own, and no op takes two."""
+    return value if fake_mode_of(value) in (None, mode) else mode.from_tensor(value)
+
+
 def outside_transforms(value: Any) -> Any:
     """A value traced under `torch.func` takes no ops outside it. This has its shape, and does."""
     inner, functorch = value, torch._C._functorch
