@@ -55,7 +55,7 @@ def freeze(
         raise TypeError(f"freeze takes a torch.nn.Module, got {model!r:.60}")
     root, call = unwrapped(model), as_call(args, kwargs)
     chosen = _policy(model, root, call, policy, fields)
-    with _left_in_eval_mode(root), torch.inference_mode(_needs_inference_mode(root)):
+    with _left_in_eval_mode(root):
         keys, chosen, notes = choice.choose(root, call, chosen)
         for note in notes:
             warn(note)
@@ -98,13 +98,6 @@ def _policy(
             "float32. To keep the values of others, freeze the float32 model."
         )
     return chosen
-
-
-def _needs_inference_mode(model: nn.Module) -> bool:
-    """To write a state that was made in it. Otherwise the example could leave such tensors."""
-    attributes = (x for module in model.modules() for x in vars(module).values())
-    states = (x for x in (*model.buffers(), *attributes) if type(x) is Tensor)
-    return torch.is_inference_mode_enabled() and any(x.is_inference() for x in states)
 
 
 def _float_rules(policy: Policy) -> set[object]:
