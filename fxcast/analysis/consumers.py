@@ -42,8 +42,10 @@ def _are_frequencies(shape: Sequence[int]) -> bool:
 
 def gives_angles(product: Node, weights: Sequence[Node], facts: Facts) -> bool:
     if op_name(product) in lists.CONVOLUTIONS:
-        shape = getattr(facts.example_of(nodes.argument(product, 1, "weight")), "shape", [1])
-        may = _are_frequencies([shape[0], math.prod(shape[1:])])
+        shape = getattr(facts.example_of(nodes.argument(product, 1, "weight")), "shape", ())
+        sizes = [fakes.size_hint(size) for size in shape]
+        is_pointwise = len(sizes) > 2 and math.prod(sizes[2:]) == 1
+        may = is_pointwise and sizes[0] > sizes[1] and _are_frequencies(sizes[:2])
     else:
         shapes = (facts.tensors[weight].shape for weight in weights)
         may = op_name(product) in lists.MATMULS and all(map(_are_frequencies, shapes))
@@ -57,5 +59,8 @@ def gives_scores(product: Node) -> bool:
 def may_add_mask(product: Node, facts: Facts) -> bool:
     if (addend := nodes.addend(product)) is None or op_name(product) in lists.CONVOLUTIONS:
         return False
-    is_bias = op_name(product) == "linear" and getattr(facts.example_of(addend), "ndim", 1) < 2
-    return not is_bias and gives_scores(product)
+    is_vector = getattr(facts.example_of(addend), "ndim", 1) < 2
+    if not (is_vector or nodes.is_parameter(nodes.base(addend), facts.tensors)):
+        return gives_scores(product)
+    # It is likely a head's bias, but `addmm` is also how attention adds a mask for its keys.
+    return op_name(product) != "linear" and "softmax" in map(op_name, _consumers(product))

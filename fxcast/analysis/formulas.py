@@ -19,19 +19,24 @@ def _with_linalg(names: str, in_linalg: str) -> frozenset[str]:
 
 
 _SOLVES = _with_linalg(
-    "cholesky_inverse cholesky_solve inverse lu_solve matrix_power pinverse triangular_solve",
-    "inv ldl_solve lstsq lu_solve matrix_power pinv solve solve_triangular tensorinv tensorsolve",
+    "cholesky_inverse cholesky_solve inverse lu_solve pinverse triangular_solve",
+    "inv ldl_solve lstsq lu_solve pinv solve solve_triangular tensorinv tensorsolve",
 )
 FACTORISATIONS = _SOLVES | _with_linalg(
-    "cholesky det geqrf logdet lu pca_lowrank qr slogdet svd svd_lowrank",
+    "cholesky det geqrf logdet lu matrix_power pca_lowrank qr slogdet svd svd_lowrank",
     """
-    cholesky cond det eig eigh eigvals eigvalsh ldl_factor lu lu_factor matrix_rank qr slogdet svd
-    svdvals
+    cholesky cond det eig eigh eigvals eigvalsh ldl_factor lu lu_factor matrix_power matrix_rank qr
+    slogdet svd svdvals
     """,
 )
 _PARTS = lists.MATMULS | lists.TERMS
 
 Neighbours = Callable[[Node], Iterable[Node]]
+
+
+def _solves(node: Node) -> bool:
+    power = nodes.argument(node, 1, "n") if op_name(node).endswith("matrix_power") else None
+    return op_name(node) in _SOLVES or (isinstance(power, int) and power < 0)
 
 
 def _readers(node: Node) -> list[Node]:
@@ -56,7 +61,7 @@ def products_in_formulas(graph: Graph, is_layer: Callable[[Node], bool]) -> set[
         return {node for node in parts if op_name(node) in lists.MATMULS}
 
     factorisations = [node for node in graph.nodes if op_name(node) in FACTORISATIONS]
-    later = products(reached((x for x in factorisations if op_name(x) in _SOLVES), _readers))
+    later = products(reached(filter(_solves, factorisations), _readers))
     # As a posterior covariance, which takes a later product from the prior's.
     ends = [*factorisations, *later, *reached(later, _readers)]
     return later | products(reached(ends, nodes.value_operands))

@@ -19,9 +19,8 @@ _STORE_CONSTANTS = lists.ops("""
     scalar_tensor setitem sub tensor where
 """)
 _SCALARS_AS_TENSORS = lists.ops("as_tensor scalar_tensor tensor")
-_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
-_KEEP_HUGE = _STORE_CONSTANTS | _PRODUCTS | lists.TERMS | lists.ops("abs relu")
-_KEEP_TINY = lists.COPIES | lists.ops("abs neg relu")
+_KEEP_HUGE = _STORE_CONSTANTS | (lists.PRODUCTS - lists.RECURRENT) | lists.TERMS | {"abs"}
+_KEEP_TINY = lists.COPIES | lists.ops("abs neg")
 
 
 def _numbers(node: Node) -> list[float]:
@@ -85,7 +84,7 @@ def _is_tiny(node: Node, tiny: set[Node], dtype: torch.dtype) -> bool:
         return False
     if name in _KEEP_TINY:
         return all(x in tiny for x in sources if nodes.may_be_floating(x)) or name in lists.VIEWS
-    return name in ("mul", "div") or (name in _PRODUCTS and nodes.addend(node) is None)
+    return name in ("mul", "div")
 
 
 def out_of_range(graph: Graph, facts: Facts) -> set[Node]:

@@ -115,7 +115,7 @@ def _uncopied(node: Node) -> Node:
 
 def _may_be_below_one(exponent: object) -> bool:
     if isinstance(exponent, Node):
-        return not isinstance(nodes.value(exponent), int | torch.SymInt)
+        return nodes.may_be_floating(exponent)
     return isinstance(exponent, int | float) and exponent < 1
 
 
@@ -123,7 +123,10 @@ def _consumed(node: Node) -> Iterator[tuple[Use, object]]:
     """The arguments of a node that need more than half can give."""
     name, exponent = op_name(node), nodes.argument(node, 1, "exponent")
     may_be_root = name in ("pow", "float_power") and _may_be_below_one(exponent)
-    takes_rates = name == "poisson_nll_loss" and nodes.option(node, "log_input") is False
+    takes_rates = name == "poisson_nll_loss" and False in (
+        nodes.option(node, "log_input"),
+        nodes.argument(node, 2, "log_input"),
+    )
     if name in _STEEP_AT_ZERO or name == "binary_cross_entropy" or may_be_root or takes_rates:
         yield Use.RANGE, nodes.argument(node, 0, "input")
     elif name == "kl_div" and not nodes.option(node, "log_target"):

@@ -55,8 +55,14 @@ class Transitions:
         """However it is written, it takes states through a small square matrix, with no bias."""
         if len(operands := product.all_input_nodes) != 2:
             return False
-        # A left operand that is square may be a batch, unless it meets a vector.
-        matrix = self._facts.example_of(_unexpanded(operands[self._rank(operands[1]) != 1]))
+        # What meets a weight is a batch, even if it happens to be square.
+        has_weight = op_name(product) == "linear" or nodes.is_parameter(
+            nodes.base(operands[1], lists.COPIES), self._facts.tensors
+        )
+        return any(map(self._is_small_square, operands[has_weight:]))
+
+    def _is_small_square(self, operand: Node) -> bool:
+        matrix = self._facts.example_of(_unexpanded(operand))
         if not isinstance(matrix, Tensor) or matrix.is_nested or matrix.dim() != 2:
             return False
         rows, columns = map(fakes.size_hint, matrix.shape)

@@ -132,7 +132,9 @@ class _Planner:
             return Decision(False, "depends on no parameter or float input")
         if not self.out_of_range.isdisjoint(data):
             return Decision(False, "constant outside half's range")
-        if name == "einsum" and (len(data) < 2 or _sums_nothing(node.args[0])):
+        if name == "einsum" and (
+            len(data) < 2 or _sums_nothing(nodes.argument(node, 0, "equation"))
+        ):
             return Decision(False, "not a product")
         if use := self.sensitive.get(node):
             return Decision(False, use.value)

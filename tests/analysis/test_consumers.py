@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fxcast
 from tests.programs import compiled, dtypes, error, net, rows
@@ -59,6 +60,22 @@ def test_a_row_that_a_mask_hides_is_not_nan(name, scores):
     mask = torch.full((1, 4, 4), -1e9).triu()
     x = rows()[None] / 4
     assert_close(lambda *args: SCORES[name](scores(*args)), x, mask, tolerance=1e-3)
+
+
+def test_a_mask_is_split_off_in_a_graph_of_real_tensors():
+    def attend(mask, x):
+        return torch.baddbmm(mask, x, x.mT).softmax(-1)
+
+    args = torch.full((1, 4, 4), -1e9).triu(), rows()[None] / 4
+    assert 0 < error(fxcast.transform(make_fx(attend)(*args))(*args), attend(*args)) < 1e-3
+
+
+def test_a_head_that_is_written_with_addmm_stays_half():
+    def forward(self, x):
+        return torch.addmm(self.fc.bias[None], x, 2 * self.fc.weight).log_softmax(-1)
+
+    compiled(net(forward))(rows())
+    assert dtypes(fxcast.report(), "addmm") == ["float16"]
 
 
 def test_a_layer_with_a_computed_weight_stays_half_before_a_softmax():

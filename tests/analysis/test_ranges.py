@@ -7,18 +7,18 @@ from torch import nn
 from tests.programs import assert_same_program, compiled, dtypes, net, rows
 
 OUT_OF_RANGE = {
-    "signs": lambda self, x: (-(x * 1e6)).relu().abs().flip(0),
+    "signs": lambda self, x: (-(x * 1e6)).abs().flip(0),
     "tensor": lambda self, x: x * torch.as_tensor(1e6),
     "for NaN": lambda self, x: x.log().nan_to_num(-1e9),
     "filled": lambda self, x: x.index_fill(1, torch.tensor([0]), 1e6),
     "float64 buffer": lambda self, x: x * self.huge,
     "tiny copies": lambda self, x: torch.cat([(x * 1e-9).float()] * 2),
     "tiny tensor": lambda self, x: x * torch.tensor(1e-9),
-    "tiny product": lambda self, x: (x * 1e-9) @ self.fc.weight,
 }
 BACK_IN_RANGE = {
     "added to": lambda self, x: x * 1e-9 + x,
     "beside others": lambda self, x: torch.where(x > 0, x, torch.tensor(1e-9)),
+    "a mask that is cut off": lambda self, x: x.masked_fill(x > 0, -1e9).relu() + x,
     "with a bias": lambda self, x: self.fc(x * 1e-9),
 }
 
@@ -38,5 +38,5 @@ def test_a_layer_that_reads_it_is_float32(name):
 
 
 @pytest.mark.parametrize("name", BACK_IN_RANGE)
-def test_a_tiny_term_leaves_a_layer_in_half(name):
+def test_a_layer_that_it_does_not_reach_stays_half(name):
     assert last_dtype(BACK_IN_RANGE[name]) == "float16"

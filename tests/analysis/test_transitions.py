@@ -38,11 +38,16 @@ def test_a_state_that_was_unlikely_can_come_back(name, states):
     assert error(compiled(posterior)(transitions, emissions), expected) < 1e-5
 
 
-def test_a_backward_pass_is_scaled_by_the_sums_of_the_forward_pass():
+@pytest.mark.parametrize(
+    "step",
+    [lambda a, v: v @ a.T, lambda a, v: (a @ v.T).T, lambda a, v: torch.einsum("ij,bj->bi", a, v)],
+    ids=["rows", "columns", "einsum"],
+)
+def test_a_backward_pass_is_scaled_by_the_sums_of_the_forward_pass(step):
     def betas(transitions, emissions, sums):
         beta = torch.ones_like(emissions[0])
         for t in reversed(range(len(emissions))):
-            beta = (beta * emissions[t]) @ transitions.T / sums[t]
+            beta = step(transitions, beta * emissions[t]) / sums[t]
         return beta
 
     args = torch.rand(4, 4), torch.rand(8, 3, 4) * 1e-9, torch.full((8, 3, 1), 1e-9)
