@@ -1,8 +1,9 @@
 """Finds the copies of many weights at once, and renews those that are stale."""
 
+import collections
 import logging
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -218,15 +219,21 @@ class Store:
             self._drop_trained(x for group in optimizer.param_groups for x in group["params"])
 
     def _drop_trained(self, parameters: Iterable[Any]) -> None:
-        for weight in parameters:
-            if type(weight) is Parameter and (weight.requires_grad or weight.grad is not None):
-                for entry in filter(None, {self.entries.get(id(weight)), *self._within(weight)}):
-                    self.drop_shortcuts()
-                    entry.note_step()
+        plain = (x for x in parameters if type(x) is Parameter)
+        trained = [x for x in plain if x.requires_grad or x.grad is not None]
+        own = {entry for x in trained if (entry := self.entries.get(id(x)))}
+        for entry in (*own, *self._others_within(trained, own)):
+            self.drop_shortcuts()
+            entry.note_step()
 
-    def _within(self, weight: Tensor) -> list[Entry]:
-        """Of the parameters that start in its memory, as an actor's may in a learner's."""
-        if not memory.storage_id(weight) or weight.is_nested:
-            return []
-        sharing = self._by_storage.get(weight.untyped_storage(), ())
-        return [x for x in sharing if 0 <= x.address - weight.data_ptr() < weight.nbytes]
+    def _others_within(self, weights: Iterable[Tensor], own: set[Entry]) -> Iterator[Entry]:
+        """Of the parameters that start in their memory, as an actor's may in a learner's."""
+        spans = collections.defaultdict[torch.UntypedStorage, list[range]](list)
+        for weight in weights:
+            if memory.storage_id(weight) and not weight.is_nested:
+                start = weight.data_ptr()
+                spans[weight.untyped_storage()].append(range(start, start + weight.nbytes))
+        for storage, written in spans.items():
+            for entry in self._by_storage.get(storage, ()):
+                if entry not in own and any(entry.address in span for span in written):
+                    yield entry
