@@ -30,8 +30,8 @@ def _consumers(node: Node) -> Iterator[Node]:
 
 
 def _takes_an_angle(node: Node) -> bool:
-    is_complex = any(x.is_complex() for x in nodes.tensors_in(nodes.value(node)))
-    return op_name(node) in ("cos", "polar", "sin") or (op_name(node) == "exp" and is_complex)
+    name = op_name(node)
+    return name in ("cos", "polar", "sin") or (name == "exp" and nodes.is_complex(node))
 
 
 def _are_frequencies(shape: Sequence[int]) -> bool:
@@ -59,7 +59,7 @@ def gives_scores(product: Node) -> bool:
 def may_add_mask(product: Node, facts: Facts) -> bool:
     if (addend := nodes.addend(product)) is None or op_name(product) in lists.CONVOLUTIONS:
         return False
-    is_vector = getattr(facts.example_of(addend), "ndim", 1) < 2
+    is_vector = facts.rank_of(addend) in (None, 0, 1)
     if not (is_vector or nodes.is_parameter(nodes.base(addend), facts.tensors)):
         return gives_scores(product)
     # It is likely a head's bias, but `addmm` is also how attention adds a mask for its keys.

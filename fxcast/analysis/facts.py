@@ -62,6 +62,9 @@ class Facts:
         """The real tensor behind an argument, or else what it was traced as."""
         return self.tensors.get(operand, nodes.value(operand))
 
+    def rank_of(self, operand: Any) -> int | None:
+        return getattr(self.example_of(operand), "ndim", None)
+
     def device_of(self, node: Node) -> torch.device:
         """Where a node ran; in a trace with no values, where the module is."""
         devices = (tensor.device for tensor in self.tensors.values())

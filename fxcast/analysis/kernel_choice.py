@@ -28,7 +28,6 @@ from fxcast.policy import lists
 from fxcast.runtime.casts import HALF_DTYPES
 from fxcast.torch_internals import fakes
 
-_STOCK_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
 _LONG_ATTENTION = 512
 """From this many queries on, torch's backward gains from bfloat16 on Zen 5."""
 
@@ -68,7 +67,7 @@ def _attends_faster_in_float32(node: Node, facts: Facts) -> bool:
 
 def lacks_kernel(node: Node, facts: Facts) -> bool:
     name, has_ours = op_name(node), facts.policy.kernels
-    if name in _STOCK_PRODUCTS and _is_slow_in_half(node, facts.policy.dtype, facts):
+    if name in lists.STOCK_PRODUCTS and _is_slow_in_half(node, facts.policy.dtype, facts):
         return not (has_ours and matrix_product(node))
     return has_ours and name in lists.ATTENTION and _attends_faster_in_float32(node, facts)
 
@@ -171,7 +170,7 @@ def choose_kernel(node: Node, is_half: bool, facts: Facts) -> Kernel:
     name = op_name(node)
     if not facts.policy.kernels or facts.has_subclass(node):
         return Kernel()
-    if name in _STOCK_PRODUCTS:
+    if name in lists.STOCK_PRODUCTS:
         return (
             _for_product(node, facts.policy.dtype, facts)
             if is_half

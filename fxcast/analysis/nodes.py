@@ -136,6 +136,10 @@ def may_be_floating(node: Node) -> bool:
     return traced is None or any(tensor.is_floating_point() for tensor in tensors_in(traced))
 
 
+def is_complex(node: Node) -> bool:
+    return any(tensor.is_complex() for tensor in tensors_in(value(node)))
+
+
 def nodes_in(argument: Any) -> list[Node]:
     if isinstance(argument, Node):
         return [argument]

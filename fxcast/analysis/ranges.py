@@ -19,7 +19,7 @@ _STORE_CONSTANTS = lists.ops("""
     scalar_tensor setitem sub tensor where
 """)
 _SCALARS_AS_TENSORS = lists.ops("as_tensor scalar_tensor tensor")
-_KEEP_HUGE = _STORE_CONSTANTS | (lists.PRODUCTS - lists.RECURRENT) | lists.TERMS | {"abs"}
+_KEEP_HUGE = _STORE_CONSTANTS | lists.STOCK_PRODUCTS | lists.TERMS | {"abs"}
 _KEEP_TINY = lists.COPIES | lists.ops("abs neg")
 
 

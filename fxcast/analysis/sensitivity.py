@@ -39,7 +39,6 @@ _COORDINATES = {
     "torchvision::roi_align": (1, "rois"),
 }
 
-_PRODUCTS = lists.PRODUCTS - lists.RECURRENT
 _STORES = lists.TERMS | {"setitem"}
 _SUMS = lists.ops("amax amin cumsum max mean min nanmean nansum sum trace") | {
     name for name in lists.STRUCTURAL if "pool" in name
@@ -52,8 +51,8 @@ _POWERS = lists.ops("abs hypot pow square")
 _UNBOUNDED = (lists.TERMS | _SUMS | _POWERS | lists.CLAMPS) | lists.ops("""
     addcdiv addcmul gelu interpolate leaky_relu lerp nan_to_num relu silu threshold
 """)
-# A bound on the range does not give back the digits that these uses need.
 _CURVES = lists.ops("acos asin atan atan2 cos exp normalize sin softplus tan") | lists.REMAINDERS
+# A bound on the range does not give back the digits that these uses need.
 _POINTWISE = (_UNBOUNDED | _STEEP_AT_ZERO | _CURVES | lists.FOLLOW) - {"batch_norm"}
 _PASSED = {
     Use.RANGE: _UNBOUNDED | lists.VECTOR_NORMS,
@@ -98,8 +97,7 @@ def _is_square(node: Node) -> bool:
 
 
 def _is_inexact(node: Node) -> bool:
-    is_complex = any(x.is_complex() for x in nodes.tensors_in(nodes.value(node)))
-    return is_complex or nodes.may_be_floating(node)
+    return nodes.is_complex(node) or nodes.may_be_floating(node)
 
 
 def _is_reflected(node: Node) -> bool:
@@ -108,9 +106,7 @@ def _is_reflected(node: Node) -> bool:
 
 
 def _uncopied(node: Node) -> Node:
-    while op_name(node) in lists.COPIES and (sources := nodes.value_operands(node)):
-        node = sources[0]
-    return node
+    return nodes.base(node, lists.COPIES)
 
 
 def _may_be_below_one(exponent: object) -> bool:
@@ -187,7 +183,7 @@ class _Search:
 
     def _before(self, step: _Step, use: Use) -> list[_Step]:
         node, name = step.node, op_name(step.node)
-        if name in _PRODUCTS:
+        if name in lists.STOCK_PRODUCTS:
             return self._at_product(step, use)
         step = step._replace(
             has_sum=step.has_sum or name in _SUMS, has_power=step.has_power or _is_power(node)
@@ -232,11 +228,13 @@ def _is_weighted_square(node: Node) -> bool:
 
 def _terms(node: Node, facts: Facts) -> list[Node]:
     """The operands that a node adds up or copies, or scales by a single number."""
-    sources = nodes.value_operands(node)
-    if op_name(node) != "mul" or not sources[1:]:
-        return sources[: 1 if op_name(node) == "div" else None] * (op_name(node) in lists.TERMS)
-    ranks = [getattr(facts.example_of(x), "ndim", None) for x in sources]
-    return [x for x, rank_of_other in zip(sources, ranks[::-1], strict=True) if rank_of_other == 0]
+    name, sources = op_name(node), nodes.value_operands(node)
+    if name == "div":
+        return sources[:1]
+    if name == "mul" and sources[1:]:
+        pairs = zip(sources, reversed(sources), strict=True)
+        return [x for x, other in pairs if facts.rank_of(other) == 0]
+    return sources if name in lists.TERMS else []
 
 
 def _sums_of_squares(graph: Graph, facts: Facts) -> set[Node]:
@@ -250,7 +248,9 @@ def _sums_of_squares(graph: Graph, facts: Facts) -> set[Node]:
         is_own_dot = name in ("dot", "einsum", "linalg_vecdot") and len(sources) == 1
         is_sum = name in ("sum", "mean") or (name == "einsum" and len(sources) == 1)
         is_filtered = (
-            name in _PRODUCTS and _is_square(first) and not facts.fixed.isdisjoint(sources)
+            name in lists.STOCK_PRODUCTS
+            and _is_square(first)
+            and not facts.fixed.isdisjoint(sources)
         )
         if (
             (is_sum and _is_weighted_square(first))
@@ -280,7 +280,7 @@ def sensitive_products(graph: Graph, facts: Facts) -> dict[Node, Use]:
             search.back_from(node, nodes.nodes_in(argument), use)
         if name in ("add", "sub") and not squares.isdisjoint(sources):
             search.back_from(node, sources, Use.DISTANCE)
-        elif name in _PRODUCTS and _adds_squares_itself(node, squares):
+        elif name in lists.STOCK_PRODUCTS and _adds_squares_itself(node, squares):
             search.back_from(node, [node], Use.DISTANCE)
     in_formulas = formulas.products_in_formulas(graph, search.is_layer)
     return dict.fromkeys(in_formulas, Use.FORMULA) | search.found

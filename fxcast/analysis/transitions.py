@@ -11,6 +11,7 @@ from fxcast.analysis.nodes import op_name
 from fxcast.policy import lists
 from fxcast.torch_internals import fakes
 
+_EXPANSIONS = lists.ops("expand unsqueeze")
 _DEEPEST_FACTOR = 5
 _LONGEST_NORM = 10
 _MOST_STATES_OF_A_SMALL_CHAIN = 64
@@ -32,12 +33,6 @@ def _follows_from(node: Node, source: Node) -> bool:
     return source in reached
 
 
-def _unexpanded(node: Node) -> Node:
-    while op_name(node) in ("expand", "unsqueeze"):
-        node = node.all_input_nodes[0]
-    return node
-
-
 def _is_l1_normalisation(node: Node) -> bool:
     divides = op_name(node) in lists.VECTOR_NORMS and any(op_name(x) == "div" for x in node.users)
     orders = (nodes.argument(node, 1, name) for name in ("p", "ord"))
@@ -48,9 +43,6 @@ class Transitions:
     def __init__(self, facts: Facts, is_layer: Callable[[Node], bool]) -> None:
         self._facts, self._is_layer = facts, is_layer
 
-    def _rank(self, node: Node) -> int | None:
-        return getattr(self._facts.example_of(node), "ndim", None)
-
     def _is_small(self, product: Node) -> bool:
         """However it is written, it takes states through a small square matrix, with no bias."""
         if len(operands := product.all_input_nodes) != 2:
@@ -59,17 +51,19 @@ class Transitions:
         has_weight = op_name(product) == "linear" or nodes.is_parameter(
             nodes.base(operands[1], lists.COPIES), self._facts.tensors
         )
-        return any(map(self._is_small_square, operands[has_weight:]))
+        return any(map(self._is_small_square, operands[1:] if has_weight else operands))
 
     def _is_small_square(self, operand: Node) -> bool:
-        matrix = self._facts.example_of(_unexpanded(operand))
+        matrix = self._facts.example_of(nodes.base(operand, _EXPANSIONS))
         if not isinstance(matrix, Tensor) or matrix.is_nested or matrix.dim() != 2:
             return False
         rows, columns = map(fakes.size_hint, matrix.shape)
         return rows == columns <= _MOST_STATES_OF_A_SMALL_CHAIN
 
     def _has_lone_matrix(self, product: Node) -> bool:
-        return 2 in map(self._rank, product.all_input_nodes) and not self._is_layer(product)
+        return 2 in map(self._facts.rank_of, product.all_input_nodes) and not self._is_layer(
+            product
+        )
 
     def _behind(self, scaling: Node) -> Iterator[Node]:
         return (x for x in _factors(scaling.all_input_nodes[0]) if op_name(x) in lists.MATMULS)
@@ -85,9 +79,7 @@ class Transitions:
         if op_name(node) != "div" or len(node.all_input_nodes) != 2:
             return []
         divisor = node.all_input_nodes[1]
-        return [
-            product
-            for product in self._behind(node)
-            if self._is_small(product) and divisor not in self._facts.fixed and self._rank(divisor)
-            if not _follows_from(divisor, product)
-        ]
+        small = list(filter(self._is_small, self._behind(node)))
+        if not small or divisor in self._facts.fixed or not self._facts.rank_of(divisor):
+            return []
+        return [product for product in small if not _follows_from(divisor, product)]

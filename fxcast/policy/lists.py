@@ -20,7 +20,8 @@ CONVOLUTIONS = ops("""
 """)
 ATTENTION = ops("flex_attention scaled_dot_product_attention _scaled_dot_product_flash_attention")
 RECURRENT = frozenset({*CELL_OF, "sru"})
-PRODUCTS = MATMULS | CONVOLUTIONS | ATTENTION | RECURRENT
+STOCK_PRODUCTS = MATMULS | CONVOLUTIONS | ATTENTION
+PRODUCTS = STOCK_PRODUCTS | RECURRENT
 WITH_PRODUCTS = (PRODUCTS | ops("multi_head_attention_forward")) - {"flex_attention"}
 """Also the op that the passes open into products, and not the one that only a graph can hold."""
 

@@ -128,7 +128,7 @@ class Carried:
                     body, first, dynamo.fixed_unless_of_sizes(second - first, body.length)
                 )
         if dynamo.is_tensor(example) or trees.branch_of(example):
-            raise self._body.early_misfit(Reason.STATE)
+            raise body.early_misfit(Reason.STATE)
         raise body.misfit(Reason.SIDE_EFFECT, Remedy.FIRST_APART)
 
     def _check_plain(self, tensor: Variable) -> None:
