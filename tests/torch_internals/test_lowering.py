@@ -1,5 +1,7 @@
 """Inductor's code calls the CPU kernels without the dispatcher, and nothing else changes."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -109,6 +111,29 @@ def test_observers_still_see_the_ops():
         result.sum().backward()
     assert counter.get_total_flops() == 2 * 3 * 20 * 9
     assert torch.equal(weight.grad, expected)
+
+
+@pytest.mark.parametrize(
+    "observer", [contextlib.nullcontext, lambda: torch.device("cpu"), lambda: torch.autocast("cpu")]
+)
+def test_an_observed_layer_does_not_copy_what_it_saves(observer):
+    model, x = net(lambda self, x: self.gru(x)[0], gru=nn.GRU(16, 8)), torch.randn(5, 3, 16)
+    function = inductor(model)
+
+    def gradient():
+        with observer():
+            return torch.autograd.grad(function(x).sum(), model.gru.weight_hh_l0)[0]
+
+    expected = gradient()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        found = gradient()
+    shapes = {event.name: event.input_shapes for event in profile.events()}
+    saved = shapes["fxcast::rnn_layer_backward_into"][7]
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert saved[1] == 5 * 3 and saved not in copied
+    assert "fxcast::rnn_layer_into" in shapes
+    assert torch.equal(found, expected)
+    assert error(found, torch.autograd.grad(model(x).sum(), model.gru.weight_hh_l0)[0]) < 2e-2
 
 
 def test_the_reference_serves_compiled_code_even_under_autocast(monkeypatch):
