@@ -47,8 +47,8 @@ def fxcast(
 
     torch's `name`, and the `reach` of the policy's rules, only keep two calls' graphs apart.
     """
-    chosen, scopes = parse(options, mode), Scopes(*frames.running_modules())
-    region = pipeline.callers_autocast()
+    chosen, region = parse(options, mode), pipeline.callers_autocast()
+    scopes = Scopes(*frames.running_modules(), frames.given_to_frame())
     return compile_graph(gm, example_inputs, chosen, scopes, region, options or ())
 
 

@@ -1,6 +1,7 @@
 """Which of the user's modules are running while Dynamo compiles a frame."""
 
 import inspect
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -20,6 +21,18 @@ def frame_module() -> nn.Module | None:
     """The `self` of the frame being compiled, if that is a module."""
     own = _variables().get("self")
     return own if isinstance(own, nn.Module) else None
+
+
+def given_to_frame() -> list[nn.Module | nn.Parameter]:
+    """What its variables other than `self` hold: as they are, in a container, or as a method."""
+    found: list[Any] = []
+    for name, value in _variables().items():
+        if type(value) in (list, tuple, dict):
+            found += value.values() if type(value) is dict else value
+        elif name != "self":
+            found.append(value)
+    found = [x.__self__ if type(x) is MethodType else x for x in found]
+    return [x for x in found if issubclass(type(x), nn.Module | nn.Parameter)]
 
 
 def running_modules() -> tuple[nn.Module | None, nn.Module | None]:
