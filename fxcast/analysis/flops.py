@@ -33,9 +33,17 @@ def _einsum(node: Node, shapes: list[list[int]], result: list[int]) -> int:
     return math.prod(result) * math.prod(sizes[letter] for letter in summed)
 
 
+def _of_function(call: Node) -> int | None:
+    """Its body gets no plan, and so no rows of its own."""
+    counts = [count_flops(node) for node in nodes.attribute(nodes.bodies(call)[0]).graph.nodes]
+    return None if None in counts else sum(filter(None, counts))
+
+
 def count_flops(node: Node) -> int | None:
     """0 for an op that is no product, and None if its shapes are unknown."""
     name = op_name(node)
+    if name == "autograd_function_apply":
+        return _of_function(node)
     if name not in lists.PRODUCTS or name == "sru":
         return 0
     keywords = [node.kwargs[keyword] for keyword in _OPERAND_ORDER if keyword in node.kwargs]

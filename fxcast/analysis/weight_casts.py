@@ -114,6 +114,12 @@ def wants_value_only(user: Node, position: int | str) -> bool:
     return op_name(user) in lists.RECURRENT and operands.roles(user).get(position) is Role.ROUNDED
 
 
+def _is_layer_input(cast: Node) -> bool:
+    """As is a state that a model keeps in a buffer."""
+    layers = lists.RECURRENT | {"linear"}
+    return all(op_name(user) in layers and user.args[:1] == (cast,) for user in cast.users)
+
+
 def find_casts(graph: Graph, facts: Facts) -> Casts:
     bases = _find_bases(graph, facts)
     obstacles: dict[Node | None, str | None] = {}
@@ -130,8 +136,8 @@ def find_casts(graph: Graph, facts: Facts) -> Casts:
         reason = obstacles[weight] or (
             "computed on each call" if facts.effects.is_written(cast.all_input_nodes[0]) else None
         )
-        if reason:
-            found.others[reason].append(cast)
-        elif weight:
+        if weight and not reason:
             found.steady[cast] = weight
+        elif reason and not _is_layer_input(cast):
+            found.others[reason].append(cast)
     return found

@@ -7,6 +7,7 @@ import collections
 import contextvars
 import dataclasses
 import re
+import sysconfig
 import weakref
 from collections.abc import Callable
 from types import CodeType
@@ -30,8 +31,7 @@ _MOST_FAILURES = 8
 class _Progress:
     """Of one frame's compile, over all its restarts."""
 
-    last_break: tuple[Exception, int] | None = None
-    """With its line."""
+    last_break: Exception | None = None
     rest: GiveUp | None = None
 
 
@@ -48,7 +48,21 @@ def _name_of(code: CodeType) -> str:
     return re.sub(r"torch_dynamo_resume_in_(.*?)(_at_\d+)+$", r"\1", name)
 
 
-def _describe(code: CodeType, error: Exception, line: int | None = None) -> GiveUp:
+def _is_users_file(filename: str) -> bool:
+    is_standard = filename.startswith(sysconfig.get_path("stdlib")) and "-packages" not in filename
+    return not (is_standard or is_library_file(filename))
+
+
+def _place_of(error: Exception, code: CodeType) -> str:
+    """The innermost line of the user's, which may be in a function that `code` calls."""
+    stack = [x for x in getattr(error, "real_stack", None) or () if _is_users_file(x.filename)]
+    if not stack:
+        return ""
+    file, line, *_ = stack[-1]
+    return f" at line {line}" if file == code.co_filename else f" at {file}:{line}"
+
+
+def _describe(code: CodeType, error: Exception) -> GiveUp:
     kind = str(getattr(error, "gb_type", "") or type(error).__name__)
     cause = str(error).strip().partition("\n")[0].rstrip(".")
     if "recompile limit" in cause.lower() or "RecompileLimit" in kind:
@@ -66,7 +80,7 @@ def _describe(code: CodeType, error: Exception, line: int | None = None) -> Give
         )
     else:
         place = " in a loop" if "loop" in kind and "loop" not in cause else ""
-        place += f" at line {line}" if line else ""
+        place += _place_of(error, code)
         reason = f"it cannot resume from a graph break{place} ({cause})"
         way_out = "remove the break, which TORCH_LOGS=graph_breaks shows"
     # torch's modules have no frames of their own, and share that of a wrapper.
@@ -144,7 +158,7 @@ def _convert(
 
 def _log_break(log: Callable[..., None], tx: Any, code_options: Any, reason: str, exc: Any) -> None:
     if progress := _progress.get():
-        progress.last_break = exc, tx.lineno
+        progress.last_break = exc
     log(tx, code_options, reason, exc)
 
 
@@ -152,7 +166,7 @@ def _leave_rest(leave: Callable[..., None], tx: Any, continue_inst: Any) -> None
     """Dynamo has started again, and stops at the last statement that it can resume from."""
     leave(tx, continue_inst)
     if (progress := _progress.get()) and progress.last_break:
-        whole = _describe(tx.f_code, *progress.last_break)
+        whole = _describe(tx.f_code, progress.last_break)
         source = f"{tx.f_code.co_filename}:{tx.lineno}"
         progress.rest = whole._replace(function=f"the rest of {whole.function}", source=source)
 

@@ -1,8 +1,9 @@
 """The lines of a report's table: each layer once, repeated blocks folded, and the news first."""
 
 import collections
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from fxcast.policy import lists
@@ -48,9 +49,9 @@ def _merge(rows: list[Row], folds: bool) -> list[Line]:
     ]
 
 
-def _rank(line: Line) -> int:
+def _rank(products: Container[str], line: Line) -> int:
     """Products in float32, then those in half, then other ops under a rule, then the rest."""
-    if line.op in lists.PRODUCTS:
+    if line.op in products:
         return int(line.dtype != "float32")
     return 2 if line.reason.startswith(_RULES) and "float" in line.dtype else _ORDINARY
 
@@ -59,9 +60,10 @@ def table_of(rows: list[Row]) -> tuple[list[Line], list[str]]:
     """The lines, and notes on what they leave out."""
     rows, notes = [row for row in rows if row.op not in lists.VIEWS], []
     is_long = len(_merge(rows, folds=False)) > _FEW_LINES
-    lines = sorted(_merge(rows, folds=is_long), key=_rank)
+    rank = functools.partial(_rank, lists.PRODUCTS | {row.op for row in rows if row.flops})
+    lines = sorted(_merge(rows, folds=is_long), key=rank)
     if is_long:
-        ordinary = [line for line in lines if _rank(line) == _ORDINARY]
+        ordinary = [line for line in lines if rank(line) == _ORDINARY]
         lines = lines[: len(lines) - len(ordinary)]
         counts = collections.Counter[str]()
         for line in ordinary:

@@ -30,7 +30,8 @@ _NO_GRAPH = (
     "causes are: a method other than forward was called, such as generate; the original model was "
     "called, and not what torch.compile returned; model.compile() was used on a torch.nn class; or "
     "Dynamo gave up, or is off (TORCHDYNAMO_DISABLE, torch.compiler.disable). "
-    "fxcast.enable(model) covers each of these. For a module from transform, call report(module)."
+    "fxcast.enable(model) covers each of these, but not a deepcopy or a pickle of the model, which "
+    "some libraries make: enable that. For a module from transform, call report(module)."
 )
 _MOST_UNFOLDED = 6
 _GRADIENTS = {
@@ -126,12 +127,13 @@ class Report:
                 f"{lines.listed(name or '(model)' for name in shown)}. "
                 "fxcast.enable(model) covers code that is not compiled."
             )
-        covered = [give_up for give_up in give_ups if give_up.is_covered]
         yield from (str(give_up) for give_up in give_ups if not give_up.is_covered)
-        if covered:
+        covered = [give_up for give_up in give_ups if give_up.is_covered]
+        for reason in dict.fromkeys(give_up.reason for give_up in covered):
+            places = (f"{x.function} ({x.source})" for x in covered if x.reason == reason)
             yield (
-                f"Dynamo gave up on {lines.listed(x.function for x in covered)}: "
-                f"{covered[-1].reason}. The products there are planned one by one."
+                f"Dynamo gave up on {lines.listed(places)}: {reason}. "
+                "The products there are planned one by one."
             )
 
     def _notes(self, records: list[GraphRecord]) -> Iterable[str]:

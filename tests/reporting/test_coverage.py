@@ -132,14 +132,52 @@ def looping(self, x):
 
 
 def test_a_break_in_a_loop_is_reported_with_no_graph_at_all_even_after_explain():
-    model = net(looping)
+    model, line = net(looping), looping.__code__.co_firstlineno + 2
     assert "graph break in a loop" in " ".join(fxcast.explain(model, rows()).notes)
-    with pytest.warns(FxcastWarning, match="looping.*graph break in a loop.*TORCH_LOGS"):
+    with pytest.warns(FxcastWarning, match=f"looping.*in a loop at line {line} .*TORCH_LOGS"):
         compiled(model)(rows())
     text = " ".join(str(fxcast.report()).split())
     assert "usual causes" in text and "gave up on looping" in text
     torch.compiler.reset()
     assert "gave up on" not in str(fxcast.report())
+
+
+def branching(self, x):
+    for _ in range(2):
+        x = self.inner(x if x.sum() > 0 else -x)
+    return x
+
+
+def test_each_frame_that_an_enabled_model_gives_up_has_its_own_reason_and_line():
+    fxcast.enable(net(branching, inner=net(looping)), compiler="eager")(rows())
+    for function, is_branch in ((branching, True), (looping, False)):
+        place = f"{function.__name__} ({__file__}:{function.__code__.co_firstlineno})"
+        [note] = (x for x in fxcast.report().notes if place in x)
+        assert ("Data-dependent" in note) == is_branch
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight.t()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return grad @ weight, grad.t() @ x
+
+
+def test_the_products_of_an_autograd_function_count_as_float32():
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x).relu()
+        return Product.apply(x, self.wide.weight)
+
+    layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(20))
+    compiled(net(forward, layers=layers, wide=nn.Linear(16, 16 * 60)))(rows())
+    assert fxcast.report().half_flops_share == 20 / (20 + 60)
+    assert "autograd_function_apply" in str(fxcast.report())
 
 
 def test_a_frame_that_holds_no_tensor_is_not_reported():

@@ -251,6 +251,14 @@ def test_the_report_says_why_a_weight_is_not_cached(kind, reason):
     assert [note for note in fxcast.report().notes if "not cached in 0" in note and reason in note]
 
 
+@pytest.mark.parametrize("clear", [torch.zeros_like, torch.Tensor.zero_])
+def test_a_state_in_a_buffer_is_not_reported_as_a_weight(clear):
+    model = net(lambda self, x: self.fc(clear(self.state)) + x)
+    model.register_buffer("state", torch.ones(16, 16))
+    compiled(model, "eager")(torch.eye(16))
+    assert fxcast.report().cached_weights == 2 and fxcast.report().notes == []
+
+
 def test_cuda_graphs_keep_their_casts_inside():
     with torch.no_grad():
         compiled(mlp(), "cudagraphs")(torch.ones(4, 16))
