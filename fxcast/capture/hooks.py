@@ -19,7 +19,6 @@ from torch.nn.utils import rnn
 from fxcast.capture import (
     autocast_queries,
     bounded_deques,
-    counters,
     give_ups,
     loops,
     packed_sequence,
@@ -268,4 +267,4 @@ _PATCHES = (
 def install(backend: Function) -> None:
     """Capture recurrent code wherever Dynamo traces for `backend`."""
     backends.ours.append(backend)
-    patches.install(*_PATCHES, *give_ups.PATCHES, bounded_deques.PATCH, counters.PATCH, loops.PATCH)
+    patches.install(*_PATCHES, *give_ups.PATCHES, bounded_deques.PATCH, loops.PATCH)
