@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from fxcast.analysis import frozen_models, selectors
 from fxcast.analysis.autocast import Region
 from fxcast.analysis.facts import Target
 from fxcast.analysis.scopes import Scopes
+from fxcast.capture import given_layers
 from fxcast.errors import warn
 from fxcast.ops.routes import tuning
 from fxcast.passes.lift_copies import lift_copies
@@ -47,8 +49,8 @@ def fxcast(
 
     torch's `name`, and the `reach` of the policy's rules, only keep two calls' graphs apart.
     """
-    chosen, region = parse(options, mode), pipeline.callers_autocast()
-    scopes = Scopes(*frames.running_modules(), frames.given_to_frame())
+    chosen, scopes = parse(options, mode), Scopes(*frames.running_modules())
+    region = pipeline.callers_autocast()
     return compile_graph(gm, example_inputs, chosen, scopes, region, options or ())
 
 
@@ -90,7 +92,10 @@ def compile_graph(
     fx_graphs.forget_arguments(module)
     if chosen.verbose:
         print(reporting.Report([record]), end="\n\n")
-    record.model = coverage.note_graph(gm, example_inputs, scopes)
+    given = given_layers.parameters(gm, example_inputs, scopes)
+    if selectors.rules_of(policy):
+        given_layers.keep_apart(given, scopes.root, functools.partial(scopes.rules_over, policy))
+    record.model = coverage.note_graph(gm, example_inputs, scopes, given.values())
     if record.unmatched_rules:
         is_whole = frames.is_whole_call(gm, scopes.root)
         hopeless = (rule for rule in scopes.unmatched(policy) if scopes.is_hopeless(rule, is_whole))

@@ -99,14 +99,14 @@ class Facts:
             if overrides(tensor)
         )
 
-    def given_to(self, node: Node) -> list[Tensor]:
+    def tensors_read_by(self, node: Node) -> list[Tensor]:
         """The graph's inputs and attributes among a node's operands."""
         return [self.tensors[x] for x in node.all_input_nodes if x in self.tensors]
 
     def parameters_of(self, node: Node) -> list[Tensor]:
         if is_loop(node):  # Its operands are those of the layers in its step.
             return []
-        return [x for x in self.given_to(node) if isinstance(x, nn.Parameter)]
+        return [x for x in self.tensors_read_by(node) if isinstance(x, nn.Parameter)]
 
     def owners_of_views(self, node: Node) -> list[Scope]:
         """The modules whose parameters a product reads through views, as in `x @ head.weight.T`."""

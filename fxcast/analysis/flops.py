@@ -34,7 +34,7 @@ def _einsum(node: Node, shapes: list[list[int]], result: list[int]) -> int:
 
 
 def _of_function(call: Node) -> int | None:
-    """Its body gets no plan, and so no rows of its own."""
+    """The FLOPs of an autograd function's forward, whose products get no rows of their own."""
     counts = [count_flops(node) for node in nodes.attribute(nodes.bodies(call)[0]).graph.nodes]
     return None if None in counts else sum(filter(None, counts))
 

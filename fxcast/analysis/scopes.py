@@ -1,8 +1,7 @@
 """Which of the user's modules a node belongs to, and whether a module rule covers it.
 
 After a graph break Dynamo knows only the frame's own module, and the graph may serve every
-instance of that class. The same holds for a module that the frame is given. So a node can have
-several names.
+instance of that class. So a node can have several names.
 """
 
 import collections
@@ -38,15 +37,6 @@ def _innermost_class(stack: dict[str, Any]) -> type | str | None:
     return next((cls for _, cls in reversed(stack.values())), None)
 
 
-def _is_interchangeable(layer: nn.Module | None, other: nn.Module | None) -> bool:
-    """Whether a graph that was traced with one could pass its guards with the other."""
-    if layer is None or other is None:
-        return False
-    shapes = [[x.shape for x in each.parameters(recurse=False)] for each in (layer, other)]
-    is_stock = type(layer).__module__.startswith("torch.nn.")
-    return type(layer) is type(other) and (shapes[0] == shapes[1] or not is_stock)
-
-
 class Move(NamedTuple):
     """A body was traced in the module named `old`, and is called for `new`."""
 
@@ -56,27 +46,22 @@ class Move(NamedTuple):
 
 class Scopes:
     def __init__(
-        self,
-        root: nn.Module | None,
-        frame: nn.Module | None = None,
-        given: Iterable[nn.Module | Tensor] = (),
-        is_exact: bool = False,
+        self, root: nn.Module | None, frame: nn.Module | None = None, is_exact: bool = False
     ) -> None:
         """`root` is the model that the user compiled; `frame`, the module that Dynamo is in.
 
-        `given` are the modules and parameters in the frame's other variables.
         With `is_exact`, the graph serves that one module, and nothing outside `root` is to be cast.
         """
         self.root, self.frame, self.is_exact = root, frame, is_exact
         self._modules = dict(root.named_modules(remove_duplicate=False)) if root is not None else {}
         self._names = collections.defaultdict(list)
-        self._instances = collections.defaultdict(list)
         for name, module in self._modules.items():
-            self._instances[type(module)].append(name)
-            for owned in (module, *module.parameters(False), *module.buffers(False)):
+            tensors = *module.parameters(recurse=False), *module.buffers(recurse=False)
+            for owned in (module, *tensors):
                 self._names[id(owned)].append(name)
         self._frame_names = self._names.get(id(frame)) or [""]
-        self._given_names = [x for owned in given for x in self._names.get(id(owned), ())]
+        twins = [name for name, module in self._modules.items() if type(module) is type(frame)]
+        self._twins = [] if is_exact else twins if frame is not root and twins else [""]
         self._frame_class: tuple[type | str, ...] = () if frame is None else (type(frame),)
         if isinstance(root, GraphModule):
             # All that `symbolic_trace` keeps of the model's class is its name.
@@ -122,7 +107,7 @@ class Scopes:
         real = [x for x in operands if isinstance(x, nn.Parameter) and not fakes.fake_mode_of(x)]
         if real:
             return self._names.keys().isdisjoint(map(id, real))
-        # torchrl lends buffers, as weights, to a layer that it does not register.
+        # Any buffer may be the weight: torchrl lends them to a layer that it does not register.
         caller = [id(self.frame), *_callers(node)][-1]
         return self._names.keys().isdisjoint([caller, *map(id, operands)])
 
@@ -135,6 +120,16 @@ class Scopes:
     def rule_of(self, name: str, rules: Iterable[Selector]) -> Selector | None:
         """The first that covers one of the modules of `root`."""
         return self.matching([Scope(name, tuple(self._classes_around(name)))], rules, every=False)
+
+    def rules_over(self, policy: Policy, parameter: Tensor) -> frozenset[Selector | Pin]:
+        """The rules and pins that have a say in a module which owns a parameter."""
+        owners = self._names.get(id(parameter), ())
+        around = {name for owner in owners for name in lineage(owner)}
+        rules = (*policy.half_modules, *policy.float_modules)
+        return frozenset(
+            [rule for rule in rules if any(self.rule_of(name, [rule]) for name in owners)]
+            + [pin for pin in policy.pins if any(self._is_named_by(name, pin) for name in around)]
+        )
 
     def _classes_around(self, name: str) -> list[type]:
         return [type(self._modules[outer]) for outer in lineage(name) if outer in self._modules]
@@ -162,24 +157,14 @@ class Scopes:
         return self._with_twins(names)
 
     def _with_twins(self, names: list[str]) -> list[str]:
-        found = list(names)
-        for name in names:
-            found += self._in_twins_of([] if self.is_exact else self._frame_names, name)
-            found += (
-                other
-                for other in self._in_twins_of(self._given_names, name)
-                if _is_interchangeable(self._modules.get(name), self._modules.get(other))
-            )
-        return list(dict.fromkeys(found))
-
-    def _in_twins_of(self, blocks: list[str], name: str) -> list[str]:
-        """The same place in every instance of the class of each block that `name` lies in."""
-        return [
-            f"{twin}{name[len(block) :]}".lstrip(".")
-            for block in blocks
-            if block and block in lineage(name)
-            for twin in self._instances[type(self._modules[block])]
-        ]
+        elsewhere = (
+            f"{twin}.{name[len(own) :].lstrip('.')}".strip(".")
+            for name in names
+            for own in self._frame_names
+            if own and own in lineage(name)
+            for twin in self._twins
+        )
+        return list(dict.fromkeys([*names, *elsewhere]))
 
     def readers_of(self, parameter: Tensor) -> list[str]:
         """The modules whose parameter a graph may be given in the place of this one, if untied."""

@@ -115,7 +115,7 @@ def wants_value_only(user: Node, position: int | str) -> bool:
 
 
 def _is_layer_input(cast: Node) -> bool:
-    """As is a state that a model keeps in a buffer."""
+    """Whether it is data and no weight, as a state that a model keeps in a buffer is."""
     layers = lists.RECURRENT | {"linear"}
     return all(op_name(user) in layers and user.args[:1] == (cast,) for user in cast.users)
 

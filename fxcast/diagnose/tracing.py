@@ -17,6 +17,7 @@ from fxcast.analysis.autocast import Region
 from fxcast.analysis.facts import Target
 from fxcast.analysis.methods import is_product_layer
 from fxcast.analysis.scopes import Scopes
+from fxcast.capture import given_layers
 from fxcast.diagnose.closures import parts_of
 from fxcast.diagnose.snapshot import Snapshot
 from fxcast.enabled import leftovers
@@ -166,7 +167,10 @@ class Tracer:
             graph.forget_model()
 
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
-        traced = Traced(gm, scopes_of_frame(), current.region())
+        scopes = scopes_of_frame()
+        # Each layer gets a graph of its own, so that none is blamed for another.
+        given_layers.keep_apart(given_layers.parameters(gm, examples, scopes), scopes.root, id)
+        traced = Traced(gm, scopes, current.region())
         self._graphs.append(traced)
         self._read.update(id(x) for x in examples if isinstance(x, nn.Parameter))
         for node, example in zip(gm.graph.find_nodes(op="placeholder"), examples, strict=True):

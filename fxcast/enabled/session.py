@@ -65,9 +65,9 @@ def scopes_of_frame() -> Scopes:
     from fxcast.torch_internals import frames
 
     if (running := current.running) is None:
-        return Scopes(*frames.running_modules(), frames.given_to_frame())
-    module = running.module if (own := frames.frame_module()) is None else own
-    return Scopes(running.session.model, module, frames.given_to_frame(), is_exact=True)
+        return Scopes(*frames.running_modules())
+    own = frames.frame_module()
+    return Scopes(running.session.model, running.module if own is None else own, is_exact=True)
 
 
 @regions.at_trace_time

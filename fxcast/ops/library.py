@@ -104,20 +104,24 @@ def add_filler(op: Any, fill: Op, direct: Op = lambda *args: False) -> None:
         for result, value in zip(results, op(*args), strict=True):
             result.copy_(value)
 
-    @regions.untraced
     def in_place(*args: Any) -> None:
-        with dispatcher.without_autocast():
-            if not serves(direct, *args):
-                fill("cpu", *args)
-
-    def prechecked_on_cpu(*args: Any) -> None:
-        if dispatcher.needs_dispatcher():
-            # A dispatch mode, such as a FLOP counter, may know the primitive but not its filler.
-            (by_copying if dispatcher.count_modes() else filler)(*args)
-        elif not serves(direct, *args):
+        if not serves(direct, *args):
             fill("cpu", *args)
 
-    _LIBRARY.impl(name, in_place, "CPU")
+    @regions.untraced
+    def cpu_kernel(*args: Any) -> None:
+        with dispatcher.without_autocast():
+            in_place(*args)
+
+    def prechecked_on_cpu(*args: Any) -> None:
+        if not dispatcher.needs_dispatcher():
+            in_place(*args)
+        elif dispatcher.count_modes():  # A FLOP counter knows the primitive, but not its filler.
+            by_copying(*args)
+        else:
+            filler(*args)
+
+    _LIBRARY.impl(name, cpu_kernel, "CPU")
     _LIBRARY.impl(name, by_copying, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fxcast::{name}", lambda *args: None, lib=_LIBRARY)
     setattr(prechecked, name, prechecked_on_cpu)

@@ -71,7 +71,9 @@ class _Planner:
             return Decision(False, LEFT_TO_AUTOCAST if region.enabled else "autocast is disabled")
         if mark in ("float", "off"):
             return Decision(False, "amp: float" if mark == "float" else "amp: casts disabled")
-        if name in lists.WHITELIST and context.scopes.is_foreign(node, context.given_to(node)):
+        if name in lists.WHITELIST and context.scopes.is_foreign(
+            node, context.tensors_read_by(node)
+        ):
             return Decision(False, "part of another model")
         if reason := self.float_rule(node) or frozen_models.why_float(node, context):
             return Decision(False, reason)

@@ -4,8 +4,9 @@ import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.nn.parameter import is_lazy
 
 from fxcast.analysis import nodes
 from fxcast.analysis.methods import is_product_layer
@@ -18,8 +19,13 @@ _models = weakref.WeakKeyDictionary[nn.Module, ModelRecord]()
 _warned = weakref.WeakKeyDictionary[Any, set[str]]()
 
 
-def note_graph(gm: GraphModule, examples: Sequence[Any], scopes: Scopes) -> ModelRecord | None:
-    """The record of the graph's model, if Dynamo's frame shows which that is."""
+def note_graph(
+    gm: GraphModule, examples: Sequence[Any], scopes: Scopes, given: Iterable[Tensor]
+) -> ModelRecord | None:
+    """The record of the graph's model, if Dynamo's frame shows which that is.
+
+    In the place of a `given` parameter, the graph may later get any other of that shape.
+    """
     if (root := scopes.root) is None:
         return None
     if root not in _models:
@@ -34,6 +40,10 @@ def note_graph(gm: GraphModule, examples: Sequence[Any], scopes: Scopes) -> Mode
         reached |= {scope.name for node in calls for scope in scopes.of(node)}
     record = _models[root]
     record.in_no_graph = [name for name in record.in_no_graph if name not in reached]
+    if shapes := {parameter.shape for parameter in given}:
+        names = set(record.in_no_graph)
+        missed = (x for x in root.parameters() if scopes.owner_of(x) in names and not is_lazy(x))
+        record.shares_graphs |= any(x.shape in shapes for x in missed)
     return record
 
 

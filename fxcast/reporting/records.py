@@ -51,6 +51,8 @@ class ModelRecord:
 
     layers: int
     in_no_graph: list[str]
+    shares_graphs: bool = False
+    """Whether one of those may run in the graph of another layer, which Dynamo does not tell."""
 
 
 class GiveUp(NamedTuple):

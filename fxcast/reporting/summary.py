@@ -33,6 +33,10 @@ _NO_GRAPH = (
     "fxcast.enable(model) covers each of these, but not a deepcopy or a pickle of the model, which "
     "some libraries make: enable that. For a module from transform, call report(module)."
 )
+_SHARED = (
+    " But a function that is given a layer runs others of its shape in the same graph, and so in "
+    "half. fxcast.explain tells them apart."
+)
 _MOST_UNFOLDED = 6
 _GRADIENTS = {
     True: [("gradients", "scaled in the graph")],
@@ -120,13 +124,14 @@ class Report:
     def _gaps(self, give_ups: Collection[GiveUp]) -> Iterable[str]:
         if not self.graphs and not self.rows:
             yield _NO_GRAPH
-        for names in (model.in_no_graph for model in self._models if model.in_no_graph):
+        for model in (model for model in self._models if model.in_no_graph):
+            names = model.in_no_graph
             shown = names if len(names) <= _MOST_UNFOLDED else map(lines.folded, names)
             yield (
                 f"These layers are in no graph, so they stay float32 if they run: "
                 f"{lines.listed(name or '(model)' for name in shown)}. "
                 "fxcast.enable(model) covers code that is not compiled."
-            )
+            ) + (_SHARED if model.shares_graphs else "")
         yield from (str(give_up) for give_up in give_ups if not give_up.is_covered)
         covered = [give_up for give_up in give_ups if give_up.is_covered]
         for reason in dict.fromkeys(give_up.reason for give_up in covered):

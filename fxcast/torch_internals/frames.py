@@ -1,7 +1,6 @@
 """Which of the user's modules are running while Dynamo compiles a frame."""
 
 import inspect
-from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -12,27 +11,16 @@ from torch.fx import GraphModule
 from fxcast.torch_internals import nn_modules
 
 
-def _variables() -> dict[str, Any]:
+def variables() -> dict[str, Any]:
+    """Of the frame being compiled."""
     translator = getattr(tls, "current_tx", None)
     return translator.f_locals if translator else {}
 
 
 def frame_module() -> nn.Module | None:
     """The `self` of the frame being compiled, if that is a module."""
-    own = _variables().get("self")
+    own = variables().get("self")
     return own if isinstance(own, nn.Module) else None
-
-
-def given_to_frame() -> list[nn.Module | nn.Parameter]:
-    """What its variables other than `self` hold: as they are, in a container, or as a method."""
-    found: list[Any] = []
-    for name, value in _variables().items():
-        if type(value) in (list, tuple, dict):
-            found += value.values() if type(value) is dict else value
-        elif name != "self":
-            found.append(value)
-    found = [x.__self__ if type(x) is MethodType else x for x in found]
-    return [x for x in found if issubclass(type(x), nn.Module | nn.Parameter)]
 
 
 def running_modules() -> tuple[nn.Module | None, nn.Module | None]:
@@ -44,7 +32,7 @@ def running_modules() -> tuple[nn.Module | None, nn.Module | None]:
     if own is not None:
         return own, own
     # A compiled function has a model only if it can see just one.
-    seen = {value for value in _variables().values() if isinstance(value, nn.Module)}
+    seen = {value for value in variables().values() if isinstance(value, nn.Module)}
     return seen.pop() if len(seen) == 1 else None, None
 
 

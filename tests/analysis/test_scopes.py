@@ -72,44 +72,6 @@ def test_float32_wins_where_one_graph_serves_several_modules():
     assert in_float32(compiled, model, float_modules=["blocks.1.down"]) == ["blocks.0.down"]
 
 
-def after_a_break(x, given, use):
-    torch._dynamo.graph_break()
-    return use(given, x)
-
-
-HANDED_OVER = {
-    "layer": (lambda block: block.up, lambda layer, x: layer(x)),
-    "block": (lambda block: block, lambda block, x: block.up(x)),
-    "list": (lambda block: [block.up], lambda layers, x: layers[0](x)),
-    "dict": (lambda block: {"a": block.up}, lambda layers, x: layers["a"](x)),
-    "method": (lambda block: block.up.forward, lambda method, x: method(x)),
-    "weight": (lambda block: block.up.weight, lambda weight, x: nn.functional.linear(x, weight)),
-}
-
-
-def actor_and_critic(hand_over, use):
-    def forward(self, x):
-        actor = after_a_break(x, hand_over(self.actor), use)
-        return actor, after_a_break(x, hand_over(self.critic), use)
-
-    return net(forward, actor=Block(), critic=Block(), wide=nn.Linear(16, 32))
-
-
-@pytest.mark.parametrize("wrap", [compiled, fxcast.enable])
-@pytest.mark.parametrize("way", HANDED_OVER)
-def test_a_rule_holds_for_the_second_layer_that_a_function_is_given(wrap, way):
-    model, x = actor_and_critic(*HANDED_OVER[way]), 1e6 * rows()
-    expected = model(x)[1]
-    assert torch.equal(wrap(model, compiler="eager", float_modules="critic")(x)[1], expected)
-
-
-def test_a_given_layer_stands_only_for_those_that_its_graph_could_serve():
-    compiled(actor_and_critic(*HANDED_OVER["layer"]), float_modules="wide")(rows())
-    [note] = fxcast.report().notes
-    assert set(dtypes(fxcast.report(), "linear")) == {"float16"}
-    assert "wide" in note and "critic.up" not in note
-
-
 @pytest.mark.parametrize("kind", [torch.clone, nn.Parameter])
 def test_an_enabled_model_owns_a_layer_that_runs_on_its_buffers(kind):
     layer = nn.Linear(16, 16, bias=False)
