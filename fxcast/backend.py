@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -92,9 +91,9 @@ def compile_graph(
     fx_graphs.forget_arguments(module)
     if chosen.verbose:
         print(reporting.Report([record]), end="\n\n")
-    given = given_layers.parameters(gm, example_inputs, scopes)
-    if selectors.rules_of(policy):
-        given_layers.keep_apart(given, scopes.root, functools.partial(scopes.rules_over, policy))
+    given = given_layers.parameters(gm, scopes)
+    if selectors.rules_of(policy) and scopes.root is not None:
+        given_layers.keep_apart(given, given_layers.Treatments(scopes.root, policy))
     record.model = coverage.note_graph(gm, example_inputs, scopes, given.values())
     if record.unmatched_rules:
         is_whole = frames.is_whole_call(gm, scopes.root)

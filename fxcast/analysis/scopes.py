@@ -7,7 +7,7 @@ instance of that class. So a node can have several names.
 import collections
 import copy
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -121,14 +121,15 @@ class Scopes:
         """The first that covers one of the modules of `root`."""
         return self.matching([Scope(name, tuple(self._classes_around(name)))], rules, every=False)
 
-    def rules_over(self, policy: Policy, parameter: Tensor) -> frozenset[Selector | Pin]:
-        """The rules and pins that have a say in a module which owns a parameter."""
+    def treatment(self, parameter: Tensor, policy: Policy) -> Hashable:
+        """Equal for two parameters if the policy's rules and pins do the same to their layers."""
         owners = self._names.get(id(parameter), ())
         around = {name for owner in owners for name in lineage(owner)}
-        rules = (*policy.half_modules, *policy.float_modules)
-        return frozenset(
-            [rule for rule in rules if any(self.rule_of(name, [rule]) for name in owners)]
-            + [pin for pin in policy.pins if any(self._is_named_by(name, pin) for name in around)]
+        pins = (pin for pin in policy.pins if any(self._is_named_by(name, pin) for name in around))
+        return (
+            any(self.rule_of(name, policy.float_modules) for name in owners),
+            any(self.rule_of(name, policy.half_modules) for name in owners),
+            frozenset((pin.op, pin.code) for pin in pins),
         )
 
     def _classes_around(self, name: str) -> list[type]:

@@ -169,7 +169,7 @@ class Tracer:
     def __call__(self, gm: GraphModule, examples: Sequence[Any], **_: Any) -> Callable[..., Any]:
         scopes = scopes_of_frame()
         # Each layer gets a graph of its own, so that none is blamed for another.
-        given_layers.keep_apart(given_layers.parameters(gm, examples, scopes), scopes.root, id)
+        given_layers.keep_apart(given_layers.parameters(gm, scopes), id)
         traced = Traced(gm, scopes, current.region())
         self._graphs.append(traced)
         self._read.update(id(x) for x in examples if isinstance(x, nn.Parameter))
@@ -268,7 +268,8 @@ def tracing(model: Callable[..., Any], keeps_weights: bool = True) -> Iterator[T
             record_of(part)
     tracer = Tracer(_unwrapped(model), keeps_weights)
     try:
-        with isolated(tracer):
+        # A function may get a graph for each layer that it is given, at each of a few sizes.
+        with isolated(tracer, spare_graphs=4 * sum(1 for _ in parts_of(model))):
             yield tracer
     finally:
         tracer.close()

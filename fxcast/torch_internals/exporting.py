@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree
 
-from fxcast.torch_internals import fakes, modes, patches
+from fxcast.torch_internals import fakes, modes, patches, regions
 
 flatten = _pytree.tree_flatten
 leaves = _pytree.tree_leaves
@@ -44,15 +44,11 @@ def attributes_read() -> set[tuple[int, str]]:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     output, read = InstructionTranslator.current_tx().output, set()
-    scope = {"L": output.local_scope, "G": output.global_scope}
     for guard in output.guards:
         source: Any = guard.originating_source
         sought = getattr(guard.create_fn, "keywords", {}).get("attr")
         if name := sought or getattr(source, "member", None):
-            # An owner that only a guard's own helpers can reach is no module of the model.
-            with contextlib.suppress(Exception):
-                owner = (source if sought else source.base).get_value(scope, {}, {})
-                read.add((id(owner), name))
+            read.add((id(regions.value_at(source if sought else source.base)), name))
     return read
 
 

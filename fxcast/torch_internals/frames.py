@@ -11,15 +11,14 @@ from torch.fx import GraphModule
 from fxcast.torch_internals import nn_modules
 
 
-def variables() -> dict[str, Any]:
-    """Of the frame being compiled."""
+def _variables() -> dict[str, Any]:
     translator = getattr(tls, "current_tx", None)
     return translator.f_locals if translator else {}
 
 
 def frame_module() -> nn.Module | None:
     """The `self` of the frame being compiled, if that is a module."""
-    own = variables().get("self")
+    own = _variables().get("self")
     return own if isinstance(own, nn.Module) else None
 
 
@@ -32,7 +31,7 @@ def running_modules() -> tuple[nn.Module | None, nn.Module | None]:
     if own is not None:
         return own, own
     # A compiled function has a model only if it can see just one.
-    seen = {value for value in variables().values() if isinstance(value, nn.Module)}
+    seen = {value for value in _variables().values() if isinstance(value, nn.Module)}
     return seen.pop() if len(seen) == 1 else None, None
 
 

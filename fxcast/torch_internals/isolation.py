@@ -106,10 +106,13 @@ def _forget(code: CodeType, backend: object, is_new: bool, isolation: _Isolation
 
 
 @contextlib.contextmanager
-def isolated(backend: Callable[..., Any], is_forced: bool = True) -> Iterator[None]:
+def isolated(
+    backend: Callable[..., Any], is_forced: bool = True, spare_graphs: int = 0
+) -> Iterator[None]:
     """If it `is_forced`, this thread uses `backend` even for code that was compiled for another."""
     patches.install(_OTHER_THREADS)
     config, isolation = torch._dynamo.config, _Isolation(backend if is_forced else None)
+    limit = config.accumulated_recompile_limit + spare_graphs
     with one_at_a_time, _STANCE.held():
         with convert_frame.compile_lock:
             earlier = {id(code): code for code in _codes()}
@@ -117,7 +120,7 @@ def isolated(backend: Callable[..., Any], is_forced: bool = True) -> Iterator[No
         _open.append(isolation)
         try:
             with (
-                config.patch(recompile_limit=config.accumulated_recompile_limit),
+                config.patch(recompile_limit=limit, accumulated_recompile_limit=limit),
                 # On a GPU, backward would recompute a checkpoint in another thread.
                 torch.autograd.set_multithreading_enabled(False),
             ):

@@ -116,6 +116,15 @@ def frame_self() -> object:
     return translator.f_locals["self"]
 
 
+def value_at(source: Any) -> object:
+    """What a source of Dynamo's leads to in this frame. None if only a guard's helpers can tell."""
+    output = _translator().output
+    try:
+        return source.get_value({"L": output.local_scope, "G": output.global_scope}, {}, {})
+    except Exception:
+        return None
+
+
 def guard_on(module: str, *path: str) -> None:
     """Make the frame being compiled depend on the plain value at `module.path`."""
     from torch._dynamo.guards import GuardBuilder, install_guard

@@ -1,5 +1,6 @@
 """Rules, diagnoses and the report tell apart the layers that are passed to one function."""
 
+import copy
 import functools
 from types import SimpleNamespace
 
@@ -42,7 +43,7 @@ def actor_and_critic(way="layer", **others):
 def are_exact(wrap, model, **options):
     x = rows()
     expected = model(x)
-    return list(map(torch.equal, wrap(model, compiler="eager", **options)(x), expected))
+    return list(map(torch.equal, wrap(model, **{"compiler": "eager", **options})(x), expected))
 
 
 @pytest.mark.parametrize("wrap", [compiled, fxcast.enable])
@@ -58,7 +59,18 @@ def test_a_rule_or_pin_holds_for_the_first_layer_alone(options):
     assert are_exact(compiled, actor_and_critic(), **options) == [True, False]
 
 
-def test_layers_under_the_same_rules_share_a_graph():
+@pytest.mark.parametrize("wrap", [compiled, fxcast.enable])
+def test_a_rule_holds_for_new_parameters_and_in_a_copy(wrap):
+    model, x = actor_and_critic(), rows()
+    expected, options = model(x), {"compiler": "eager", "float_modules": "actor"}
+    wrapped = wrap(model, **options)
+    wrapped(x)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert list(map(torch.equal, wrapped(x), expected)) == [True, False]
+    assert are_exact(wrap, copy.deepcopy(model), **options) == [True, False]
+
+
+def twelve_layers():
     def forward(self, x):
         return run_each(x, *self.layers)
 
@@ -66,9 +78,21 @@ def test_layers_under_the_same_rules_share_a_graph():
     def run_each(x, *layers):
         return [after_a_break(x, layer, WAYS["layer"][1]) for layer in layers]
 
-    model = net(forward, layers=nn.ModuleList(nn.Linear(16, 16) for _ in range(12)))
-    assert are_exact(compiled, model, float_modules="layers.7") == [i == 7 for i in range(12)]
+    return net(forward, layers=nn.ModuleList(nn.Linear(16, 16) for _ in range(12)))
+
+
+def test_layers_whose_pins_do_the_same_share_a_graph():
+    pins = [Pin(f"layers.{i}", "linear") for i in range(1, 11)]
+    assert are_exact(compiled, twelve_layers(), pins=pins) == [False, *[True] * 10, False]
     assert dtypes(fxcast.report(), "linear") == ["float16", "float32"]
+
+
+def test_calibration_sees_more_layers_than_dynamo_would_compile():
+    model = twelve_layers()
+    with torch.no_grad():
+        model.layers[11].weight.mul_(1e6)
+    with torch._dynamo.config.patch(accumulated_recompile_limit=4):
+        assert [pin.module for pin in fxcast.calibrate(model, [rows()]).pins] == ["layers.11"]
 
 
 def test_calibration_pins_the_layer_that_overflows():
