@@ -77,3 +77,13 @@ def messages():
     yield lambda name: [x.getMessage() for x in handler.buffer if x.name == f"fxcast.{name}"]
     logger.setLevel(logging.NOTSET)
     logger.removeHandler(handler)
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    yield
+    torch.distributed.destroy_process_group()

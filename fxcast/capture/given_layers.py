@@ -5,11 +5,10 @@ Dynamo would run the graph of one such layer for any other of the same shapes, w
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fxcast.analysis.scopes import Scopes
 from fxcast.policy import Policy
@@ -34,25 +33,43 @@ def parameters(gm: GraphModule, scopes: Scopes) -> dict[Any, Tensor]:
     return found
 
 
+class _Entry(NamedTuple):
+    """It refers to the layer, since `swap_tensors` refuses a tensor that has a weak reference."""
+
+    layer: Callable[[], nn.Module | None]
+    name: str
+    treatment: Hashable
+
+    def is_for(self, parameter: Tensor) -> bool:
+        return getattr(self.layer(), self.name, None) is parameter
+
+
 class Treatments:
     """What a policy's rules do to each parameter's layer; None if it is in no known model."""
 
     def __init__(self, model: nn.Module, policy: Policy) -> None:
-        self._model, self._policy, self._known = weakref.ref(model), policy, WeakIdKeyDictionary()
+        self._model, self._policy = weakref.ref(model), policy
+        self._entries: dict[int, _Entry | None] = {}
 
     def __call__(self, parameter: Tensor) -> Hashable:
-        if parameter not in self._known:
+        entry = self._entries.get(key := id(parameter))
+        if key not in self._entries or (entry and not entry.is_for(parameter)):
             from fxcast.torch_internals.frames import running_modules
 
             # The model may have got new parameters, or the graph may now serve a copy of it.
-            self._learn(running_modules()[0])
-            self._learn(self._model())
-        return self._known.setdefault(parameter, None)
+            self._entries[key] = None
+            for model in (running_modules()[0], self._model()):
+                if model is not None:
+                    self._learn(model)
+            entry = self._entries[key]
+        return entry and entry.treatment
 
-    def _learn(self, model: nn.Module | None) -> None:
-        if model is not None:
-            scopes = Scopes(model)
-            self._known.update((x, scopes.treatment(x, self._policy)) for x in model.parameters())
+    def _learn(self, model: nn.Module) -> None:
+        scopes = Scopes(model)
+        for layer in model.modules():
+            for name, parameter in layer.named_parameters(recurse=False):
+                treatment = scopes.treatment(parameter, self._policy)
+                self._entries[id(parameter)] = _Entry(weakref.ref(layer), name, treatment)
 
 
 def keep_apart(given: dict[Any, Tensor], kind_of: KindOf) -> None:

@@ -70,6 +70,26 @@ def test_a_rule_holds_for_new_parameters_and_in_a_copy(wrap):
     assert are_exact(wrap, copy.deepcopy(model), **options) == [True, False]
 
 
+def test_a_guarded_parameter_can_be_swapped():
+    model, other = actor_and_critic(), nn.Parameter(torch.eye(16))
+    with torch.no_grad():
+        compiled(model, float_modules="critic")(rows())
+    fxcast.clear_cache()
+    torch.utils.swap_tensors(model.critic[0].weight, other)
+    assert are_exact(compiled, model, float_modules="critic") == [False, True]
+
+
+def test_a_rule_holds_in_the_graphs_that_ddp_splits(process_group):
+    def replicated(model, **options):
+        return nn.parallel.DistributedDataParallel(compiled(model, **options), bucket_cap_mb=1)
+
+    model = actor_and_critic("block")
+    for block in (model.actor, model.critic):
+        block.extend([nn.Linear(16, 600), nn.Linear(600, 600), nn.Linear(600, 600)])
+    assert are_exact(replicated, model, float_modules="critic") == [False, True]
+    assert fxcast.report().graphs > 2
+
+
 def twelve_layers():
     def forward(self, x):
         return run_each(x, *self.layers)

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -97,14 +96,10 @@ def test_a_partial_of_the_backend_captures():
     assert_matches_torch(compiled, module, torch.randn(4, 3, 5))
 
 
-def test_capture_under_ddp():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        model = Wrapper(nn.GRU(5, 5), in_a_loop)
-        compiled = Compiled(nn.parallel.DistributedDataParallel(model), fullgraph=False)
-        assert_matches_torch(compiled, model, torch.randn(4, 3, 5))
-    finally:
-        dist.destroy_process_group()
+def test_capture_under_ddp(process_group):
+    model = Wrapper(nn.GRU(5, 5), in_a_loop)
+    compiled = Compiled(nn.parallel.DistributedDataParallel(model), fullgraph=False)
+    assert_matches_torch(compiled, model, torch.randn(4, 3, 5))
     assert compiled.count("gru") == 2
 
 

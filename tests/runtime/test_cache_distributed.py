@@ -1,10 +1,7 @@
 """The weight cache under DDP and FSDP2, on one rank."""
 
-import sys
-
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -14,14 +11,6 @@ from tests.runtime.test_cache_models import (
     empty_cache,  # noqa: F401
     mlp,
 )
-
-
-@pytest.fixture
-def process_group(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 def shard(model, **fields):
