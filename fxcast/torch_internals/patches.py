@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import inspect
 import pkgutil
-import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
@@ -110,8 +109,8 @@ def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def wrap(undo: contextlib.ExitStack, path: str, hook: Callable[..., Any]) -> None:
-    """Calls of the method or function at `path` go to `hook(original, *args)`."""
-    owner, method = re.split(r"[.:](?=\w+$)", path)
+    """Calls of the method at `path` go to `hook(original, *args)`."""
+    owner, _, method = path.rpartition(".")
     original = pkgutil.resolve_name(path)
     if not inspect.isfunction(original):  # Every class has a `__call__`: that of `type`.
         raise TypeError(f"{path} is no Python function")
