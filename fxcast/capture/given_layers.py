@@ -58,9 +58,11 @@ class Treatments:
 
             # The model may have got new parameters, or the graph may now serve a copy of it.
             self._entries[key] = None
-            for model in (running_modules()[0], self._model()):
-                if model is not None:
-                    self._learn(model)
+            running, own = running_modules()[0], self._model()
+            if running is not None and running is not own:
+                self._learn(running)
+            if own is not None:
+                self._learn(own)
             entry = self._entries[key]
         return entry and entry.treatment
 

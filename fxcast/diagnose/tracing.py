@@ -269,7 +269,7 @@ def tracing(model: Callable[..., Any], keeps_weights: bool = True) -> Iterator[T
     tracer = Tracer(_unwrapped(model), keeps_weights)
     try:
         # A function may get a graph for each layer that it is given, at each of a few sizes.
-        with isolated(tracer, spare_graphs=4 * sum(1 for _ in parts_of(model))):
+        with isolated(tracer, spare_graphs=4 * len(parts_of(model))):
             yield tracer
     finally:
         tracer.close()
